@@ -1,0 +1,76 @@
+"""The linear head f(x) = Wφ(x) + b, and the ridge that it is projected with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DEFAULT_RELATIVE_RIDGE = 1e-6
+_OUTPUTS_PER_BLOCK = 1024
+
+
+class Head(NamedTuple):
+    weight: Tensor  # (k, d)
+    bias: Tensor | None  # (k,)
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None, width: int) -> Head:
+        """Check `weight` (k, d) or (d,) and `bias` against features of `width`. Copies nothing."""
+        if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
+            raise TypeError(
+                "The head's weight and bias must be tensors, such as `linear.weight` and "
+                f"`linear.bias`, but got {type(weight).__name__} and {type(bias).__name__}."
+            )
+        if weight.ndim not in (1, 2) or weight.shape[-1] != width or not weight.numel():
+            raise ValueError(
+                f"The head's weight has shape {tuple(weight.shape)}, but the features have width "
+                f"{width}. Pass the head's input as features, and a weight (outputs, {width})."
+            )
+        weight = torch.atleast_2d(weight.detach())
+        if bias is not None and bias.numel() != len(weight):
+            raise ValueError(
+                f"The head has {len(weight)} outputs, but its bias has shape {tuple(bias.shape)}. "
+                "Pass one bias for each output, or None."
+            )
+        return cls(weight, None if bias is None else bias.detach().flatten())
+
+    def snapshot(self) -> Head:
+        """A copy that training does not move, on the CPU to spare the accelerator's memory."""
+        bias = None if self.bias is None else self.bias.to("cpu", copy=True)
+        return Head(self.weight.to("cpu", copy=True), bias)
+
+    def blocks(self, device: torch.device) -> Iterator[Tensor]:
+        """The rows of [W b] in float64, a block at a time, since k can be a whole vocabulary."""
+        parts = [self.weight] if self.bias is None else [self.weight, self.bias[:, None]]
+        for block in zip(*(part.split(_OUTPUTS_PER_BLOCK) for part in parts), strict=True):
+            yield torch.cat([part.to(device).double() for part in block], dim=1)
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """The λ of eq. 4.4: `absolute` if given, else `relative` × the mean eigenvalue of Σφᵢφᵢᵀ."""
+
+    absolute: float | None = None
+    relative: float = DEFAULT_RELATIVE_RIDGE
+
+    def __post_init__(self) -> None:
+        if self.absolute is not None:
+            _check_positive("ridge", self.absolute)
+        _check_positive("relative_ridge", self.relative)
+
+    def given(self, eigenvalues: Tensor) -> Tensor | float:
+        return self.relative * eigenvalues.mean() if self.absolute is None else self.absolute
+
+
+def _check_positive(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(
+            f"`{name}` must be a positive, finite number, but got {value!r}: the projection is "
+            "unstable without one. Leave it out for a small ridge that scales with the features."
+        )
