@@ -1,0 +1,1 @@
+"""Layer 2: torchmetrics wrappers around the mathematics."""

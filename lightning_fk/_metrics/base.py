@@ -1,0 +1,184 @@
+"""torchmetrics machinery for a state of moments: float64, lazily shaped, pooled by all-reduce."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_fk._math.distributed import pool_moments, share_head
+from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
+from lightning_fk._math.moments import Moments, check_width, float64_device
+from lightning_fk._math.norms import HeadNorms, head_norms
+from lightning_fk._messages import Warner
+
+
+class MomentMetric(Metric):
+    """A Metric whose state is one `Moments` for each name in `_parts`.
+
+    A MetricCollection shares state between metrics whose states have the same names and close
+    values after one batch. So subclasses must differ in state names if they differ in `update`.
+    """
+
+    is_differentiable = False
+    higher_is_better = None
+    full_state_update = False
+
+    _parts: ClassVar[tuple[str, ...]] = ("sample",)
+
+    def __init__(self, *, num_features: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if num_features is not None and (not isinstance(num_features, int) or num_features < 1):
+            raise ValueError(
+                f"`num_features` must be a positive integer, but got {num_features!r}. "
+                "Leave it out to take the width from the first update."
+            )
+        if self.dist_sync_fn is not None:
+            raise ValueError(
+                "`dist_sync_fn` is a gathering function, and these Metrics pool by all-reduce. "
+                "Leave it out, and choose the ranks with `process_group=`."
+            )
+        self.num_features = num_features
+        self._warn = Warner()
+        for part in self._parts:
+            for name, default in Moments.empty()._asdict().items():
+                self.add_state(f"{part}_{name}", default)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch to the state, and return the value of that batch alone."""
+        # The inherited method resets the state first, and would lose it on a bad batch.
+        if self._is_synced:
+            raise RuntimeError("This Metric is synced. Call `unsync()` before `forward`.")
+        batch = copy.copy(self)
+        batch.reset()
+        batch._to_sync = self.dist_sync_on_step
+        batch.update(*args, **kwargs)
+        self._reduce_states(batch.metric_state)
+        self._forward_cache = batch.compute()
+        return self._forward_cache
+
+    def _moments(self, part: str = "sample") -> Moments:
+        return _read(self.metric_state, part)
+
+    def _store(self, moments: Moments, part: str = "sample") -> None:
+        for name, value in moments._asdict().items():
+            setattr(self, f"{part}_{name}", value)
+
+    def _add(self, batch: Moments, part: str = "sample") -> None:
+        width = self.num_features or max(self._moments(other).width for other in self._parts)
+        if width and batch.width:
+            check_width(batch.width, width)
+        self._store(self._moments(part).merge(batch), part)
+
+    def _warn_of_nonfinite_rows(self) -> None:
+        count = sum(int(self._moments(part).nonfinite_rows) for part in self._parts)
+        self._warn.nonfinite_rows(count, type(self).__name__)
+
+    @property
+    def _sync_device(self) -> torch.device:
+        """Where the features were, or on a rank that saw none, where the Metric was put."""
+        seen = [moments for moments in map(self._moments, self._parts) if moments.width]
+        return seen[0].mean.device if seen else float64_device(self.device)
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        for part in self._parts:
+            self._add(_read(incoming_state, part), part)
+        self._update_count += 1
+        self._computed = None
+
+    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+        # The inherited all-gather takes ranks × d² memory, and aborts on a rank with no rows.
+        device, group = self._sync_device, process_group or self.process_group
+        for part in self._parts:
+            self._store(pool_moments(self._moments(part), device, group), part)
+
+    def _copy_state_dict(self) -> dict[str, Any]:
+        # No state is changed in place, so a reference is as safe as a copy.
+        return self.metric_state
+
+    def _apply(
+        self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = ""
+    ) -> MomentMetric:
+        """Follow the owning module to another device, but never to another dtype."""
+        self._device = fn(torch.zeros(1, device=self.device)).device
+        for name in self._defaults:
+            setattr(self, name, getattr(self, name).to(float64_device(self._device)))
+        return self
+
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        """Keep a vector of one element a vector, which torchmetrics would squeeze."""
+        squeezing = super()._wrap_compute(compute)
+
+        @functools.wraps(compute)
+        def wrapped() -> Any:
+            return torch.atleast_1d(squeezing()) if self._returns_vector else squeezing()
+
+        return wrapped
+
+    @property
+    def _returns_vector(self) -> bool:
+        return False
+
+
+class HeadMetric(MomentMetric):
+    """A MomentMetric that also refers to the head of the last update."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self,
+        ridge: float | None = None,
+        *,
+        relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
+        num_features: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_features=num_features, **kwargs)
+        self._ridge = Ridge(ridge, relative_ridge)
+        # As states, they reach the other members of a MetricCollection's compute group.
+        self.add_state("weight", torch.empty(0))
+        self.add_state("bias", torch.empty(0))
+
+    @property
+    def _head(self) -> Head | None:
+        if not self.weight.numel():
+            return None
+        return Head(self.weight, self.bias if self.bias.numel() else None)
+
+    def _store_head(self, head: Head | None) -> None:
+        if head is not None:
+            self.weight = head.weight
+            self.bias = torch.empty(0) if head.bias is None else head.bias
+
+    def _add_batch(self, features: Tensor, weight: Tensor, bias: Tensor | None, part: str) -> None:
+        batch = Moments.of(features)
+        head = Head.of(weight, bias, batch.width)
+        self._add(batch, part)
+        self._store_head(head)
+
+    def _norms(self, holdout: Moments | None = None) -> HeadNorms | None:
+        """The norms of the head, or None if no batch of the sample has been seen."""
+        self._warn_of_nonfinite_rows()
+        if self._head is None or not self._moments().width:
+            return None
+        return head_norms(self._moments(), self._head, self._ridge, holdout)
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        super()._reduce_states(incoming_state)
+        if incoming_state["weight"].numel():
+            self.weight, self.bias = incoming_state["weight"], incoming_state["bias"]
+
+    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+        super()._sync_dist(dist_sync_fn, process_group)
+        group = process_group or self.process_group
+        self._store_head(share_head(self._head, self._sync_device, group))
+
+
+def _read(state: dict[str, Any], part: str) -> Moments:
+    return Moments(*(state[f"{part}_{name}"] for name in Moments._fields))
