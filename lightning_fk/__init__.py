@@ -1,0 +1,17 @@
+"""See what a network's features do during training.
+
+Only the names below are public. Equation numbers in this package are those of N. Marshall,
+*Reproducing Kernel Hilbert Spaces and Feature Learning in Neural Networks* (McGill, 2023).
+"""
+
+from lightning_fk._callbacks.monitor import FeatureKernelMonitor
+from lightning_fk._math.kernel import FeatureKernel
+from lightning_fk._metrics.metrics import FeatureKernelSpectrum, OperatorNormBound, RKHSNorm
+
+__all__ = [
+    "FeatureKernel",
+    "FeatureKernelMonitor",
+    "FeatureKernelSpectrum",
+    "OperatorNormBound",
+    "RKHSNorm",
+]

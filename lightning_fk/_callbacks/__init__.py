@@ -1,0 +1,1 @@
+"""Layer 5: when to do what in a Lightning run."""

@@ -1,0 +1,145 @@
+"""All that leans on Lightning's internals, so that a new version is checked in one file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning as pl
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_fk._math.distributed import gather_integers
+
+# `pytorch_lightning` and `lightning.pytorch` are separate copies, and each Trainer accepts only
+# subclasses of its own Callback.
+if TYPE_CHECKING or find_spec("lightning") is None:
+    from pytorch_lightning import Callback as Callback
+else:
+    import lightning.pytorch
+
+    class Callback(pl.Callback, lightning.pytorch.Callback):
+        pass
+
+
+def check_strategy(trainer: pl.Trainer) -> None:
+    """Refuse a strategy that may shard the weights, or show the same rows to several ranks."""
+    lineage = {cls.__name__ for cls in type(trainer.strategy).__mro__}
+    if trainer.world_size > 1 and ("DDPStrategy" not in lineage or "DeepSpeedStrategy" in lineage):
+        raise ValueError(
+            f"{type(trainer.strategy).__name__} is not supported: its ranks may share rows or hold "
+            "parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`."
+        )
+
+
+def in_step(module: pl.LightningModule) -> bool:
+    """Whether a training or validation step is running, as against another callback's hook."""
+    return module._current_fx_name in ("training_step", "validation_step")
+
+
+def has_forward(module: pl.LightningModule) -> bool:
+    return getattr(module.forward, "__qualname__", "") != "LightningModule.forward"
+
+
+def train_loaders(trainer: pl.Trainer) -> list[Any]:
+    """The loaders that a training batch is put together from."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def val_loaders(trainer: pl.Trainer) -> list[list[Any]]:
+    """For each `dataloader_idx`, the loaders that its batches are put together from."""
+    fitting = trainer.state.fn == "fit"
+    loop = trainer.fit_loop.epoch_loop.val_loop if fitting else trainer.validate_loop
+    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    return [[loader] for loader in loaders] if loop._is_sequential else [loaders]
+
+
+def validation_follows(trainer: pl.Trainer) -> bool:
+    """In `on_train_batch_end`, whether the validation loop runs next."""
+    fetcher = trainer.fit_loop._data_fetcher
+    follows = fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+    # An interval in seconds is read off each rank's own clock.
+    return trainer.strategy.reduce_boolean_decision(follows, all=True)
+
+
+def refuse_empty_ranks(trainer: pl.Trainer) -> None:
+    """Have all ranks raise together as soon as a loop finds no batches on only some of them.
+
+    Such a rank skips the loop with all its hooks, and the others would wait for it for ever. No
+    hook follows the loading of data on every rank, so the method itself is wrapped.
+    """
+    for kind, loop in _loops(trainer):
+        vars(loop)["setup_data"] = functools.partial(_set_up_and_compare, kind, loop)
+
+
+def restore_loops(trainer: pl.Trainer) -> None:
+    for _, loop in _loops(trainer):
+        vars(loop).pop("setup_data", None)
+
+
+def _loops(trainer: pl.Trainer) -> list[tuple[str, Any]]:
+    return [
+        ("training", trainer.fit_loop),
+        ("validation", trainer.fit_loop.epoch_loop.val_loop),
+        ("validation", trainer.validate_loop),
+    ]
+
+
+def _set_up_and_compare(kind: str, loop: Any) -> None:
+    type(loop).setup_data(loop)
+    is_empty = loop.max_batches == 0 if kind == "training" else loop.skip
+    empty = gather_integers([int(is_empty)], loop.trainer.strategy.root_device).flatten()
+    if empty.any() and not empty.all():
+        raise RuntimeError(
+            f"The {kind} loader is empty on rank {empty.nonzero().flatten().tolist()} but not "
+            "on the others, which would wait for ever. Give every rank at least one batch, "
+            "as Lightning's DistributedSampler does; its padding is not counted."
+        )
+
+
+@contextmanager
+def as_validation(trainer: pl.Trainer) -> Iterator[None]:
+    """Set the stage, gradient mode and buffers up as for a validation step. All ranks must enter."""
+    model: Any = trainer.strategy.model
+    is_ddp = isinstance(model, DistributedDataParallel)
+    if is_ddp and model.broadcast_buffers and model.modules_buffers:
+        # Each rank has updated its own batch-norm statistics since DDP last sent rank 0's.
+        model._sync_buffers()
+    stage = trainer.state.stage
+    trainer.validating = True
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        trainer.state.stage = stage
+
+
+def transfer_batch(trainer: pl.Trainer, batch: Any) -> Any:
+    """Take a batch through the conversions and hooks that Lightning's own loops apply."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch)
+    return trainer.strategy.batch_to_device(batch)
+
+
+def logging_step(trainer: pl.Trainer) -> int:
+    """The step that Lightning will give to scalars logged in the current hook."""
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped
+    return step - 1 if trainer.lightning_module._current_fx_name == "on_train_epoch_end" else step
+
+
+def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
+    """Give `scalars`, which are the same on all ranks, to every logger and monitoring callback."""
+    module = trainer.lightning_module
+    values = {name: torch.tensor(value, dtype=torch.float64) for name, value in scalars.items()}
+    if module._current_fx_name == "on_train_batch_end":
+        # Here `log` would drop the values unless `log_every_n_steps` happened to be due, and
+        # would then repeat them at every later step that is.
+        trainer.callback_metrics.update(values)
+        trainer._logger_connector.log_metrics(values)
+    else:
+        # Together the flags mean "already reduced": no collective, and no advice to add one.
+        module.log_dict(values, sync_dist=True, rank_zero_only=True)

@@ -1,0 +1,87 @@
+"""Run the probe through the model, the way that a validation batch goes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_fk._callbacks import internals
+from lightning_fk._callbacks.recorder import Recorder
+from lightning_fk._capture.isolation import (
+    eval_mode,
+    fixed_randomness,
+    scratch_buffers,
+    weights_checksum,
+)
+from lightning_fk._capture.probe import draw_indices, forward_on_inputs, shard
+from lightning_fk._math.moments import Moments
+
+ProbeForward = Callable[[Any, Any], object]
+
+
+class Prober:
+    """The probe of one run. Its indices are drawn once, so that every pass sees the same rows."""
+
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        recorder: Recorder,
+        probe: Iterable[Any],
+        forward: ProbeForward | None,
+    ) -> None:
+        if forward is None and not internals.has_forward(trainer.lightning_module):
+            raise TypeError(
+                f"The probe needs a `forward`, and {type(trainer.lightning_module).__name__} has "
+                "none. Pass `probe_forward=`, a function (module, batch) that runs the model."
+            )
+        self._trainer = trainer
+        self._recorder = recorder
+        self._probe = probe
+        self._forward = forward or forward_on_inputs
+        self._was_tried = False
+        with fixed_randomness(trainer.strategy.root_device):
+            # A sampler's own generator may differ between the ranks, so rank 0 decides.
+            self._indices = trainer.strategy.broadcast(draw_indices(probe))
+        if self._indices == []:
+            raise ValueError("The probe has no batches. Check its data set and `drop_last`.")
+
+    def try_once(self) -> None:
+        """Bring out any error of the probe early, on all ranks alike.
+
+        Call it only after the model has run: a first call may initialise weights from its data.
+        """
+        if not self._was_tried:
+            self._was_tried = True
+            with self._isolated():
+                self._feed(islice(shard(self._probe, self._indices, rank=0, ranks=1), 1))
+            self._recorder.explain_missing("probe", self._recorder.drain("probe"))
+
+    def run(self) -> tuple[dict[str, Moments], int]:
+        """The moments over all ranks, and the checksum of the weights that they came from."""
+        trainer = self._trainer
+        with self._isolated():
+            checksum = weights_checksum(trainer.lightning_module)
+            self._feed(shard(self._probe, self._indices, trainer.global_rank, trainer.world_size))
+        return self._recorder.drain("probe"), checksum
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        model = self._trainer.lightning_module
+        with (
+            eval_mode(model),
+            scratch_buffers(model),
+            fixed_randomness(self._trainer.strategy.root_device),
+            internals.as_validation(self._trainer),
+        ):
+            yield
+
+    def _feed(self, batches: Iterable[Any]) -> None:
+        for batch in batches:
+            batch = internals.transfer_batch(self._trainer, batch)
+            self._recorder.listen_to = "everything"
+            with self._trainer.precision_plugin.val_step_context():
+                self._forward(self._trainer.lightning_module, batch)
+            self._recorder.listen_to = "nothing"
+            self._recorder.accumulate("probe")

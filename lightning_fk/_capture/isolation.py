@@ -1,0 +1,78 @@
+"""Run a model on the side, and leave no trace on its training."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode, and then give each submodule its own mode back.
+
+    The flags are set directly, since an overridden `train()` may change weights (merging a LoRA
+    adapter, say) in a way that does not undo bit for bit.
+    """
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Work on copies of the buffers, since some modules update theirs even in eval mode."""
+    originals = [
+        (module._buffers, name, buffer)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not is_lazy(buffer)
+    ]
+    try:
+        for buffers, name, buffer in originals:
+            buffers[name] = buffer.clone()
+        yield
+    finally:
+        for buffers, name, buffer in originals:
+            # A buffer that was resized is a cache, whose size the module may have noted elsewhere.
+            if getattr(buffers[name], "shape", None) == buffer.shape:
+                buffers[name] = buffer
+
+
+@contextmanager
+def fixed_randomness(device: torch.device) -> Iterator[None]:
+    """Seed the global generators of the CPU alike on every call, and restore all afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        try:
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def weights_checksum(model: nn.Module) -> int:
+    """A CRC of the bytes of all parameters and buffers, to tell whether any has changed.
+
+    The step count cannot tell: weight averaging swaps other weights in for validation.
+    """
+    checksum = 0
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.numel():
+            raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            checksum = zlib.crc32(raw.numpy().data, checksum)
+    return checksum

@@ -1,0 +1,1 @@
+"""Layer 4: turning results into histograms and pictures."""
