@@ -103,7 +103,7 @@ def _set_up_and_compare(kind: str, loop: Any) -> None:
 
 @contextmanager
 def as_validation(trainer: pl.Trainer) -> Iterator[None]:
-    """Set the stage, gradient mode and buffers up as for a validation step. All ranks must enter."""
+    """Set the stage, gradient mode and buffers as for validation. All ranks must enter."""
     model: Any = trainer.strategy.model
     is_ddp = isinstance(model, DistributedDataParallel)
     if is_ddp and model.broadcast_buffers and model.modules_buffers:
