@@ -9,7 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-LOOPBACK = {
+LOOPBACK_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
     "MASTER_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
@@ -17,7 +18,7 @@ LOOPBACK = {
 
 def run_python(*arguments, cwd, environments=({},), timeout=240):
     """Start one process for each environment, check that all succeed, and return their output."""
-    shared = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    shared = os.environ | LOOPBACK_CPU | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("a+"))
         processes = []

@@ -1,0 +1,59 @@
+"""The docs' code runs, and what they say of names and layers is so."""
+
+import inspect
+import re
+
+import pytest
+
+import lightning_fk as fk
+from tests.models import PROBE, TRAIN, VAL, Net, fit, loader
+from tests.processes import ROOT
+
+PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if PYTHON_BLOCK.search(read(page))], ids=lambda page: page.name
+)
+def test_the_code_runs(page):
+    given = {
+        "model": Net(),
+        "train_loader": loader(TRAIN),
+        "val_loader": loader(VAL),
+        "probe_loader": loader(PROBE),
+    }
+    for block in PYTHON_BLOCK.findall(read(page)):
+        exec(block, given)
+    assert given["fk"] is fk
+
+
+def test_every_logged_name_is_explained():
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), num_eigenvalues=2)
+    logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
+    first_cells = re.findall(r"^\| (`.*?) \|", read(ROOT / "docs/curves.md"), re.MULTILINE)
+    explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
+    assert explained == logged | {"spectrum", "spectrum_plot"}
+
+
+def test_every_argument_is_listed_with_its_default():
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", read(ROOT / "docs/monitor.md"), re.MULTILINE)
+    parameters = inspect.signature(fk.FeatureKernelMonitor).parameters.values()
+    assert {name: eval(default) for name, default in rows} == {
+        p.name: p.default for p in parameters
+    }
+
+
+def test_imports_run_one_way():
+    layers = re.findall(r"^\| `(_\w+)` \|", read(ROOT / "docs/development.md"), re.MULTILINE)
+    assert set(layers) == {path.parent.name for path in ROOT.glob("lightning_fk/*/__init__.py")}
+    for depth, layer in enumerate(layers):
+        for path in (ROOT / "lightning_fk" / layer).glob("*.py"):
+            imported = set(re.findall(r"^\s*(?:from|import) ([\w.]+)", read(path), re.MULTILINE))
+            above = [f"lightning_fk.{name}" for name in layers[:depth]]
+            forbidden = (*above, "pytorch_lightning", "lightning.") if depth else ()
+            assert not [name for name in imported if name.startswith(forbidden)], path

@@ -1,0 +1,67 @@
+"""The examples, run as a user would run them."""
+
+import gzip
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.models import read_events
+from tests.processes import ROOT, run_python
+
+
+def pip(*arguments):
+    offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), *offline], check=True)
+
+
+def as_wheel(source):
+    pip("wheel", source, "--wheel-dir", source / "dist")
+    (wheel,) = source.glob("dist/lightning_fk-*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Package"]):
+        subprocess.run([*git, *command], check=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_the_installed_package_runs_the_digits_example(package, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    pip("install", package(source), "--target", site)
+    assert (site / "lightning_fk" / "py.typed").exists()
+
+    shutil.copy(ROOT / "examples" / "digits.py", tmp_path)
+    script = "import digits; digits.main(); print(digits.fk.__file__)"
+    output = run_python("-c", script, cwd=tmp_path, environments=[{"PYTHONPATH": str(site)}])
+    assert str(site / "lightning_fk") in output
+    assert "tensorboard --logdir lightning_logs" in output
+    assert re.search(r"num_samples +1438 +359 +1438", output)
+
+    curve = read_events(tmp_path / "lightning_logs" / "version_0")["scalars"]["fk_val/rkhs_norm"]
+    printed = re.search(r"rkhs_norm +\S+ +(\S+)", output)[1]
+    assert len(curve) == 20
+    assert printed == f"{curve[-1].value:.4g}"
+
+
+def test_the_fashion_mnist_example_on_two_devices(tmp_path):
+    """On made-up files in the data set's format, of lengths that two ranks do not divide."""
+    random = np.random.default_rng(0)
+    for split, n in (("train", 301), ("t10k", 51)):
+        for kind, header, size, most in (("images-idx3", 16, 784, 256), ("labels-idx1", 8, 1, 10)):
+            content = bytes(header) + random.integers(most, size=n * size, dtype=np.uint8).tobytes()
+            (tmp_path / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
+    example = ROOT / "examples" / "fashion_mnist.py"
+    arguments = "--data", tmp_path, "--devices", 2, "--epochs", 1
+    output = run_python(example, *arguments, cwd=tmp_path)
+    for line in ("fk_train: 301 rows", "fk_probe: 301 rows", "fk_val/convolutions: 51 rows"):
+        assert line in output
