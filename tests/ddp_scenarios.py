@@ -34,7 +34,7 @@ def ddp_trainer(*callbacks, **kwargs):
 
 def fit(model, monitor, *others, train=None, val=None, **kwargs):
     trainer = ddp_trainer(*filter(None, [monitor, *others]), **kwargs)
-    trainer.fit(model, train or loader(TRAIN, shuffle=True), val or loader(VAL))
+    trainer.fit(model, loader(TRAIN, shuffle=True) if train is None else train, val or loader(VAL))
     return {
         "logged": {name: value.item() for name, value in trainer.callback_metrics.items()},
         "weights": model.state_dict(),
@@ -139,6 +139,14 @@ def joined_views(rank, ranks):
     return fit(Joined(), fk.FeatureKernelMonitor(), val=loader(VAL, batch_size=99))
 
 
+def time_first(rank, ranks):
+    class TimeFirst(Net):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0].expand(len(batch[0]), -1, -1))
+
+    return fit(TimeFirst(), fk.FeatureKernelMonitor(), val=loader(VAL, batch_size=99))
+
+
 def _with_empty_rank(rank, *, stage, **settings):
     model = Net()
     model.allow_zero_length_dataloader_with_multiple_devices = True
@@ -170,6 +178,10 @@ def empty_in_training(rank, ranks):
     _with_empty_rank(rank, stage="train")
 
 
+def empty_stream_in_training(rank, ranks):
+    fit(Net(), fk.FeatureKernelMonitor(), train=loader(Stream(data(0 if rank == 1 else 8))))
+
+
 def single_device_on_rank_zero(rank, ranks):
     if rank == 0:
         trainer = make_trainer(fk.FeatureKernelMonitor(), devices=1)
@@ -198,10 +210,12 @@ SCENARIOS = [
     other_loaders,
     no_validation_batch_on_rank_zero,
     joined_views,
+    time_first,
     empty_in_validate,
     empty_in_sanity_check,
     empty_in_a_later_epoch,
     empty_in_training,
+    empty_stream_in_training,
     sharded_strategy,
     single_device_on_rank_zero,
 ]

@@ -120,8 +120,9 @@ def test_other_samplers_and_loaders(launch):
     assert_matches(logged, reference.spectrum(model.body(PROBE.tensors[0])), "fk_probe/")
 
 
-def test_padding_that_cannot_be_found_is_warned_of(launch):
-    warnings = launch.outcomes("joined_views")[-1]["warnings"]
+@pytest.mark.parametrize("scenario", ["joined_views", "time_first"])
+def test_padding_that_cannot_be_found_is_warned_of(launch, scenario):
+    warnings = launch.outcomes(scenario)[-1]["warnings"]
     assert sum("count twice" in warning for warning in warnings) == 1
 
 
@@ -138,6 +139,7 @@ def test_a_single_device_trainer_does_not_wait_for_other_processes(launch):
         ("empty_in_sanity_check", "validation loader is empty on rank [1]"),
         ("empty_in_a_later_epoch", "validation loader is empty on rank [1]"),
         ("empty_in_training", "training loader is empty on rank [1]"),
+        ("empty_stream_in_training", "training loader is empty on rank [1]"),
         ("sharded_strategy", "ModelParallelStrategy is not supported"),
     ],
 )

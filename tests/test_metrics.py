@@ -241,3 +241,20 @@ def test_a_ridge_must_be_positive(kind, argument, value):
 def test_bad_input_names_the_remedy(misuse, message):
     with pytest.raises((TypeError, ValueError), match=message):
         misuse()
+
+
+def test_a_holdout_in_a_collection_reaches_only_the_bound():
+    sample, holdout = FEATURES[:3], FEATURES[3:]
+    collection = MetricCollection([kind() for kind in NAMES])
+    collection.update(features=holdout, weight=WEIGHT, holdout=True)
+    collection.update(features=sample, weight=WEIGHT)
+    truth = reference.spectrum(sample) | reference.norms(sample, WEIGHT, holdout=holdout)
+    for kind, name in NAMES.items():
+        assert collection.compute()[kind.__name__].tolist() == close(truth[name], name)
+
+
+def test_a_member_of_a_collection_is_up_to_date():
+    collection = MetricCollection({"a": fk.RKHSNorm(ridge=9.0), "b": fk.RKHSNorm()})
+    for batch in FEATURES.split(2):
+        collection.update(batch, WEIGHT)
+    check(fk.RKHSNorm, collection.b.compute(), FEATURES)

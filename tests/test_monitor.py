@@ -131,13 +131,20 @@ class Manual(Checkpointed):
             self.optimizers().step()
 
 
+class Jacobian(Net):
+    def training_step(self, batch, batch_idx):
+        slopes = torch.func.vmap(torch.func.jacrev(self))(batch[0])
+        return super().training_step(batch, batch_idx) + slopes.square().mean()
+
+
 class Peeking(Net):
     def on_train_batch_start(self, batch, batch_idx):
         self(batch[0])
 
 
 @pytest.mark.parametrize(
-    ("kind", "passes"), [(TwoViews, 2), (Checkpointed, 1), (LBFGS, 1), (Manual, 2), (Peeking, 1)]
+    ("kind", "passes"),
+    [(TwoViews, 2), (Checkpointed, 1), (LBFGS, 1), (Manual, 2), (Jacobian, 1), (Peeking, 1)],
 )
 def test_only_the_forward_calls_of_a_step_count(kind, passes):
     logged = fit(kind(), fk.FeatureKernelMonitor()).callback_metrics
@@ -204,3 +211,29 @@ def test_a_diverged_run_goes_on():
     assert (logged["fk_val/num_samples"], logged["fk_val/nonfinite_rows"]) == (0, len(VAL))
     for name in ("op_norm", "effective_rank", "rkhs_norm", "norm_bound", "head_outside_span"):
         assert math.isnan(logged[f"fk_val/{name}"]), name
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_nested_tensors_of_a_transformer_encoder():
+    class Encoding(Net):
+        def forward(self, x):
+            tokens = torch.stack([x, -x, 2 * x], dim=1)
+            padded = torch.tensor([False, False, True]).expand(len(x), 3)
+            return self.body(tokens, src_key_padding_mask=padded)
+
+    model = Encoding()
+    model.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    monitor = fk.FeatureKernelMonitor("body.layers.0.linear2", layers=["body.layers.0"])
+    (logged,) = make_trainer(monitor).validate(model.double(), loader(VAL), verbose=False)
+    with torch.no_grad():
+        rows = model.eval()(VAL.tensors[0])[:, :2].flatten(0, 1)
+    assert logged["fk_val/num_samples"] == len(rows)
+    assert logged["fk_val/body.layers.0/op_norm"] == close(reference.spectrum(rows)["op_norm"])
+
+
+def test_an_unclear_feature_axis_is_warned_of():
+    model = Net()
+    model.body = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 7, 1).double(), nn.ReLU())
+    model.head = nn.Flatten()
+    with pytest.warns(UserWarning, match=r"'body\.2' is read as \(batch, tokens, d\)"):
+        fit(model, fk.FeatureKernelMonitor(False, layers=["body.2"]))

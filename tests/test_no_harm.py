@@ -11,6 +11,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+from torchmetrics import MeanMetric
 
 import lightning_fk as fk
 from tests.models import PROBE, TRAIN, VAL, Net, count_hooks, fit, loader
@@ -46,6 +47,10 @@ def with_counter(model):
 
 def with_spectral_norm(model):
     nn.utils.parametrizations.spectral_norm(model.head)
+
+
+def with_head_factory(model):
+    model.get_classifier = lambda: nn.Linear(5, 3)
 
 
 def with_lazy_head(model):
@@ -96,6 +101,7 @@ def outcome(probe, change=None, every_n_steps=None, workers=0, **settings):
         {"val_check_interval": 2, "accumulate_grad_batches": 3},
         {"change": partly_in_eval_mode},
         {"change": with_counter},
+        {"change": with_head_factory},
         {"change": with_spectral_norm},
         {"change": with_lazy_head, "num_sanity_val_steps": 0},
     ],
@@ -149,3 +155,35 @@ def test_copies_made_during_a_run_feed_nothing():
             return super().training_step(batch, batch_idx)
 
     assert fit(WithTeacher(), monitor).callback_metrics["fk_train/num_samples"] == len(TRAIN)
+
+
+@pytest.mark.parametrize("num_sanity_val_steps", [0, 2])
+def test_what_the_probe_logs_or_adds_to_metrics_is_dropped(num_sanity_val_steps):
+    class Logging(Net):
+        def __init__(self):
+            super().__init__()
+            self.mean = MeanMetric()
+
+        def validation_step(self, batch, batch_idx):
+            loss = self.training_step(batch, batch_idx)
+            self.mean.update(loss)
+            self.log_dict({"loss": loss, "mean": self.mean})
+
+    monitor = fk.FeatureKernelMonitor(
+        probe=loader(PROBE), probe_forward=lambda module, batch: module.validation_step(batch, 0)
+    )
+    ours, plain = (
+        fit(Logging(), *callbacks, num_sanity_val_steps=num_sanity_val_steps).callback_metrics
+        for callbacks in ([monitor], [])
+    )
+    assert ours["fk_probe/num_samples"] == len(PROBE)
+    assert {name: ours[name] for name in ("loss", "mean")} == plain
+
+
+def test_an_overridden_train_is_warned_of_and_not_called():
+    class Merging(Net):
+        def train(self, mode=True):
+            raise ZeroDivisionError
+
+    with pytest.warns(UserWarning, match=r"Merging overrides `train\(\)`"):
+        fit(Merging(), fk.FeatureKernelMonitor(probe=loader(PROBE)), limit_val_batches=0)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as pl
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import Metric
 
 from lightning_fk._math.distributed import gather_integers
 
@@ -92,7 +93,14 @@ def _loops(trainer: pl.Trainer) -> list[tuple[str, Any]]:
 def _set_up_and_compare(kind: str, loop: Any) -> None:
     type(loop).setup_data(loop)
     is_empty = loop.max_batches == 0 if kind == "training" else loop.skip
-    empty = gather_integers([int(is_empty)], loop.trainer.strategy.root_device).flatten()
+    compare_emptiness(loop.trainer, kind, is_empty)
+
+
+def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
+    """Raise on all ranks if the `kind` loader is empty on only some of them."""
+    if trainer.world_size == 1:
+        return
+    empty = gather_integers([int(is_empty)], trainer.strategy.root_device).flatten()
     if empty.any() and not empty.all():
         raise RuntimeError(
             f"The {kind} loader is empty on rank {empty.nonzero().flatten().tolist()} but not "
@@ -112,10 +120,30 @@ def as_validation(trainer: pl.Trainer) -> Iterator[None]:
     stage = trainer.state.stage
     trainer.validating = True
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _unrecorded(trainer.lightning_module):
             yield
     finally:
         trainer.state.stage = stage
+
+
+@contextmanager
+def _unrecorded(module: pl.LightningModule) -> Iterator[None]:
+    """Drop what the module logs or adds to its Metrics, which schedulers and checkpoints read."""
+    metrics = [
+        (child, dict(vars(child))) for child in module.modules() if isinstance(child, Metric)
+    ]
+    own_log = vars(module).get("log")
+    try:
+        vars(module)["log"] = lambda *args, **kwargs: None
+        for metric, _ in metrics:
+            vars(metric).update(metric._copy_state_dict())
+        yield
+    finally:
+        del vars(module)["log"]
+        if own_log is not None:
+            vars(module)["log"] = own_log
+        for metric, attributes in metrics:
+            vars(metric).update(attributes)
 
 
 def transfer_batch(trainer: pl.Trainer, batch: Any) -> Any:

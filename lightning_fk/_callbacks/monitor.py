@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from numbers import Integral
 from typing import Any, Literal
 
 import pytorch_lightning as pl
@@ -41,6 +42,7 @@ class _Run:
     validation: _ValidationPass = field(default_factory=_ValidationPass)
     step_before_batch: int = 0
     has_trained: bool = False
+    epoch_has_batches: bool = False
     train_is_due: bool = False
     probe_is_due: bool = False
 
@@ -141,6 +143,9 @@ class FeatureKernelMonitor(internals.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         run = self._current_run(trainer)
+        if not run.epoch_has_batches:
+            run.epoch_has_batches = True
+            internals.compare_emptiness(trainer, "training", is_empty=False)
         run.step_before_batch = trainer.global_step
         run.recorder.listen_to = "steps"
 
@@ -183,6 +188,11 @@ class FeatureKernelMonitor(internals.Callback):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         run = self._current_run(trainer)
+        if not run.epoch_has_batches:
+            # A loader with no length shows only now that it is empty, while the other ranks are
+            # at their first batch.
+            internals.compare_emptiness(trainer, "training", is_empty=True)
+        run.epoch_has_batches = False
         if run.train_is_due:
             self._report_train(run)
         if run.probe_is_due:
@@ -261,7 +271,9 @@ class FeatureKernelMonitor(internals.Callback):
                     + (" Pass `head=` to choose another." if self._head is None else "")
                 )
             if self._probe is not None:
-                self._run.prober = Prober(trainer, recorder, self._probe, self._probe_forward)
+                self._run.prober = Prober(
+                    trainer, recorder, self._probe, self._probe_forward, self._warn
+                )
         return self._run
 
     def _end_run(self, trainer: pl.Trainer) -> None:
@@ -321,5 +333,5 @@ def _check_modules(head: object, layers: tuple[object, ...]) -> None:
 
 
 def _check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or value < least:
+    if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"`{name}` must be an integer of at least {least}, but got {value!r}.")

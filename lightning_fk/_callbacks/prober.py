@@ -12,11 +12,13 @@ from lightning_fk._callbacks.recorder import Recorder
 from lightning_fk._capture.isolation import (
     eval_mode,
     fixed_randomness,
+    overrides_train,
     scratch_buffers,
     weights_checksum,
 )
 from lightning_fk._capture.probe import draw_indices, forward_on_inputs, shard
 from lightning_fk._math.moments import Moments
+from lightning_fk._messages import Warner
 
 ProbeForward = Callable[[Any, Any], object]
 
@@ -30,11 +32,18 @@ class Prober:
         recorder: Recorder,
         probe: Iterable[Any],
         forward: ProbeForward | None,
+        warn: Warner,
     ) -> None:
         if forward is None and not internals.has_forward(trainer.lightning_module):
             raise TypeError(
                 f"The probe needs a `forward`, and {type(trainer.lightning_module).__name__} has "
                 "none. Pass `probe_forward=`, a function (module, batch) that runs the model."
+            )
+        if trainer.is_global_zero and (custom := overrides_train(trainer.lightning_module)):
+            warn(
+                f"{custom} overrides `train()`. The probe switches to eval mode without calling "
+                "it, so as not to disturb training. If it prepares anything for evaluation, "
+                "`fk_probe` is wrong: rely on `fk_val`, and leave `probe=` out."
             )
         self._trainer = trainer
         self._recorder = recorder

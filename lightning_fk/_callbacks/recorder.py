@@ -9,9 +9,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._callbacks import internals
+from lightning_fk._capture.isolation import fixed_randomness
 from lightning_fk._capture.modules import guess_head, named_head, named_module, snapshot_head
 from lightning_fk._capture.padding import Padding
-from lightning_fk._capture.tap import Tap
+from lightning_fk._capture.tap import Tap, may_be_channels_first
 from lightning_fk._math.distributed import gather_integers, share_head
 from lightning_fk._math.head import Head
 from lightning_fk._math.moments import Moments
@@ -41,13 +42,16 @@ class Recorder:
 
         # Every name is resolved before the first hook goes on, so that an error leaves none.
         self._head_is_guessed = head is None
-        self.head_name = guess_head(model) if head is None else head or None
+        # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
+        with fixed_randomness(self._device):
+            self.head_name = guess_head(model) if head is None else head or None
         self.head = None if self.head_name is None else named_head(model, self.head_name)
         watched: dict[str, tuple[str, nn.Module]] = {}
         if self.head_name is not None and self.head is not None:
             watched[HEAD] = (self.head_name, self.head)
         watched |= {name: (name, named_module(model, name, "layers")) for name in layers}
 
+        self._unclear = {name for name in layers if may_be_channels_first(watched[name][1], model)}
         self.listen_to: Literal["steps", "everything", "nothing"] = "nothing"
         self._taps = {
             key: Tap(name, module, self._is_listening, reads_input=key == HEAD)
@@ -63,6 +67,11 @@ class Recorder:
         """Add to `source` all that the taps have heard since the last call."""
         for key, tap in self._taps.items():
             for features in tap.take():
+                if features.ndim == 3 and key in self._unclear and self._is_rank_zero:
+                    self._warn(
+                        f"The output of {key!r} is read as (batch, tokens, d). If it is (batch, "
+                        "channels, length), name the convolution or normalisation layer instead."
+                    )
                 counted = features if padding is None else padding.strip(features)
                 if counted is None:
                     self._warn(

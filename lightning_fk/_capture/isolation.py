@@ -29,6 +29,12 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def overrides_train(model: nn.Module) -> str | None:
+    """The name of a class in `model` whose own `train()` `eval_mode` would pass over."""
+    kinds = (type(module) for module in model.modules())
+    return next((kind.__name__ for kind in kinds if kind.train is not nn.Module.train), None)
+
+
 @contextmanager
 def scratch_buffers(model: nn.Module) -> Iterator[None]:
     """Work on copies of the buffers, since some modules update theirs even in eval mode."""

@@ -16,7 +16,11 @@ class Padding(NamedTuple):
         """`features` (batch, ..., d) without the repeat, or None if its rows cannot be told."""
         if self.batch_size == 1:
             return features[:0]
-        return features[:-1] if len(features) == self.batch_size else None
+        # If another axis has the batch's length too, the features may be (time, batch, d).
+        batch_axes = [
+            i for i, size in enumerate(features.shape[:-1][:2]) if size == self.batch_size
+        ]
+        return features[:-1] if batch_axes == [0] else None
 
 
 def find_padding(loaders: Sequence[object], batch_idx: int) -> Padding | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -60,7 +61,9 @@ def forward_on_inputs(model: nn.Module, batch: Any) -> None:
             model(**named)
         else:
             model(inputs)
-    except (NotImplementedError, TypeError, AttributeError, KeyError) as error:
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError, AttributeError, LookupError) as error:
         raise TypeError(
             f"The probe could not call {type(model).__name__}.forward on the inputs of its batch "
             f"({error}). Pass `probe_forward=`, a function (module, batch) that runs the model."

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding)
 _CHANNELS_FIRST = (
@@ -46,11 +47,13 @@ class Tap:
             else:
                 features = _features_last(self.name, module, output)
             # A later in-place activation would overwrite a mere view.
-            self._calls.append(torch.atleast_2d(features.detach().clone()))
+            self._calls.append(torch.atleast_2d(_dense(features.detach()).clone()))
 
     def take(self) -> list[Tensor]:
         """The features (batch, ..., d) of each call since the last `take`."""
-        calls, self._calls = self._calls, []
+        # A tensor from inside torch.func's vmap or grad cannot be used outside.
+        calls = [call for call in self._calls if not is_functorch_wrapped_tensor(call)]
+        self._calls = []
         for features in calls:
             if self.width not in (0, features.shape[-1]):
                 raise ValueError(
@@ -74,6 +77,17 @@ class _Deaf:
 
     def __call__(self, *_: Any) -> None:
         return None
+
+
+def may_be_channels_first(layer: nn.Module, model: nn.Module) -> bool:
+    """Whether a 3-D output of `layer`, which is read as tokens, could be a 1-D map instead."""
+    is_known = isinstance(layer, _CHANNELS_FIRST + _CHANNELS_LAST)
+    return not is_known and any(isinstance(module, nn.Conv1d) for module in model.modules())
+
+
+def _dense(features: Tensor) -> Tensor:
+    """The rows of a nested tensor, such as nn.TransformerEncoder makes of a padded batch."""
+    return torch.cat(features.unbind()) if features.is_nested else features
 
 
 def _features_last(name: str, module: nn.Module, output: Any) -> Tensor:

@@ -71,6 +71,6 @@ class Ridge:
 def _check_positive(name: str, value: object) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ValueError(
-            f"`{name}` must be a positive, finite number, but got {value!r}: the projection is "
-            "unstable without one. Leave it out for a small ridge that scales with the features."
+            f"`{name}` must be a positive, finite float, but got {value!r}. "
+            "Leave it out for a small ridge that scales with the features."
         )

@@ -32,9 +32,13 @@ class FeatureKernelSpectrum(MomentMetric):
         super().__init__(num_features=num_features, **kwargs)
         self.centered = centered
 
-    def update(self, features: Tensor) -> None:
-        """Add `features` (..., d), one row for each leading index."""
-        self._add(Moments.of(features))
+    def update(self, features: Tensor, *, holdout: bool = False) -> None:
+        """Add `features` (..., d), one row for each leading index.
+
+        Rows marked `holdout` are skipped: they are for a bound in the same collection.
+        """
+        if not holdout:
+            self._add(Moments.of(features))
 
     def compute(self) -> Tensor:
         self._warn_of_nonfinite_rows()
@@ -81,9 +85,15 @@ class RKHSNorm(HeadMetric):
             )
         self.reduction = reduction
 
-    def update(self, features: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-        """Add `features` (..., d), and refer to `weight` (k, d) and `bias` (k,) without a copy."""
-        self._add_batch(features, weight, bias, "sample")
+    def update(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None = None, *, holdout: bool = False
+    ) -> None:
+        """Add `features` (..., d), and refer to `weight` (k, d) and `bias` (k,) without a copy.
+
+        Rows marked `holdout` are skipped: they are for a bound in the same collection.
+        """
+        if not holdout:
+            self._add_batch(features, weight, bias, "sample")
 
     def compute(self) -> Tensor:
         norms = self._norms()
