@@ -223,11 +223,11 @@ def test_the_nested_tensors_of_a_transformer_encoder():
 
     model = Encoding()
     model.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
-    monitor = fk.FeatureKernelMonitor("body.layers.0.linear2", layers=["body.layers.0"])
+    monitor = fk.FeatureKernelMonitor(False, layers=["body.layers.0"])
     (logged,) = make_trainer(monitor).validate(model.double(), loader(VAL), verbose=False)
     with torch.no_grad():
         rows = model.eval()(VAL.tensors[0])[:, :2].flatten(0, 1)
-    assert logged["fk_val/num_samples"] == len(rows)
+    assert logged["fk_val/body.layers.0/num_samples"] == len(rows)
     assert logged["fk_val/body.layers.0/op_norm"] == close(reference.spectrum(rows)["op_norm"])
 
 
