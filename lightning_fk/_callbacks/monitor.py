@@ -291,8 +291,8 @@ class FeatureKernelMonitor(internals.Callback):
         run.probe_is_due = False
         if run.prober is None:
             return
-        found, checksum = run.prober.run()
-        if validation and run.recorder.on_any_rank(run.validation.checksum not in (None, checksum)):
+        found, changed = run.prober.run(run.validation.checksum if validation else None)
+        if validation and run.recorder.on_any_rank(changed):
             validation = ()
         holdout = reduce(Moments.merge, validation, Moments.empty())
         self._report(run, "probe", found, run.recorder.snapshot_head(), holdout)

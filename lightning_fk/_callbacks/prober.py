@@ -67,13 +67,15 @@ class Prober:
                 self._feed(islice(shard(self._probe, self._indices, rank=0, ranks=1), 1))
             self._recorder.explain_missing("probe", self._recorder.drain("probe"))
 
-    def run(self) -> tuple[dict[str, Moments], int]:
-        """The moments over all ranks, and the checksum of the weights that they came from."""
+    def run(self, checksum: int | None) -> tuple[dict[str, Moments], bool]:
+        """The moments over all ranks, and whether this rank's weights differed from `checksum`."""
         trainer = self._trainer
         with self._isolated():
-            checksum = weights_checksum(trainer.lightning_module)
+            changed = checksum is not None and checksum != weights_checksum(
+                trainer.lightning_module
+            )
             self._feed(shard(self._probe, self._indices, trainer.global_rank, trainer.world_size))
-        return self._recorder.drain("probe"), checksum
+        return self._recorder.drain("probe"), changed
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:

@@ -28,6 +28,7 @@ class Publisher:
     def publish(self, kernels: dict[str, FeatureKernel]) -> None:
         """Log each kernel under its key, as KEY/NAME."""
         step = internals.logging_step(self._trainer)
+        writers = self._writers()
         scalars: dict[str, float] = {}
         for prefix, kernel in kernels.items():
             summary = kernel.summary()
@@ -36,9 +37,9 @@ class Publisher:
             scalars |= {f"{prefix}/{name}": value for name, value in summary.items()}
             if self._trainer.is_global_zero:
                 self._warn.nonfinite_rows(int(summary["nonfinite_rows"]), prefix)
-            for writer in self._writers():
+            for writer in writers:
                 write_histogram(writer, f"{prefix}/spectrum", kernel, step)
-            if self._figures and self._writers() and summary["op_norm"] > 0:
+            if self._figures and writers and summary["op_norm"] > 0:
                 self._histories[prefix].add(step, kernel.eigenvalues)
         internals.log_scalars(self._trainer, scalars)
 

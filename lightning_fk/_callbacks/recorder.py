@@ -42,13 +42,16 @@ class Recorder:
 
         # Every name is resolved before the first hook goes on, so that an error leaves none.
         self._head_is_guessed = head is None
-        # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
-        with fixed_randomness(self._device):
-            self.head_name = guess_head(model) if head is None else head or None
-        self.head = None if self.head_name is None else named_head(model, self.head_name)
+        if head is None:
+            # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
+            with fixed_randomness(self._device):
+                head = guess_head(model)
+        self.head_name = head
+        self.head: nn.Linear | None = None
         watched: dict[str, tuple[str, nn.Module]] = {}
-        if self.head_name is not None and self.head is not None:
-            watched[HEAD] = (self.head_name, self.head)
+        if head is not False:
+            self.head = named_head(model, head)
+            watched[HEAD] = (head, self.head)
         watched |= {name: (name, named_module(model, name, "layers")) for name in layers}
 
         self._unclear = {name for name in layers if may_be_channels_first(watched[name][1], model)}
