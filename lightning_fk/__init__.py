@@ -1,10 +1,13 @@
-"""See what a network's features do during training.
+"""See and steer what a network's features do during training.
 
 Only the names below are public. Equation numbers in this package are those of N. Marshall,
 *Reproducing Kernel Hilbert Spaces and Feature Learning in Neural Networks* (McGill, 2023).
 """
 
+from lightning_fk import penalties
+from lightning_fk._callbacks.controller import SpectrumController
 from lightning_fk._callbacks.monitor import FeatureKernelMonitor
+from lightning_fk._callbacks.regularizer import SpectralRegularizer
 from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._metrics.metrics import FeatureKernelSpectrum, OperatorNormBound, RKHSNorm
 
@@ -14,4 +17,7 @@ __all__ = [
     "FeatureKernelSpectrum",
     "OperatorNormBound",
     "RKHSNorm",
+    "SpectralRegularizer",
+    "SpectrumController",
+    "penalties",
 ]

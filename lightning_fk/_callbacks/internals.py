@@ -26,6 +26,12 @@ else:
         pass
 
 
+def own_attributes(callback: Callback) -> dict[str, Any]:
+    """What a copy of `callback` may take along: not the model's logging methods, and so not the
+    model, which Lightning attaches."""
+    return {key: value for key, value in vars(callback).items() if key not in ("log", "log_dict")}
+
+
 def check_strategy(trainer: pl.Trainer) -> None:
     """Refuse a strategy that may shard the weights, or show the same rows to several ranks."""
     lineage = {cls.__name__ for cls in type(trainer.strategy).__mro__}
@@ -153,6 +159,20 @@ def transfer_batch(trainer: pl.Trainer, batch: Any) -> Any:
     return trainer.strategy.batch_to_device(batch)
 
 
+def skips_overflow(trainer: pl.Trainer) -> bool:
+    """Whether a GradScaler will skip a step whose gradients are not finite."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler is not None and scaler.is_enabled()
+
+
+def show_loss_to_ddp(trainer: pl.Trainer, loss: torch.Tensor) -> None:
+    """Have DDP look for unused parameters again, since `loss` has grown after its forward pass."""
+    model: Any = trainer.strategy.model
+    searches = isinstance(model, DistributedDataParallel) and model.find_unused_parameters
+    if searches and model.require_backward_grad_sync and not model.static_graph:
+        model.reducer.prepare_for_backward([loss])
+
+
 def logging_step(trainer: pl.Trainer) -> int:
     """The step that Lightning will give to scalars logged in the current hook."""
     step = trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -162,7 +182,7 @@ def logging_step(trainer: pl.Trainer) -> int:
 def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
     """Give `scalars`, which are the same on all ranks, to every logger and monitoring callback."""
     module = trainer.lightning_module
-    values = {name: torch.tensor(value, dtype=torch.float64) for name, value in scalars.items()}
+    values = _as_tensors(scalars)
     if module._current_fx_name == "on_train_batch_end":
         # Here `log` would drop the values unless `log_every_n_steps` happened to be due, and
         # would then repeat them at every later step that is.
@@ -171,3 +191,16 @@ def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
     else:
         # Together the flags mean "already reduced": no collective, and no advice to add one.
         module.log_dict(values, sync_dist=True, rank_zero_only=True)
+
+
+def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
+    """As `log_scalars`, but loggers get them only every `log_every_n_steps` and at epoch ends."""
+    is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
+    if is_due and not trainer.fit_loop._should_accumulate():
+        log_scalars(trainer, scalars)
+    else:
+        trainer.callback_metrics.update(_as_tensors(scalars))
+
+
+def _as_tensors(scalars: Mapping[str, float]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(value, dtype=torch.float64) for name, value in scalars.items()}

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from numbers import Integral
 from typing import Any, Literal
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_fk._callbacks import internals
+from lightning_fk._callbacks.arguments import check_count, checked_layers
 from lightning_fk._callbacks.prober import ProbeForward, Prober
 from lightning_fk._callbacks.publisher import Publisher
 from lightning_fk._callbacks.recorder import HEAD, Recorder
@@ -88,15 +88,14 @@ class FeatureKernelMonitor(internals.Callback):
         figures: bool = True,
         name: str = "fk",
     ) -> None:
-        self._layers = (layers,) if isinstance(layers, str) else tuple(layers)
-        _check_modules(head, self._layers)
+        self._layers = checked_layers(head, layers)
         if probe is not None:
             check_probe(probe)
         elif probe_forward is not None:
             raise ValueError("`probe_forward` has no batches to run on. Pass `probe=` too.")
         if every_n_steps is not None:
-            _check_count("every_n_steps", every_n_steps, least=1)
-        _check_count("num_eigenvalues", num_eigenvalues, least=0)
+            check_count("every_n_steps", every_n_steps, least=1)
+        check_count("num_eigenvalues", num_eigenvalues, least=0)
 
         self._head = head
         self._probe = probe
@@ -254,10 +253,7 @@ class FeatureKernelMonitor(internals.Callback):
         self._end_run(trainer)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy has no hooks, and must not take along the Trainer, or the model whose logging
-        # methods Lightning has attached.
-        state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
-        return state | {"_run": None}
+        return internals.own_attributes(self) | {"_run": None}
 
     def _current_run(self, trainer: pl.Trainer) -> _Run:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""
@@ -318,20 +314,3 @@ class FeatureKernelMonitor(internals.Callback):
 
 def _val_source(dataloader_idx: int) -> str:
     return f"val/dataloader_{dataloader_idx}" if dataloader_idx else "val"
-
-
-def _check_modules(head: object, layers: tuple[object, ...]) -> None:
-    names = layers if head is None or head is False else (head, *layers)
-    for name in names:
-        if not isinstance(name, str) or not name:
-            raise TypeError(
-                f"`head` and `layers` take names from `named_modules()`, but got {name!r}. "
-                "Pass a string such as 'model.fc'."
-            )
-    if head is False and not layers:
-        raise ValueError("With `head=False` there is nothing to watch. Name modules in `layers=`.")
-
-
-def _check_count(name: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"`{name}` must be an integer of at least {least}, but got {value!r}.")

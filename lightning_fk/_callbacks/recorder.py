@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._callbacks import internals
-from lightning_fk._capture.isolation import fixed_randomness
+from lightning_fk._capture.features import may_be_channels_first, read_as_tokens
 from lightning_fk._capture.modules import guess_head, named_head, named_module, snapshot_head
 from lightning_fk._capture.padding import Padding
-from lightning_fk._capture.tap import Tap, may_be_channels_first
+from lightning_fk._capture.tap import Tap
 from lightning_fk._math.distributed import gather_integers, share_head
 from lightning_fk._math.head import Head
 from lightning_fk._math.moments import Moments
@@ -43,9 +43,7 @@ class Recorder:
         # Every name is resolved before the first hook goes on, so that an error leaves none.
         self._head_is_guessed = head is None
         if head is None:
-            # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
-            with fixed_randomness(self._device):
-                head = guess_head(model)
+            head = guess_head(model, self._device)
         self.head_name = head
         self.head: nn.Linear | None = None
         watched: dict[str, tuple[str, nn.Module]] = {}
@@ -71,10 +69,7 @@ class Recorder:
         for key, tap in self._taps.items():
             for features in tap.take():
                 if features.ndim == 3 and key in self._unclear and self._is_rank_zero:
-                    self._warn(
-                        f"The output of {key!r} is read as (batch, tokens, d). If it is (batch, "
-                        "channels, length), name the convolution or normalisation layer instead."
-                    )
+                    self._warn(read_as_tokens(key))
                 counted = features if padding is None else padding.strip(features)
                 if counted is None:
                     self._warn(

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from lightning_fk._capture.isolation import eval_mode
+from lightning_fk._capture.isolation import eval_mode, fixed_randomness
 from lightning_fk._math.head import Head
 
 # How timm and transformers models name their own head.
@@ -40,7 +40,7 @@ def named_head(model: nn.Module, name: str) -> nn.Linear:
     )
 
 
-def guess_head(model: nn.Module) -> str:
+def guess_head(model: nn.Module, device: torch.device) -> str:
     """The name of the head that a submodule declares, else of the last nn.Linear defined.
 
     A model in which nothing trains is likely a teacher, so its head comes after any that trains.
@@ -48,7 +48,9 @@ def guess_head(model: nn.Module) -> str:
     names: dict[nn.Linear, str] = {
         module: n for n, module in model.named_modules() if isinstance(module, nn.Linear)
     }
-    declared = [(owner, head) for owner in model.modules() for head in _declared_heads(owner)]
+    # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
+    with fixed_randomness(device):
+        declared = [(owner, head) for owner in model.modules() for head in _declared_heads(owner)]
     for candidates in (
         [head for owner, head in declared if _trains(owner)],
         [linear for linear in names if _trains(linear)],
@@ -63,10 +65,16 @@ def guess_head(model: nn.Module) -> str:
     )
 
 
-def snapshot_head(linear: nn.Linear) -> Head:
+def attached_head(linear: nn.Linear) -> Head:
+    """The head's weights, with their gradients."""
     # In training mode, merely reading a spectrally normalised weight advances its power iteration.
-    with torch.no_grad(), eval_mode(linear):
-        return Head.of(linear.weight, linear.bias, linear.weight.shape[1]).snapshot()
+    with eval_mode(linear):
+        return Head(linear.weight, linear.bias)
+
+
+def snapshot_head(linear: nn.Linear) -> Head:
+    with torch.no_grad():
+        return attached_head(linear).snapshot()
 
 
 def _declared_heads(module: nn.Module) -> list[nn.Linear]:

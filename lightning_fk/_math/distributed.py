@@ -21,6 +21,12 @@ def gather_integers(
     return _sum(table.to(device), group)
 
 
+def sum_floats(values: Sequence[Tensor | float], device: torch.device) -> list[float]:
+    """Each of `values`, summed over the world."""
+    local = torch.tensor([float(value) for value in values], dtype=torch.float64, device=device)
+    return _sum(local, None).tolist()
+
+
 def pool_moments(
     local: Moments, device: torch.device, group: dist.ProcessGroup | None = None
 ) -> Moments:

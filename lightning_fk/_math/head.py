@@ -21,6 +21,12 @@ class Head(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None, width: int) -> Head:
+        """As `attached`, but without gradients."""
+        weight, bias = cls.attached(weight, bias, width)
+        return cls(weight.detach(), None if bias is None else bias.detach())
+
+    @classmethod
+    def attached(cls, weight: Tensor, bias: Tensor | None, width: int) -> Head:
         """Check `weight` (k, d) or (d,) and `bias` against features of `width`. Copies nothing."""
         if not isinstance(weight, Tensor) or not isinstance(bias, Tensor | None):
             raise TypeError(
@@ -32,13 +38,13 @@ class Head(NamedTuple):
                 f"The head's weight has shape {tuple(weight.shape)}, but the features have width "
                 f"{width}. Pass the head's input as features, and a weight (outputs, {width})."
             )
-        weight = torch.atleast_2d(weight.detach())
+        weight = torch.atleast_2d(weight)
         if bias is not None and bias.numel() != len(weight):
             raise ValueError(
                 f"The head has {len(weight)} outputs, but its bias has shape {tuple(bias.shape)}. "
                 "Pass one bias for each output, or None."
             )
-        return cls(weight, None if bias is None else bias.detach().flatten())
+        return cls(weight, None if bias is None else bias.flatten())
 
     def snapshot(self) -> Head:
         """A copy that training does not move, on the CPU to spare the accelerator's memory."""

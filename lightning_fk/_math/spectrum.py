@@ -30,8 +30,10 @@ def _zero_noise(descending: Tensor) -> Tensor:
 def effective_rank(spectrum: Tensor) -> Tensor:
     """exp(−Σ pᵢ log pᵢ) with p = λ/Σλ; 0 if all λ are 0."""
     total = spectrum.sum()
-    shares = spectrum / total
-    return torch.where(total == 0, 0.0, (-torch.xlogy(shares, shares).sum()).exp())
+    shares = spectrum / torch.where(total == 0, 1.0, total)
+    # Unlike xlogy, this has a finite gradient at 0.
+    entropy = -(shares * torch.where(shares == 0, 1.0, shares).log()).sum()
+    return torch.where(total == 0, 0.0, entropy.exp())
 
 
 def rankme(spectrum: Tensor) -> Tensor:

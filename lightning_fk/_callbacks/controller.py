@@ -1,0 +1,149 @@
+"""The controller: the user names the spectrum, and feedback sets the weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import pytorch_lightning as pl
+import torch
+
+from lightning_fk._callbacks.arguments import is_finite_number
+from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
+from lightning_fk._callbacks.site import Reading
+from lightning_fk._math.control import Feedback, Target
+from lightning_fk._math.moments import Moments
+
+_FORMAT_VERSION = 1
+# A target counts as missed once the statistic has been this far off for this many batches on end.
+_MISSED_FACTOR = 1.25
+_MISSED_BATCHES = 500
+
+
+class SpectrumController(Shaper):
+    """Holds the features' effective rank at a target, or their operator norm under a soft cap.
+
+    The statistic s is the monitor's, on a moving average of the training batches of all ranks.
+    It is pushed with a gradient at the features that is 3·|log(s/target)| times the task's, up to a
+    limit. Logs ``fk_shaping/effective_rank/value`` (s), ``weight`` (on log s) and ``grad_ratio``,
+    or the same under ``fk_shaping/max_op_norm``.
+
+    Args:
+        effective_rank: The target, from 1 to the width d.
+        max_op_norm: The cap on λ₁. Nothing is added below it, so λ₁ settles a little above it.
+        head: The nn.Linear whose input is shaped, as in `named_modules()`. None finds it.
+        layers: Hold the output of each of these modules at the target instead.
+        centered: Take the spectrum of the covariance.
+        name: Replaces ``fk`` in the logged names.
+    """
+
+    def __init__(
+        self,
+        *,
+        effective_rank: float | None = None,
+        max_op_norm: float | None = None,
+        head: str | Literal[False] | None = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        name: str = "fk",
+    ) -> None:
+        self._target = _checked_target(effective_rank, max_op_norm)
+        label = "max_op_norm" if self._target.is_cap else "effective_rank"
+        super().__init__(label, head, layers, centered, name)
+        self._feedback: dict[str, Feedback] = {}
+        self._batches_off_target: dict[str, int] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._label}={self._target.value:g})"
+
+    @property
+    def state_key(self) -> str:
+        # The state stays valid if a resumed run has another target.
+        return self._generate_state_key(
+            name=self._name, holds=self._label, layers=self._layers, head=self._head
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        modules = {name: feedback.as_data() for name, feedback in self._feedback.items()}
+        return {"version": _FORMAT_VERSION, "modules": modules}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version") != _FORMAT_VERSION:
+            raise ValueError(
+                f"The checkpoint's state for {self} has format version "
+                f"{state_dict.get('version')!r}, but this release reads version {_FORMAT_VERSION}. "
+                "Upgrade lightning_fk, or give the controller another `name=` to start it afresh."
+            )
+        modules = state_dict["modules"]
+        self._feedback = {name: Feedback.from_data(data) for name, data in modules.items()}
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        # A new Trainer may train another model. A checkpoint is loaded after this hook.
+        if stage == "fit" and trainer.global_step == 0:
+            self._feedback, self._batches_off_target = {}, {}
+
+    def _push(self, run: ShapingRun, reading: Reading) -> Push:
+        site, target = reading.site, self._target
+        if not target.is_cap and target.value > reading.moments.width:
+            raise ValueError(
+                f"{self} cannot be reached: the features of {site.name!r} have only "
+                f"{reading.moments.width} dimensions. Lower the target, or widen the layer."
+            )
+        feedback = self._feedback.get(site.name, Feedback(Moments.empty()))
+        moments = feedback.moments_with(reading.moments, target)
+        measured = target.measure(moments, self._centered)
+        # This stops at the rows, and leaves the model's own graph alone.
+        (slope,) = torch.autograd.grad(target.distance(measured), reading.rows, retain_graph=True)
+        error = target.error(measured)
+
+        def learn(task_gradient: float) -> None:
+            (slope_norm,) = site.joined_norms(slope.square().sum())
+            self._feedback[site.name] = feedback.updated(
+                target, moments, error.item(), task_gradient, slope_norm
+            )
+            self._watch_for_a_miss(reading, measured.item())
+
+        weight = feedback.weight(error.item())
+        return Push(reading, feedback.loss(error), measured.item(), weight, learn=learn)
+
+    def _value_and_weight(self, pushes: list[Push]) -> tuple[float, float]:
+        furthest = max(pushes, key=lambda push: self._target.factor_off(push.value))
+        return furthest.value, furthest.weight
+
+    def _remedy_for_dead_features(self, push: Push) -> str:
+        return f"Its weight is {push.weight:.3g}. Choose a target nearer to the unshaped value."
+
+    def _watch_for_a_miss(self, reading: Reading, measured: float) -> None:
+        site = reading.site
+        is_off = self._target.factor_off(measured) > _MISSED_FACTOR
+        count = self._batches_off_target.get(site.name, 0) + 1 if is_off else 0
+        self._batches_off_target[site.name] = count
+        if count == _MISSED_BATCHES:
+            site.warn(
+                f"{self} has been off its target for {count} batches: {site.name!r} is at "
+                f"{measured:.3g}. A narrower layer before it, dead units, a normalisation or too "
+                "few samples can put a target out of reach. Choose a nearer one. The controller "
+                "also needs the loss to depend on these features, since it pushes as hard as that.",
+                topic=f"{site.name} is off target",
+            )
+
+
+def _checked_target(effective_rank: float | None, max_op_norm: float | None) -> Target:
+    if effective_rank is not None and max_op_norm is None:
+        if not is_finite_number(effective_rank) or effective_rank < 1:
+            raise ValueError(
+                f"`effective_rank={effective_rank!r}` cannot be reached. "
+                "Pass a number from 1 to the width of the features."
+            )
+        return Target("effective_rank", effective_rank, is_cap=False)
+    if max_op_norm is not None and effective_rank is None:
+        if not is_finite_number(max_op_norm) or max_op_norm <= 0:
+            raise ValueError(
+                f"`max_op_norm={max_op_norm!r}` cannot be reached. Pass a positive, finite number."
+            )
+        return Target("op_norm", max_op_norm, is_cap=True)
+    raise ValueError(
+        "SpectrumController needs one target: pass `effective_rank=` or `max_op_norm=`. "
+        "For both, use two controllers."
+    )

@@ -1,0 +1,83 @@
+"""The penalties as a user would write them into `training_step`. No code of the package's."""
+
+import torch
+from torch import nn
+
+from tests.models import Net
+
+
+def second_moment(features, centered=False):
+    rows = features.flatten(end_dim=-2).double()
+    rows = rows - rows.mean(dim=0) if centered else rows
+    return rows.T @ rows / len(rows)
+
+
+def rkhs_norm(features, head, centered):
+    """By the n×n route of eq. 4.4 and 4.5: b* = (K + ρI)⁻¹Fᵀw, and ‖f̂‖² = b*ᵀKb*."""
+    rows, weight = features.flatten(end_dim=-2).double(), head.weight.double()
+    if head.bias is not None:
+        rows = nn.functional.pad(rows, (0, 1), value=1.0)
+        weight = torch.cat([weight, head.bias.double()[:, None]], dim=1)
+    rows = rows - rows.mean(dim=0) if centered else rows
+    gram = rows @ rows.T
+    ridge = 1e-6 * gram.trace() / rows.shape[1]
+    b = torch.linalg.solve(gram + ridge * torch.eye(len(gram)), rows @ weight.T)
+    return (rows.T @ b).square().sum()
+
+
+def power_law(features, centered, alpha=1.0):
+    """By weighted least squares for the intercept, on the singular values."""
+    rows = features.flatten(end_dim=-2).double()
+    rows = rows - rows.mean(dim=0) if centered else rows
+    spectrum = torch.linalg.svdvals(rows).square()[: len(rows) - centered]
+    i = torch.arange(1, len(spectrum) + 1, dtype=torch.float64)
+    logs = (spectrum / spectrum.sum() + 1e-9).log()
+    intercept = ((logs + alpha * i.log()) / i).sum() / (1 / i).sum()
+    return ((logs - (intercept - alpha * i.log())).square() / i).sum() / (1 / i).sum()
+
+
+def penalty(name, features, head=None, centered=False):
+    c = second_moment(features, centered)
+    d = len(c)
+    return {
+        "op_norm": lambda: torch.linalg.matrix_norm(c, ord=2),
+        "trace": lambda: c.trace() / d,
+        "rkhs_norm": lambda: rkhs_norm(features, head, centered),
+        "rademacher": lambda: head.weight.double().norm() * c.trace().sqrt(),
+        "capacity": lambda: head.weight.double().norm() * torch.linalg.matrix_norm(c, 2).sqrt(),
+        "isotropy": lambda: (c.trace() - torch.logdet(c + 0.01 * torch.eye(d).double())) / d,
+        "power_law": lambda: power_law(features, centered),
+    }[name]()
+
+
+WITH_HEAD = ["rkhs_norm", "rademacher", "capacity"]
+NAMES = ["op_norm", "trace", *WITH_HEAD, "isotropy", "power_law"]
+
+
+class Edited(Net):
+    """Adds `extra(self, features)`, if given, to its loss."""
+
+    def __init__(self, extra=None, **kwargs):
+        super().__init__(**kwargs)
+        self.extra = extra
+
+    def training_step(self, batch, batch_idx):
+        features = self.body(batch[0].to(self.dtype))
+        return self.plus_extra(nn.functional.cross_entropy(self.head(features), batch[1]), features)
+
+    def plus_extra(self, loss, features):
+        return loss if self.extra is None else loss + self.extra(self, features).to(loss.dtype)
+
+
+def adding(name, weight, centered=False):
+    return lambda model, features: weight * penalty(name, features, model.head, centered)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def assert_same_weights(ours, theirs, *, unlike, tolerance=1e-9):
+    """Also that the weights are far from `unlike`, so that doing nothing would not pass."""
+    assert (weights(ours) - weights(theirs)).abs().max() <= tolerance
+    assert (weights(ours) - weights(unlike)).abs().max() > 1e-3
