@@ -7,10 +7,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import EarlyStopping
-from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 import lightning_fk as fk
+from tests import ddp_shaping
 from tests.models import (
     PROBE,
     TRAIN,
@@ -19,6 +20,7 @@ from tests.models import (
     Stream,
     count_hooks,
     data,
+    ddp_trainer,
     first,
     loader,
     make_trainer,
@@ -26,10 +28,6 @@ from tests.models import (
 from tests.test_properties import Problem
 
 SEEDS = range(12)
-
-
-def ddp_trainer(*callbacks, **kwargs):
-    return make_trainer(*callbacks, strategy=DDPStrategy(), devices=dist.get_world_size(), **kwargs)
 
 
 def fit(model, monitor, *others, train=None, val=None, **kwargs):
@@ -228,7 +226,7 @@ def main():
         "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
     outcomes = {}
-    for scenario in SCENARIOS:
+    for scenario in SCENARIOS + ddp_shaping.SCENARIOS:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:

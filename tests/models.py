@@ -2,6 +2,8 @@
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.strategies import DDPStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -74,10 +76,24 @@ def make_trainer(*callbacks, trainer_class=pl.Trainer, **kwargs):
     return trainer_class(callbacks=list(callbacks), **defaults | kwargs)
 
 
+def ddp_trainer(*callbacks, strategy=None, **kwargs):
+    ranks = torch.distributed.get_world_size()
+    return make_trainer(*callbacks, strategy=strategy or DDPStrategy(), devices=ranks, **kwargs)
+
+
 def fit(model, *callbacks, train=None, val=None, **kwargs):
     trainer = make_trainer(*callbacks, **kwargs)
     trainer.fit(model, train or loader(TRAIN), val or loader(VAL))
     return trainer
+
+
+def trained(model, *callbacks, batch_size=8, **settings):
+    make_trainer(*callbacks, limit_val_batches=0, **settings).fit(model, loader(TRAIN, batch_size))
+    return model
+
+
+def fp16(init_scale=1024.0):
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=init_scale))
 
 
 @torch.no_grad()

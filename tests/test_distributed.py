@@ -1,48 +1,12 @@
 """Real runs on 2 and 3 processes, against one process. No data set divides evenly."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests import ddp_scenarios, reference
 from tests.models import PROBE, TRAIN, VAL, Net, expected, first, fit, read_events
-from tests.processes import run_python
 from tests.reference import assert_matches, close
 from tests.test_properties import Problem
-
-
-@dataclass
-class Launch:
-    folder: Path
-    ranks: list
-
-    def outcomes(self, scenario):
-        return [rank[scenario] for rank in self.ranks]
-
-    def results(self, scenario):
-        """The result of each rank, given that none failed or was warned by us."""
-        for outcome in self.outcomes(scenario):
-            assert "error" not in outcome, outcome["error"]
-            assert not [w for w in outcome["warnings"] if "lightning_fk" in w or "sync_dist" in w]
-        return [outcome["result"] for outcome in self.outcomes(scenario)]
-
-    def logged_and_model(self, scenario, **model_options):
-        """The logged values, given that they are the same on all ranks, and rank 0's model."""
-        zero, *others = self.results(scenario)
-        assert all(other["logged"] == zero["logged"] for other in others)
-        model = Net(**model_options)
-        model.load_state_dict(zero["weights"])
-        return zero["logged"], model
-
-
-@pytest.fixture(scope="module", params=[2, 3], ids=lambda ranks: f"{ranks} ranks")
-def launch(request, tmp_path_factory):
-    folder, ranks = tmp_path_factory.mktemp("ddp"), range(request.param)
-    environments = [{"LOCAL_RANK": str(rank), "WORLD_SIZE": str(len(ranks))} for rank in ranks]
-    run_python("-m", "tests.ddp_scenarios", cwd=folder, environments=environments)
-    return Launch(folder, [torch.load(folder / f"rank_{rank}.pt") for rank in ranks])
 
 
 def test_metrics_do_not_depend_on_how_rows_are_dealt(launch):

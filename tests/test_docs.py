@@ -17,6 +17,10 @@ def read(path):
     return path.read_text(encoding="utf-8")
 
 
+def section(page, heading):
+    return read(ROOT / "docs" / page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if PYTHON_BLOCK.search(read(page))], ids=lambda page: page.name
 )
@@ -40,12 +44,28 @@ def test_every_logged_name_is_explained():
     assert explained == logged | {"spectrum", "spectrum_plot"}
 
 
-def test_every_argument_is_listed_with_its_default():
-    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", read(ROOT / "docs/monitor.md"), re.MULTILINE)
-    parameters = inspect.signature(fk.FeatureKernelMonitor).parameters.values()
+@pytest.mark.parametrize(
+    ("callback", "page", "heading"),
+    [
+        (fk.FeatureKernelMonitor, "monitor.md", "Arguments"),
+        (fk.SpectralRegularizer, "shaping.md", "SpectralRegularizer"),
+        (fk.SpectrumController, "shaping.md", "SpectrumController"),
+    ],
+)
+def test_every_argument_is_listed_with_its_default(callback, page, heading):
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", section(page, heading), re.MULTILINE)
+    parameters = inspect.signature(callback).parameters.values()
     assert {name: eval(default) for name, default in rows} == {
         p.name: p.default for p in parameters
     }
+
+
+def test_every_penalty_is_listed_with_its_default_weight():
+    table = section("shaping.md", "The penalties")
+    rows = dict(re.findall(r"^\| `(\w+)` \| .*? \| ([\d.]+) \|", table, re.MULTILINE))
+    assert {*rows, "second_moment"} == set(fk.penalties.__all__)
+    for name, weight in rows.items():
+        assert repr(fk.SpectralRegularizer(name)).endswith(f"weight={weight})")
 
 
 def test_imports_run_one_way():

@@ -65,3 +65,17 @@ def test_the_fashion_mnist_example_on_two_devices(tmp_path):
     output = run_python(example, *arguments, cwd=tmp_path)
     for line in ("fk_train: 301 rows", "fk_probe: 301 rows", "fk_val/convolutions: 51 rows"):
         assert line in output
+
+
+def test_the_collapse_example_shows_a_collapse_and_its_cure(tmp_path):
+    output = run_python(ROOT / "examples" / "collapse.py", cwd=tmp_path)
+    collapsed, cured = (
+        [
+            float(figure)
+            for figure in re.search(rf"^{name} +(\S+) +(\S+) +(\S+)%", output, re.M).groups()
+        ]
+        for name in ("collapsed", "cured")
+    )
+    assert collapsed[0] < 1e-4 < 1 < cured[0]
+    assert cured[1] > 12  # of 16
+    assert cured[2] > collapsed[2] + 20

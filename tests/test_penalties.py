@@ -13,11 +13,6 @@ every_penalty = pytest.mark.parametrize("name", NAMES)
 centred_or_not = pytest.mark.parametrize("centered", [False, True])
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def call(name, features, weight, bias=None, **kwargs):
     head = {"rkhs_norm": (weight, bias)}.get(name, (weight,)) if name in WITH_HEAD else ()
     return getattr(fk.penalties, name)(features, *head, **kwargs)

@@ -7,19 +7,13 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import StochasticWeightAveraging
-from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import lightning_fk as fk
 from tests.handwritten import NAMES, Edited, adding, assert_same_weights, penalty, weights
-from tests.models import TRAIN, Net, count_hooks, loader, make_trainer
-
-
-def trained(model, *callbacks, batch_size=8, **settings):
-    make_trainer(*callbacks, limit_val_batches=0, **settings).fit(model, loader(TRAIN, batch_size))
-    return model
+from tests.models import TRAIN, Net, count_hooks, fp16, loader, make_trainer, trained
 
 
 def compare(make_model, extra, *callbacks, settings=dict, tolerance=1e-9):
@@ -119,10 +113,6 @@ def test_kinds_of_step(kind, where):
     compare(kind, adding("op_norm", 0.3), fk.SpectralRegularizer("op_norm", 0.3, **where))
 
 
-def fp16(init_scale=1024.0):
-    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=init_scale))
-
-
 @pytest.mark.parametrize("settings", [{"accumulate_grad_batches": 2}, {"gradient_clip_val": 0.2}])
 def test_trainer_settings(settings):
     regularizer = fk.SpectralRegularizer("capacity", 0.3, warmup=0)
@@ -210,6 +200,17 @@ def test_warmup(options, steps):
     regularizer = fk.SpectralRegularizer("capacity", **options)
     settings = {"max_epochs": 6, "accumulate_grad_batches": 2}  # 12 steps
     compare(Edited, ramped, regularizer, settings=lambda: settings)
+
+
+def test_a_floor_leaves_only_the_excess():
+    values = []
+
+    def excess(model, features):
+        values.append(penalty("capacity", features, model.head).item())
+        return 0.5 * (penalty("capacity", features, model.head) - 0.4).clamp(min=0)
+
+    compare(Edited, excess, fk.SpectralRegularizer("capacity", 0.5, warmup=0, floor=0.4))
+    assert min(values) < 0.4 < max(values)
 
 
 def test_alpha_reaches_the_penalty():

@@ -34,6 +34,7 @@ class SpectralRegularizer(Shaper):
         centered: C is the covariance, in place of Σφᵢφᵢᵀ/n.
         warmup: The weight rises linearly from 0 over this fraction of training (a float) or this
             many optimiser steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
         name: Replaces ``fk`` in the logged names.
     """
@@ -47,6 +48,7 @@ class SpectralRegularizer(Shaper):
         layers: Sequence[str] = (),
         centered: bool = False,
         warmup: int | float | None = None,
+        floor: float | None = None,
         alpha: float | None = None,
         name: str = "fk",
     ) -> None:
@@ -67,7 +69,10 @@ class SpectralRegularizer(Shaper):
         self._uses_head = chosen.uses_head
         self._weight = chosen.default_weight if weight is None else weight
         self._warmup = chosen.default_warmup if warmup is None else warmup
+        self._floor = floor
         _check_weight(self._weight)
+        if floor is not None and not is_finite_number(floor):
+            raise ValueError(f"`floor` must be a finite number or None, but got {floor!r}.")
         _check_warmup(self._warmup)
 
     def __repr__(self) -> str:
@@ -79,7 +84,8 @@ class SpectralRegularizer(Shaper):
         steps = self._warmup_steps(run.trainer)
         weight = self._weight * (min(1.0, run.trainer.global_step / steps) if steps else 1.0)
         head_norm = 1.0 if head is None else head.weight.detach().float().norm().item()
-        return Push(reading, weight * value, value.item(), weight, head_norm**2)
+        excess = value if self._floor is None else (value - self._floor).relu()
+        return Push(reading, weight * excess, value.item(), weight, head_norm**2)
 
     def _value_and_weight(self, pushes: list[Push]) -> tuple[float, float]:
         return sum(push.value for push in pushes), pushes[0].weight

@@ -43,8 +43,9 @@ def rkhs_norm(batch: Batch) -> Tensor:
     moment = moments.second_moment(centered=batch.centered)
     ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.diagonal().mean())
     projection = torch.cholesky_solve(moment, torch.linalg.cholesky(_shifted(moment, ridge)))
+    # Applied from this side, the solver's error is orthogonal to ŵ and barely moves its norm.
     blocks = batch.head.blocks(moment.device)
-    return torch.stack([(block @ projection).square().sum() for block in blocks]).sum()
+    return torch.stack([(projection @ block.T).square().sum() for block in blocks]).sum()
 
 
 def rademacher(batch: Batch) -> Tensor:
