@@ -79,6 +79,41 @@ class Adversarial(Edited):
         return super().training_step((batch[0] + 0.1 * slope.sign(), batch[1]), batch_idx)
 
 
+class CheckpointedHead(Edited):
+    def training_step(self, batch, batch_idx):
+        features = self.body(batch[0])
+        logits = checkpoint(self.head, features, use_reentrant=False)
+        return self.plus_extra(cross_entropy(logits, batch[1]), features)
+
+
+class AdversarialAndCheckpointed(Adversarial):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class UsesTheGradientAtTheFeatures(Edited):
+    def training_step(self, batch, batch_idx):
+        features = self.body(batch[0])
+        (slope,) = torch.autograd.grad(cross_entropy(self.head(features), batch[1]), features)
+        loss = cross_entropy(self.head(features), batch[1]) + (slope * features).sum()
+        return self.plus_extra(loss, features)
+
+
+class MarginHead(Edited):
+    class Head(nn.Linear):
+        def forward(self, features, labels=None):
+            return super().forward(features) - (0 if labels is None else torch.eye(3)[labels])
+
+    def __init__(self, extra):
+        super().__init__(extra)
+        self.head = self.Head(5, 3).double()
+
+    def training_step(self, batch, batch_idx):
+        features = self.body(batch[0])
+        logits = self.head(features, batch[1]) + self.head(features=features, labels=batch[1])
+        return self.plus_extra(cross_entropy(logits, batch[1]), features)
+
+
 class GradientPenalty(Edited):
     def training_step(self, batch, batch_idx):
         x = batch[0].clone().requires_grad_()
@@ -102,7 +137,11 @@ class Jacobian(Edited):
         LineSearch,
         TwoViews,
         Checkpointed,
+        CheckpointedHead,
         Adversarial,
+        AdversarialAndCheckpointed,
+        UsesTheGradientAtTheFeatures,
+        MarginHead,
         GradientPenalty,
         Jacobian,
     ],
@@ -161,6 +200,30 @@ def test_a_compiled_model_keeps_one_graph_and_logs_the_same(where):
     for model in (by_hand, plain):
         make_trainer(limit_val_batches=0, max_epochs=5).fit(model, loader(TRAIN, 6, drop_last=True))
     assert_same_weights(compiled, by_hand, unlike=plain)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4).double()
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()
+
+
+@pytest.mark.parametrize("kind", [Edited, Adversarial])
+def test_one_of_several_compiled_twins(kind):
+    def run(compiled, weight=0.5):
+        model = kind()
+        model.body = nn.Sequential(Block(), Block(), Block(), *model.body)
+        for block in model.body[:3] if compiled else ():
+            block.compile(backend="aot_eager", fullgraph=True)
+        regularizer = fk.SpectralRegularizer("trace", weight, layers="body.1.linear")
+        return trained(model, regularizer, batch_size=19, max_epochs=4)
+
+    torch.compiler.reset()
+    assert_same_weights(run(True), run(False), unlike=run(False, 0))
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
 
 
 def test_layers_are_summed_and_read_before_an_in_place_activation():

@@ -163,6 +163,23 @@ def test_the_controller_waits_too():
     assert controller.state_dict()["modules"] == {}
 
 
+def test_a_controller_on_features_that_the_loss_does_not_use():
+    class Unused(Net):
+        def forward(self, x):
+            self.side(x)
+            return super().forward(x)
+
+    model = Unused()
+    model.side = nn.Linear(4, 4).double()
+    with pytest.warns(UserWarning, match="cannot act"):
+        trained(model, fk.SpectrumController(effective_rank=2, layers="side"), max_epochs=7)
+
+
+def test_a_warmup_that_outlasts_training():
+    with pytest.warns(UserWarning, match="ended at step 6 of a warm-up of 50"):
+        trained(Net(), fk.SpectralRegularizer("capacity", warmup=50))
+
+
 class Rectified(Net):
     def __init__(self):
         super().__init__()

@@ -71,6 +71,32 @@ def test_the_tasks_gradient_includes_what_does_not_pass_the_head():
     assert found == pytest.approx(ratio(2 * penalty("trace", features), task, features), rel=1e-9)
 
 
+def test_features_that_several_heads_a_layer_and_the_users_own_hook_share():
+    class Shared(Net):
+        def __init__(self):
+            super().__init__(lr=0)
+            self.other = nn.Linear(5, 3).double()
+
+        def training_step(self, batch, batch_idx):
+            stash = []
+            with self.body.register_forward_hook(lambda *call: stash.append(call[2]), prepend=True):
+                self.body(batch[0])
+            return self.loss(stash[0])
+
+        def loss(self, features):
+            return cross_entropy(
+                self.head(features) * self.head(features) + self.other(features), Y
+            )
+
+    model = Shared()
+    features = model.body(X)
+    truth = ratio(9 * penalty("trace", features), model.loss(features), features)
+    places = [{"head": "head"}, {"head": "other"}, {"layers": "body"}]
+    found = logged(model, *(fk.SpectralRegularizer("trace", 9, **place) for place in places))
+    for label in ("trace", "trace_2", "trace_3"):
+        assert found[f"{label}/grad_ratio"] == pytest.approx(truth, rel=1e-9)
+
+
 def test_tokens_that_an_in_place_activation_overwrites():
     class Tokens(Net):
         def training_step(self, batch, batch_idx):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ import torch
 
 from lightning_fk._callbacks.arguments import is_finite_number
 from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
-from lightning_fk._callbacks.site import Reading
+from lightning_fk._callbacks.site import Reading, Site
 from lightning_fk._math.control import Feedback, Target
 from lightning_fk._math.moments import Moments
 
@@ -18,6 +19,7 @@ _FORMAT_VERSION = 1
 # A target counts as missed once the statistic has been this far off for this many batches on end.
 _MISSED_FACTOR = 1.25
 _MISSED_BATCHES = 500
+_IDLE_BATCHES = 20
 
 
 class SpectrumController(Shaper):
@@ -51,7 +53,7 @@ class SpectrumController(Shaper):
         label = "max_op_norm" if self._target.is_cap else "effective_rank"
         super().__init__(label, head, layers, centered, name)
         self._feedback: dict[str, Feedback] = {}
-        self._batches_off_target: dict[str, int] = {}
+        self._streaks: Counter[tuple[str, str]] = Counter()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._label}={self._target.value:g})"
@@ -60,7 +62,11 @@ class SpectrumController(Shaper):
     def state_key(self) -> str:
         # The state stays valid if a resumed run has another target.
         return self._generate_state_key(
-            name=self._name, holds=self._label, layers=self._layers, head=self._head
+            name=self._name,
+            holds=self._label,
+            layers=self._layers,
+            head=self._head,
+            centered=self._centered,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,7 +87,7 @@ class SpectrumController(Shaper):
         super().setup(trainer, pl_module, stage)
         # A new Trainer may train another model. A checkpoint is loaded after this hook.
         if stage == "fit" and trainer.global_step == 0:
-            self._feedback, self._batches_off_target = {}, {}
+            self._feedback, self._streaks = {}, Counter()
 
     def _push(self, run: ShapingRun, reading: Reading) -> Push:
         site, target = reading.site, self._target
@@ -102,7 +108,7 @@ class SpectrumController(Shaper):
             self._feedback[site.name] = feedback.updated(
                 target, moments, error.item(), task_gradient, slope_norm
             )
-            self._watch_for_a_miss(reading, measured.item())
+            self._watch_for_a_miss(site, measured.item(), task_gradient)
 
         weight = feedback.weight(error.item())
         return Push(reading, feedback.loss(error), measured.item(), weight, learn=learn)
@@ -114,19 +120,26 @@ class SpectrumController(Shaper):
     def _remedy_for_dead_features(self, push: Push) -> str:
         return f"Its weight is {push.weight:.3g}. Choose a target nearer to the unshaped value."
 
-    def _watch_for_a_miss(self, reading: Reading, measured: float) -> None:
-        site = reading.site
-        is_off = self._target.factor_off(measured) > _MISSED_FACTOR
-        count = self._batches_off_target.get(site.name, 0) + 1 if is_off else 0
-        self._batches_off_target[site.name] = count
-        if count == _MISSED_BATCHES:
+    def _watch_for_a_miss(self, site: Site, measured: float, task_gradient: float) -> None:
+        factor_off = self._target.factor_off(measured)
+        if self._streak(site, "idle", factor_off > 1 and not task_gradient) == _IDLE_BATCHES:
             site.warn(
-                f"{self} has been off its target for {count} batches: {site.name!r} is at "
-                f"{measured:.3g}. A narrower layer before it, dead units, a normalisation or too "
-                "few samples can put a target out of reach. Choose a nearer one. The controller "
-                "also needs the loss to depend on these features, since it pushes as hard as that.",
+                f"{self} cannot act: it pushes in proportion to the task's gradient at "
+                f"{site.name!r}, and has found none for {_IDLE_BATCHES} batches. Name a module "
+                "whose output the loss depends on, or use a SpectralRegularizer."
+            )
+        if self._streak(site, "off", factor_off > _MISSED_FACTOR) == _MISSED_BATCHES:
+            site.warn(
+                f"{self} has been off its target for {_MISSED_BATCHES} batches: {site.name!r} is "
+                f"at {measured:.3g}. A narrower layer before it, dead units, a normalisation or "
+                "too few samples can put a target out of reach. Choose a nearer one.",
                 topic=f"{site.name} is off target",
             )
+
+    def _streak(self, site: Site, kind: str, goes_on: bool) -> int:
+        key = site.name, kind
+        self._streaks[key] = self._streaks[key] + 1 if goes_on else 0
+        return self._streaks[key]
 
 
 def _checked_target(effective_rank: float | None, max_op_norm: float | None) -> Target:

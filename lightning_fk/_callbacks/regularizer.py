@@ -78,6 +78,14 @@ class SpectralRegularizer(Shaper):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._label!r}, weight={self._weight:g})"
 
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        steps = self._warmup_steps(trainer)
+        if trainer.global_step < steps and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._warn(
+                f"{self} never reached its weight: training ended at step {trainer.global_step} of "
+                f"a warm-up of {steps:.0f}. Give `warmup=` a smaller number of steps."
+            )
+
     def _push(self, run: ShapingRun, reading: Reading) -> Push:
         head = attached_head(run.head) if self._uses_head and run.head is not None else None
         value = self._formula(Batch(reading.moments, self._centered, head))

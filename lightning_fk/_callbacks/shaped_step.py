@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 
 from lightning_fk._callbacks import internals
+from lightning_fk._capture.gauge import Gauges
 from lightning_fk._capture.live_tap import LiveTap
 from lightning_fk._math.penalties import as_loss
 
@@ -30,6 +31,7 @@ class ShapedStep:
         self._prefixes: Counter[str] = Counter()
         self._trainer = trainer
         self._taps: dict[tuple[nn.Module, bool], LiveTap] = {}
+        self._gauges = Gauges()
         self._step = trainer.strategy.training_step
         self._replaced = vars(trainer.strategy).get("training_step")
 
@@ -45,7 +47,7 @@ class ShapedStep:
         key = module, reads_input
         if key not in self._taps:
             device = self._trainer.strategy.root_device
-            self._taps[key] = LiveTap(name, module, device, reads_input=reads_input)
+            self._taps[key] = LiveTap(name, module, self._gauges, device, reads_input=reads_input)
         return self._taps[key]
 
     def claim_prefix(self, prefix: str) -> str:

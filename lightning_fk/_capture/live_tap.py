@@ -1,8 +1,4 @@
-"""A hook that keeps features with their graph, and then measures the gradient that reaches them.
-
-The gradient is read off the one real backward pass. A second pass would cost time, fire the user's
-hooks twice, and fail on a compiled or checkpointed model.
-"""
+"""A hook that keeps features with their graph, and then knows the gradient that reached them."""
 
 from __future__ import annotations
 
@@ -10,18 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph
-from torch.utils.hooks import RemovableHandle
 
 from lightning_fk._capture.features import (
     check_same_width,
-    dense,
     head_features,
     is_inside_transform,
     is_map,
     layer_features,
 )
-from lightning_fk._capture.tap import Deaf
+from lightning_fk._capture.gauge import Gauge, Gauges, Sense, compiled_graph_is_freed
+from lightning_fk._capture.tap import Deaf, guard_compiled_hooks
 from lightning_fk._math.moments import float64_device
 
 
@@ -29,7 +23,13 @@ class LiveTap:
     """Keeps the input or the output of `module`. For each step: `start`, `take`, `stop`."""
 
     def __init__(
-        self, name: str, module: nn.Module, device: torch.device, *, reads_input: bool
+        self,
+        name: str,
+        module: nn.Module,
+        gauges: Gauges,
+        device: torch.device,
+        *,
+        reads_input: bool,
     ) -> None:
         self.name = name
         self.has_run = False  # in this step, with or without gradients
@@ -38,10 +38,12 @@ class LiveTap:
         self._reads_input = reads_input
         self._width = 0
         self._is_listening = False
-        self._heard: list[tuple[Tensor, _Gauge | None]] = []
-        self._gauges: list[_Gauge] = []
+        self._gauges = gauges
+        self._eager_calls: dict[Gauge, Tensor] = {}
+        self._compiled_calls: list[Tensor] = []
         self._sensor = torch.zeros((), dtype=torch.float64, device=float64_device(device))
         self._sensor.requires_grad_()
+        self._restore_guards = guard_compiled_hooks()
         register = module.register_forward_pre_hook if reads_input else module.register_forward_hook
         self._handle = register(self, with_kwargs=True)
 
@@ -54,14 +56,14 @@ class LiveTap:
         tensor = (*args, *kwargs.values())[0] if self._reads_input else output
         if is_inside_transform(tensor):
             return None
-        if self._reads_input:
-            features = head_features(tensor)
-        else:
+        if not self._reads_input:
+            tensor = _unviewed(tensor)
             features = layer_features(self.name, module, tensor)
-        if not (torch.is_grad_enabled() and features.requires_grad):
-            return None
-        tensor = self._watch(tensor, features, not self._reads_input and is_map(module, tensor))
-        return ((tensor,), {}) if self._reads_input else tensor
+            return self._keep(tensor, features, is_map(module, tensor))
+        tensor = self._keep(tensor, head_features(tensor), is_map=False)
+        return (
+            ((tensor, *args[1:]), kwargs) if args else ((), kwargs | {next(iter(kwargs)): tensor})
+        )
 
     def start(self) -> None:
         self.clear()
@@ -69,22 +71,26 @@ class LiveTap:
 
     def take(self) -> None:
         """Once the forward pass is over, fill `features`."""
-        for features, gauge in self._heard:
-            # The step may have run a backward pass of its own, to make adversarial inputs, say.
-            if gauge is None or not gauge.graph_is_freed:
-                self._width = check_same_width(self.name, features, self._width)
-                self.features.append(features)
-        for gauge in self._gauges:
+        # The step may have run a backward pass of its own, to make adversarial inputs, say.
+        self._eager_calls = {
+            gauge: features
+            for gauge, features in self._eager_calls.items()
+            if not gauge.graph_is_freed and not gauge.is_from_replay
+        }
+        compiled = [call for call in self._compiled_calls if not compiled_graph_is_freed(call)]
+        self.features = [*self._eager_calls.values(), *compiled]
+        for features in self.features:
+            self._width = check_same_width(self.name, features, self._width)
+        for gauge in self._eager_calls:
             gauge.squared_norm = None
-        self._sensor.grad = None
-        self._heard = []
+        self._compiled_calls, self._sensor.grad = [], None
 
     def stop(self) -> None:
         self._is_listening = False
 
     def squared_gradient(self) -> Tensor | float:
-        """After backward, Σ‖∂loss/∂φᵢ‖² less what came back through `features` themselves."""
-        parts = [self._sensor.grad, *(gauge.squared_norm for gauge in self._gauges)]
+        """After backward, Σ‖∂loss/∂φᵢ‖² less what came back through any tap's `features`."""
+        parts = [self._sensor.grad, *(gauge.squared_norm for gauge in self._eager_calls)]
         return sum((part for part in parts if part is not None), 0.0)
 
     def was_replayed(self) -> bool:
@@ -92,84 +98,40 @@ class LiveTap:
 
         The other kind of checkpointing also calls again, but sends no gradient to those calls.
         """
-        late = [gauge for _, gauge in self._heard if gauge is not None]
-        sensed_without_features = self._sensor.grad is not None and not self.features
-        return sensed_without_features or any(gauge.squared_norm is not None for gauge in late)
+        if self._sensor.grad is not None and not self.features:
+            return True
+        return any(g.is_from_replay and g.squared_norm is not None for g in self._eager_calls)
 
     def clear(self) -> None:
         self.stop()
-        for gauge in self._gauges:
-            gauge.remove()
+        self._gauges.remove_all()
         self.has_ever_run |= self.has_run
-        self.has_run, self.features, self._heard, self._gauges = False, [], [], []
+        self.has_run, self.features, self._eager_calls, self._compiled_calls = False, [], {}, []
 
     def remove(self) -> None:
         self.clear()
         self._handle.remove()
+        self._restore_guards()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Deaf, ()
 
-    def _watch(self, tensor: Tensor, features: Tensor, is_map: bool) -> Tensor:
-        """Keep `features`, and return what the model goes on with in place of `tensor`."""
+    def _keep(self, tensor: Tensor, features: Tensor, is_map: bool) -> Tensor:
+        """Keep a copy of `features`, and return what the model goes on with for `tensor`."""
+        if not (torch.is_grad_enabled() and features.requires_grad):
+            return tensor
         if torch.compiler.is_compiling():
-            # Inside a compiled graph there are no tensors to put hooks on.
-            self._heard.append((features.clone(), None))
-            return _Sense.apply(tensor, self._sensor, is_map)  # type: ignore[no-any-return, no-untyped-call]
-        features = features.clone()
-        if self._reads_input:
-            gauge = _Gauge(tensor, is_map, branch=features)
-        else:
-            # An in-place activation on a view would take the gradient past the view's hook.
-            tensor = tensor.clone()
-            gauge = _Gauge(tensor, is_map)
-        self._heard.append((features, gauge))
-        self._gauges.append(gauge)
+            self._compiled_calls.append(features.clone())
+            return Sense.apply(tensor, self._sensor, is_map)  # type: ignore[no-any-return, no-untyped-call]
+        gauge = self._gauges.on(tensor, is_map)
+        if gauge not in self._eager_calls:
+            self._eager_calls[gauge] = features.clone()
+            gauge.leave_out(self._eager_calls[gauge])
         return tensor
 
 
-class _Gauge:
-    """Measures the gradient of `tensor`, less the part that comes from its copy `branch`."""
-
-    def __init__(self, tensor: Tensor, is_map: bool, branch: Tensor | None = None) -> None:
-        self.squared_norm: Tensor | None = None
-        self.graph_is_freed = False
-        self._is_map = is_map
-        self._from_branch: Tensor | float = 0.0
-        self._handles: list[RemovableHandle] = [tensor.register_hook(self._measure)]
-        if branch is not None:
-            self._handles.append(branch.register_hook(self._note_branch))
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def _note_branch(self, gradient: Tensor) -> None:
-        self._from_branch = gradient.detach().clone()
-
-    def _measure(self, gradient: Tensor | None) -> None:
-        self.graph_is_freed = not backward_keeps_graph()
-        if gradient is not None:
-            rest = dense(gradient.detach()) - self._from_branch
-            self.squared_norm = _squared_norm(rest, self._is_map)
-
-
-class _Sense(torch.autograd.Function):
-    """The identity, which hands the squared norm of its gradient to `sensor` as a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sensor: Tensor, is_map: bool) -> Tensor:
-        ctx.is_map = is_map
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, _squared_norm(gradient, ctx.is_map), None
-
-
-def _squared_norm(gradient: Tensor, is_map: bool) -> Tensor:
-    """In float64. A map's features are its means, and moving a mean moves every position."""
-    if is_map:
-        dtype = torch.promote_types(gradient.dtype, torch.float32)
-        gradient = gradient.flatten(start_dim=2).sum(dim=2, dtype=dtype)
-    return gradient.to(float64_device(gradient.device)).double().square().sum()
+def _unviewed(output: Any) -> Any:
+    """A copy if `output` is a view, whose node an in-place activation would bypass."""
+    if torch.compiler.is_compiling() or not isinstance(output, Tensor):
+        return output
+    return output.clone() if output.requires_grad and output._is_view() else output

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch._dynamo
 from torch import Tensor, nn
 
 from lightning_fk._capture.features import (
@@ -26,6 +27,7 @@ class Tap:
         self._listening = listening
         self._reads_input = reads_input
         self._calls: list[Tensor] = []
+        self._restore_guards = guard_compiled_hooks()
         self._handle = module.register_forward_hook(self, with_kwargs=True)
 
     def __call__(
@@ -50,6 +52,7 @@ class Tap:
 
     def remove(self) -> None:
         self._handle.remove()
+        self._restore_guards()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copying or saving a model takes its hooks along. A copy must not feed our statistics.
@@ -61,3 +64,15 @@ class Deaf:
 
     def __call__(self, *_: Any) -> None:
         return None
+
+
+def guard_compiled_hooks() -> Callable[[], None]:
+    """Have torch.compile tell a tapped module from its untapped twins, and return how to undo that.
+
+    By default it would reuse a twin's graph, in which the hook never fires.
+    """
+    config: Any = torch._dynamo.config
+    if not config.skip_nnmodule_hook_guards:
+        return lambda: None
+    config.skip_nnmodule_hook_guards = False
+    return lambda: setattr(config, "skip_nnmodule_hook_guards", True)
