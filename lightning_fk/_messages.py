@@ -1,6 +1,8 @@
 """Warnings that are given once, and that one filter can select."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class Warner:
@@ -15,6 +17,22 @@ class Warner:
         if topic not in self._topics:
             self._topics.add(topic)
             warnings.warn(f"lightning_fk: {message}", stacklevel=2)
+
+    def only_if(self, condition: bool) -> Callable[..., None]:
+        """This, or a stand-in that says nothing, as for all ranks but the first."""
+        return self if condition else lambda message, topic=None: None
+
+    @contextmanager
+    def instead_of_failing(self, doing: str) -> Iterator[None]:
+        """Turn an error into a warning, since no report is worth the end of a run."""
+        try:
+            yield
+        except Exception as error:
+            self(
+                f"{doing} failed ({error!r}). Training goes on without it, and this is not said "
+                "again, so look for gaps in the curves.",
+                topic=doing,
+            )
 
     def nonfinite_rows(self, count: int, where: str) -> None:
         if count:

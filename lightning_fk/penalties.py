@@ -3,7 +3,8 @@
 Each takes `features` (..., d), one row φᵢ for each leading index. C = Σφᵢφᵢᵀ/n is their second
 moment, or their covariance (also over n) if `centered`, and λ₁ ≥ … ≥ λ_d are its eigenvalues.
 The work is done in float64. A penalty is a scalar in the features' dtype, but float32 at least.
-It is 0 for no rows. If a row holds NaN or inf, the penalty and its gradient are NaN.
+It is 0 for no rows. If a row holds NaN or inf, the penalty and its gradient are NaN. A width
+over `max_width` is refused.
 
 Once torch.distributed is initialised, C is that of the rows of all ranks in `process_group` (by
 default, the world), which must all make the call. Each rank's gradient is scaled so that DDP's
@@ -23,7 +24,7 @@ from torch import Tensor
 from lightning_fk._math import penalties as _formulas
 from lightning_fk._math.differentiable import batch_moments, has_overflowed, not_a_number
 from lightning_fk._math.head import Head
-from lightning_fk._math.moments import Moments, as_rows
+from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments, affordable, as_rows
 
 __all__ = [
     "capacity",
@@ -40,35 +41,51 @@ _Group: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
 
 
 def second_moment(
-    features: Tensor, *, centered: bool = False, process_group: _Group = None
+    features: Tensor,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """C itself, (d, d) in float64, for a penalty of your own.
 
     >>> second_moment(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).tolist()
     [[2.0, 0.0], [0.0, 0.5]]
     """
-    moments = _moments(features, process_group)
+    moments = _moments(affordable(features, max_width), process_group)
     if has_overflowed(moments):
         return moments.scatter * torch.nan
     return moments.second_moment(centered=centered) if moments.num_samples else moments.scatter
 
 
-def op_norm(features: Tensor, *, centered: bool = False, process_group: _Group = None) -> Tensor:
+def op_norm(
+    features: Tensor,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
+) -> Tensor:
     """λ₁, the operator norm of C.
 
     >>> op_norm(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).item()
     2.0
     """
-    return _evaluate(_formulas.op_norm, features, centered, process_group)
+    return _evaluate(_formulas.op_norm, affordable(features, max_width), centered, process_group)
 
 
-def trace(features: Tensor, *, centered: bool = False, process_group: _Group = None) -> Tensor:
+def trace(
+    features: Tensor,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
+) -> Tensor:
     """tr C / d, the mean square of a feature. The monitor's `trace` is not divided by d.
 
     >>> trace(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).item()
     1.25
     """
-    return _evaluate(_formulas.trace, features, centered, process_group)
+    return _evaluate(_formulas.trace, affordable(features, max_width), centered, process_group)
 
 
 def rkhs_norm(
@@ -78,6 +95,7 @@ def rkhs_norm(
     *,
     centered: bool = False,
     process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """‖f̂‖² = ‖W·C(C + ρI)⁻¹‖²_F (eq. 2.11, 4.4), the **square** of the monitor's `rkhs_norm`.
 
@@ -87,42 +105,77 @@ def rkhs_norm(
     >>> round(rkhs_norm(torch.tensor([[1.0, 0.0]]), torch.tensor([[3.0, 4.0]])).item(), 3)
     9.0
     """
-    return _evaluate(_formulas.rkhs_norm, features, centered, process_group, (weight, bias))
+    return _evaluate(
+        _formulas.rkhs_norm,
+        affordable(features, max_width),
+        centered,
+        process_group,
+        (weight, bias),
+    )
 
 
 def rademacher(
-    features: Tensor, weight: Tensor, *, centered: bool = False, process_group: _Group = None
+    features: Tensor,
+    weight: Tensor,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """‖W‖_F·√(tr C) for the head's `weight` (k, d): the bound of Theorem 2.5.1, times √n.
 
     >>> rademacher(torch.tensor([[2.0, 0.0], [0.0, 2.0]]), torch.tensor([[3.0, 4.0]])).item()
     10.0
     """
-    return _evaluate(_formulas.rademacher, features, centered, process_group, (weight, None))
+    return _evaluate(
+        _formulas.rademacher,
+        affordable(features, max_width),
+        centered,
+        process_group,
+        (weight, None),
+    )
 
 
 def capacity(
-    features: Tensor, weight: Tensor, *, centered: bool = False, process_group: _Group = None
+    features: Tensor,
+    weight: Tensor,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """‖W‖_F·√λ₁ for the head's `weight` (k, d). Trading scale between the two leaves it alone.
 
     >>> capacity(torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([[3.0, 4.0]])).item()
     10.0
     """
-    return _evaluate(_formulas.capacity, features, centered, process_group, (weight, None))
+    return _evaluate(
+        _formulas.capacity, affordable(features, max_width), centered, process_group, (weight, None)
+    )
 
 
-def isotropy(features: Tensor, *, centered: bool = False, process_group: _Group = None) -> Tensor:
+def isotropy(
+    features: Tensor,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
+) -> Tensor:
     """(tr C − log det(C + 0.01·I)) / d, which is least, 0.99, when every λ is 0.99.
 
     >>> round(isotropy(torch.eye(2) * 1.98**0.5).item(), 6)
     0.99
     """
-    return _evaluate(_formulas.isotropy, features, centered, process_group)
+    return _evaluate(_formulas.isotropy, affordable(features, max_width), centered, process_group)
 
 
 def power_law(
-    features: Tensor, alpha: float = 1.0, *, centered: bool = False, process_group: _Group = None
+    features: Tensor,
+    alpha: float = 1.0,
+    *,
+    centered: bool = False,
+    process_group: _Group = None,
+    max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """The mean squared distance of log λᵢ from the nearest line of slope −alpha against log i.
 
@@ -134,7 +187,7 @@ def power_law(
     """
     _formulas.check_exponent(alpha)
     formula = functools.partial(_formulas.power_law, alpha=alpha)
-    return _evaluate(formula, features, centered, process_group)
+    return _evaluate(formula, affordable(features, max_width), centered, process_group)
 
 
 def _evaluate(

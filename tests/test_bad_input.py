@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import lightning_fk as fk
-from lightning_fk._capture.modules import guess_head
+from lightning_fk._capture.heads import guess_head
 from tests.models import PROBE, TRAIN, VAL, Net, count_hooks, fit, loader, make_trainer
 
 
@@ -41,7 +41,7 @@ def frozen(module):
     ],
 )
 def test_which_head_is_chosen(modules, head):
-    assert guess_head(nn.Sequential(*modules())) == head
+    assert guess_head(nn.Sequential(*modules()), torch.device("cpu")) == head
 
 
 def without_linear():
@@ -140,12 +140,16 @@ def test_a_width_that_changes_is_an_error():
         fit(model, fk.FeatureKernelMonitor(layers=["body.3"]))
 
 
-def test_a_layer_that_returns_no_tensor_is_an_error():
-    class Recurrent(Net):
+@pytest.mark.parametrize(
+    ("spoil", "found"), [(str, "str"), (torch.sum, "Tensor"), (lambda x: x[:, 0], r"shape \(4,\)")]
+)
+def test_a_layer_that_returns_no_features_is_an_error(spoil, found):
+    class Odd(Net):
         def forward(self, x):
-            return self.head(self.body(x)[0])
+            self.odd(spoil(x))
+            return super().forward(x)
 
-    model = Recurrent()
-    model.body = nn.GRU(4, 5, dtype=torch.float64)
-    with pytest.raises(TypeError, match=r"'body' returned.*tuple"):
-        fit(model, fk.FeatureKernelMonitor(layers=["body"]))
+    model = Odd()
+    model.odd = nn.Identity()
+    with pytest.raises(TypeError, match=f"'odd' returned {found}.*`transform=`"):
+        fit(model, fk.FeatureKernelMonitor(layers=["odd"]))

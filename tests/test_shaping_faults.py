@@ -35,7 +35,7 @@ either_callback = pytest.mark.parametrize(
             for name in ("rkhs_norm", "rademacher", "capacity")
         ),
         *(({"weight": weight}, "`weight` must be") for weight in (-1, torch.nan, "0.1", True)),
-        *(({"warmup": warmup}, "`warmup` must be") for warmup in (-1, 100.0, "long", True)),
+        *(({"warmup": warmup}, "`warmup` must be") for warmup in (-1, 1.5, "long", True)),
         ({"floor": torch.nan}, "`floor` must be"),
         ({"alpha": 2}, "is for 'power_law'"),
         ({"penalty": "power_law", "alpha": -1}, "minus sign"),

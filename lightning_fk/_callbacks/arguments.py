@@ -1,8 +1,9 @@
 """Checks of the arguments that the callbacks share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 
 def checked_layers(head: object, layers: Sequence[str]) -> tuple[str, ...]:
@@ -27,3 +28,27 @@ def check_count(name: str, value: object, least: int) -> None:
 
 def is_finite_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_row_options(mask: object, max_rows: object, max_width: object) -> None:
+    if mask is not None and mask is not False and not callable(mask):
+        raise TypeError(
+            f"`mask` must be a function of the batch, but got {type(mask).__name__}. Pass one such "
+            "as `lambda batch: batch[1]`, None to use `attention_mask`, or False for no mask."
+        )
+    for name, value in (("max_rows", max_rows), ("max_width", max_width)):
+        if value is not None:
+            check_count(name, value, least=1)
+
+
+def checked_transforms(transform: Any, layers: tuple[str, ...]) -> dict[str, Any]:
+    """`transform` as a function for each pattern of layer names."""
+    if transform is None:
+        return {}
+    transforms = dict(transform) if isinstance(transform, Mapping) else {"**": transform}
+    if not layers or not all(map(callable, transforms.values())):
+        raise TypeError(
+            "`transform` turns the outputs of `layers` into features. Pass `layers=`, and a "
+            "function or a dict from layer names to functions."
+        )
+    return transforms

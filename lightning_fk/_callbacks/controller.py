@@ -12,8 +12,9 @@ import torch
 from lightning_fk._callbacks.arguments import is_finite_number
 from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
 from lightning_fk._callbacks.site import Reading, Site
+from lightning_fk._capture.rows import MaskFunction
 from lightning_fk._math.control import Feedback, Target
-from lightning_fk._math.moments import Moments
+from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments
 
 _FORMAT_VERSION = 1
 # A target counts as missed once the statistic has been this far off for this many batches on end.
@@ -33,9 +34,12 @@ class SpectrumController(Shaper):
     Args:
         effective_rank: The target, from 1 to the width d.
         max_op_norm: The cap on λ₁. Nothing is added below it, so λ₁ settles a little above it.
-        head: The nn.Linear whose input is shaped, as in `named_modules()`. None finds it.
+        head: The layer whose input is shaped, as in `named_modules()`. None finds it.
         layers: Hold the output of each of these modules at the target instead.
         centered: Take the spectrum of the covariance.
+        mask: Which rows count, as in `FeatureKernelMonitor`.
+        max_rows: A cap on the rows of a batch, likewise.
+        max_width: A limit on the width, likewise.
         name: Replaces ``fk`` in the logged names.
     """
 
@@ -47,11 +51,14 @@ class SpectrumController(Shaper):
         head: str | Literal[False] | None = None,
         layers: Sequence[str] = (),
         centered: bool = False,
+        mask: MaskFunction | Literal[False] | None = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
         name: str = "fk",
     ) -> None:
         self._target = _checked_target(effective_rank, max_op_norm)
         label = "max_op_norm" if self._target.is_cap else "effective_rank"
-        super().__init__(label, head, layers, centered, name)
+        super().__init__(label, head, layers, centered, mask, max_rows, max_width, name)
         self._feedback: dict[str, Feedback] = {}
         self._streaks: Counter[tuple[str, str]] = Counter()
 

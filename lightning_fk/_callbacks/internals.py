@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
 from lightning_fk._math.distributed import gather_integers
+from lightning_fk._messages import Warner
 
 # `pytorch_lightning` and `lightning.pytorch` are separate copies, and each Trainer accepts only
 # subclasses of its own Callback.
@@ -33,18 +34,28 @@ def own_attributes(callback: Callback) -> dict[str, Any]:
 
 
 def check_strategy(trainer: pl.Trainer) -> None:
-    """Refuse a strategy that may shard the weights, or show the same rows to several ranks."""
-    lineage = {cls.__name__ for cls in type(trainer.strategy).__mro__}
-    if trainer.world_size > 1 and ("DDPStrategy" not in lineage or "DeepSpeedStrategy" in lineage):
+    """Refuse a strategy that has not been shown to give each row to one rank, and whole."""
+    strategy: Any = trainer.strategy
+    lineage = {cls.__name__ for cls in type(strategy).__mro__}
+    if shards_weights(trainer):
+        is_known = strategy.device_mesh["tensor_parallel"].size() == 1
+    else:
+        is_known = "DDPStrategy" in lineage or trainer.world_size == 1
+    if not is_known or lineage & {"DeepSpeedStrategy", "FSDPStrategy"}:
         raise ValueError(
-            f"{type(trainer.strategy).__name__} is not supported: its ranks may share rows or hold "
-            "parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`."
+            f"{type(strategy).__name__} is not supported as set up: its ranks may share rows or "
+            "hold parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`, or "
+            "FSDP2 through `ModelParallelStrategy(tensor_parallel_size=1)`."
         )
 
 
+def shards_weights(trainer: pl.Trainer) -> bool:
+    return any(cls.__name__ == "ModelParallelStrategy" for cls in type(trainer.strategy).__mro__)
+
+
 def in_step(module: pl.LightningModule) -> bool:
-    """Whether a training or validation step is running, as against another callback's hook."""
-    return module._current_fx_name in ("training_step", "validation_step")
+    """Whether one of the module's steps is running, as against another callback's hook."""
+    return module._current_fx_name in ("training_step", "validation_step", "test_step")
 
 
 def has_forward(module: pl.LightningModule) -> bool:
@@ -57,12 +68,16 @@ def train_loaders(trainer: pl.Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
-def val_loaders(trainer: pl.Trainer) -> list[list[Any]]:
+def evaluation_loaders(trainer: pl.Trainer) -> list[list[Any]]:
     """For each `dataloader_idx`, the loaders that its batches are put together from."""
-    fitting = trainer.state.fn == "fit"
-    loop = trainer.fit_loop.epoch_loop.val_loop if fitting else trainer.validate_loop
+    loop = trainer._evaluation_loop
     loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
     return [[loader] for loader in loaders] if loop._is_sequential else [loaders]
+
+
+def evaluation_batches_begun(trainer: pl.Trainer) -> int:
+    """The batches begun in this validation or test pass, counting those from before a resume."""
+    return trainer._evaluation_loop.batch_progress.current.ready
 
 
 def validation_follows(trainer: pl.Trainer) -> bool:
@@ -71,6 +86,13 @@ def validation_follows(trainer: pl.Trainer) -> bool:
     follows = fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
     # An interval in seconds is read off each rank's own clock.
     return trainer.strategy.reduce_boolean_decision(follows, all=True)
+
+
+def epoch_was_cut_short(trainer: pl.Trainer) -> bool:
+    """In `on_train_epoch_end`, whether a step or time limit or an early stop ended the epoch."""
+    loop = trainer.fit_loop.epoch_loop
+    was_stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    return was_stopped and not loop._num_ready_batches_reached()
 
 
 def refuse_empty_ranks(trainer: pl.Trainer) -> None:
@@ -93,6 +115,7 @@ def _loops(trainer: pl.Trainer) -> list[tuple[str, Any]]:
         ("training", trainer.fit_loop),
         ("validation", trainer.fit_loop.epoch_loop.val_loop),
         ("validation", trainer.validate_loop),
+        ("test", trainer.test_loop),
     ]
 
 
@@ -179,25 +202,29 @@ def logging_step(trainer: pl.Trainer) -> int:
     return step - 1 if trainer.lightning_module._current_fx_name == "on_train_epoch_end" else step
 
 
-def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
+def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
     """Give `scalars`, which are the same on all ranks, to every logger and monitoring callback."""
-    module = trainer.lightning_module
     values = _as_tensors(scalars)
-    if module._current_fx_name == "on_train_batch_end":
-        # Here `log` would drop the values unless `log_every_n_steps` happened to be due, and
-        # would then repeat them at every later step that is.
-        trainer.callback_metrics.update(values)
-        trainer._logger_connector.log_metrics(values)
-    else:
-        # Together the flags mean "already reduced": no collective, and no advice to add one.
-        module.log_dict(values, sync_dist=True, rank_zero_only=True)
+    if trainer.state.fn != "fit":
+        # This puts them in what `validate` and `test` print and return. Together the flags mean
+        # "already reduced": no collective, and no advice to add one.
+        trainer.lightning_module.log_dict(values, sync_dist=True, rank_zero_only=True)
+        return
+    # Through `log`, a logger's failure would end the run, and values logged after a batch would
+    # be dropped or repeated according to `log_every_n_steps`.
+    trainer.callback_metrics.update(values)
+    trainer.logged_metrics.update(values)
+    for logger in trainer.loggers:
+        with warn.instead_of_failing(f"Writing to {type(logger).__name__}"):
+            logger.log_metrics({**scalars, "epoch": trainer.current_epoch}, logging_step(trainer))
+            logger.save()
 
 
-def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
+def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
     """As `log_scalars`, but loggers get them only every `log_every_n_steps` and at epoch ends."""
     is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
     if is_due and not trainer.fit_loop._should_accumulate():
-        log_scalars(trainer, scalars)
+        log_scalars(trainer, scalars, warn)
     else:
         trainer.callback_metrics.update(_as_tensors(scalars))
 

@@ -1,66 +1,49 @@
-"""The monitor: which rows count, and when to report them."""
+"""The monitor: its arguments, and the hooks that drive a run."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
+from torch import Tensor
 
 from lightning_fk._callbacks import internals
-from lightning_fk._callbacks.arguments import check_count, checked_layers
-from lightning_fk._callbacks.prober import ProbeForward, Prober
-from lightning_fk._callbacks.publisher import Publisher
-from lightning_fk._callbacks.recorder import HEAD, Recorder
-from lightning_fk._capture.isolation import weights_checksum
-from lightning_fk._capture.padding import find_padding
+from lightning_fk._callbacks.arguments import (
+    check_count,
+    check_row_options,
+    checked_layers,
+    checked_transforms,
+)
+from lightning_fk._callbacks.monitor_run import MonitorRun, Settings
+from lightning_fk._callbacks.prober import ProbeForward
+from lightning_fk._callbacks.recorder import Watched
 from lightning_fk._capture.probe import check_probe
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
+from lightning_fk._capture.rows import MaskFunction
+from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Ridge
 from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import Moments
+from lightning_fk._math.moments import DEFAULT_MAX_WIDTH
 from lightning_fk._messages import Warner
 
-
-@dataclass
-class _ValidationPass:
-    """What one validation pass saw. The weights are noted during its first batch, because weight
-    averaging may have swapped them back by the time that the pass ends."""
-
-    head: Head | None = None
-    checksum: int | None = None
-    has_begun: bool = False
-
-
-@dataclass
-class _Run:
-    """All that lasts for one call of `fit` or `validate`."""
-
-    recorder: Recorder
-    publisher: Publisher
-    prober: Prober | None
-    validation: _ValidationPass = field(default_factory=_ValidationPass)
-    step_before_batch: int = 0
-    has_trained: bool = False
-    epoch_has_batches: bool = False
-    train_is_due: bool = False
-    probe_is_due: bool = False
-
-    def try_probe(self) -> None:
-        if self.prober is not None:
-            self.prober.try_once()
+Transform = Callable[[Any], Tensor]
 
 
 class FeatureKernelMonitor(internals.Callback):
     """Logs the feature kernel's spectrum, the head's RKHS norm and the Proposition 4.1.1 bound.
 
-    Values appear as ``fk_train/NAME`` for the training batches as they pass, ``fk_val/NAME`` for
-    the validation batches, and ``fk_probe/NAME``. Each covers the rows of all ranks.
+    Values appear as ``fk_train/NAME`` for the training batches as they pass, and likewise as
+    ``fk_val/NAME``, ``fk_test/NAME`` and ``fk_probe/NAME``. Each covers the rows of all ranks.
 
     Args:
-        head: The nn.Linear whose input is φ, named as in `named_modules()`. None finds it, and
-            False watches `layers` alone.
-        layers: More modules, whose outputs are logged as ``fk_val/LAYER/NAME`` and so on.
+        head: The nn.Linear or 1×1 convolution whose input is φ, named as in `named_modules()`.
+            None finds it, and False watches `layers` alone.
+        layers: More modules, whose outputs are logged as ``fk_val/LAYER/NAME`` and so on. In a
+            name, * stands for any text without a dot, and ** for any text.
+        transform: A function from a layer's output to features (batch, ..., d), or a dict of such
+            functions by layer name.
+        mask: A function from a batch to a tensor (batch, tokens) or (batch,) that is true for the
+            rows that count. None uses the batch's `attention_mask`, and False no mask.
+        max_rows: Count a random choice of at most this many rows of each batch on each rank.
+        max_width: Refuse wider features. None lifts the limit.
         probe: A DataLoader, the same on every rank, to run in eval mode at each report.
         probe_forward: A function (module, batch) that runs the model on a batch of the probe, if
             `forward` on the batch's inputs does not.
@@ -78,6 +61,10 @@ class FeatureKernelMonitor(internals.Callback):
         head: str | Literal[False] | None = None,
         *,
         layers: Sequence[str] = (),
+        transform: Transform | Mapping[str, Transform] | None = None,
+        mask: MaskFunction | Literal[False] | None = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
         probe: Iterable[Any] | None = None,
         probe_forward: ProbeForward | None = None,
         ridge: float | None = None,
@@ -88,7 +75,9 @@ class FeatureKernelMonitor(internals.Callback):
         figures: bool = True,
         name: str = "fk",
     ) -> None:
-        self._layers = checked_layers(head, layers)
+        layers = checked_layers(head, layers)
+        transforms = checked_transforms(transform, layers)
+        check_row_options(mask, max_rows, max_width)
         if probe is not None:
             check_probe(probe)
         elif probe_forward is not None:
@@ -97,37 +86,39 @@ class FeatureKernelMonitor(internals.Callback):
             check_count("every_n_steps", every_n_steps, least=1)
         check_count("num_eigenvalues", num_eigenvalues, least=0)
 
-        self._head = head
-        self._probe = probe
-        self._probe_forward = probe_forward
-        self._ridge = Ridge(ridge, relative_ridge)
-        self._centered = centered
-        self._every_n_steps = every_n_steps
-        self._num_eigenvalues = num_eigenvalues
-        self._figures = figures
-        self._name = name
+        self._settings = Settings(
+            Watched(head, layers, transforms, mask, max_rows, max_width),
+            probe,
+            probe_forward,
+            Ridge(ridge, relative_ridge),
+            centered,
+            every_n_steps,
+            num_eigenvalues,
+            figures,
+            name,
+        )
         self._warn = Warner()
         self._latest: dict[str, FeatureKernel] = {}
-        self._run: _Run | None = None
+        self._run: MonitorRun | None = None
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
-        """The last result under "train", "val" and "probe", and under "val/LAYER" and so on."""
+        """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
         return dict(self._latest)
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(name=self._name)
+        return self._generate_state_key(name=self._settings.name)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if stage not in ("fit", "validate"):
+        if stage == "predict":
             return
         internals.check_strategy(trainer)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(callback.state_key == self.state_key for callback in callbacks) > 1:
             raise ValueError(
-                f"Two monitors are called {self._name!r}, and their values would be mixed. "
-                "Give each its own `name=`."
+                f"Two monitors are called {self._settings.name!r}, and their values would be "
+                "mixed. Give each its own `name=`."
             )
         if trainer.world_size > 1:
             internals.refuse_empty_ranks(trainer)
@@ -141,12 +132,7 @@ class FeatureKernelMonitor(internals.Callback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        run = self._current_run(trainer)
-        if not run.epoch_has_batches:
-            run.epoch_has_batches = True
-            internals.compare_emptiness(trainer, "training", is_empty=False)
-        run.step_before_batch = trainer.global_step
-        run.recorder.listen_to = "steps"
+        self._current_run(trainer).start_train_batch(batch, batch_idx)
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any
@@ -167,38 +153,13 @@ class FeatureKernelMonitor(internals.Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        run = self._current_run(trainer)
-        run.recorder.listen_to = "nothing"
-        run.recorder.accumulate("train", find_padding(internals.train_loaders(trainer), batch_idx))
-        if not run.has_trained:
-            run.has_trained = True
-            run.recorder.warn_of_idle_modules()
-            run.try_probe()
-
-        n = self._every_n_steps
-        if n is None:
-            run.train_is_due = run.probe_is_due = True
-        elif trainer.global_step // n > run.step_before_batch // n:
-            self._report_train(run)
-            run.probe_is_due = True
-            # If validation follows, the probe waits for it and gains a holdout.
-            if run.prober is not None and not internals.validation_follows(trainer):
-                self._report_probe(run)
+        self._current_run(trainer).end_train_batch(batch_idx)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        run = self._current_run(trainer)
-        if not run.epoch_has_batches:
-            # A loader with no length shows only now that it is empty, while the other ranks are
-            # at their first batch.
-            internals.compare_emptiness(trainer, "training", is_empty=True)
-        run.epoch_has_batches = False
-        if run.train_is_due:
-            self._report_train(run)
-        if run.probe_is_due:
-            self._report_probe(run)
+        self._current_run(trainer).end_train_epoch()
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer).validation = _ValidationPass()
+        self._current_run(trainer).start_evaluation()
 
     def on_validation_batch_start(
         self,
@@ -208,7 +169,7 @@ class FeatureKernelMonitor(internals.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._current_run(trainer).recorder.listen_to = "steps"
+        self._current_run(trainer).recorder.listen_to_steps_on(batch, (dataloader_idx, batch_idx))
 
     def on_validation_batch_end(
         self,
@@ -219,27 +180,15 @@ class FeatureKernelMonitor(internals.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        run = self._current_run(trainer)
-        run.recorder.listen_to = "nothing"
-        padding = find_padding(internals.val_loaders(trainer)[dataloader_idx], batch_idx)
-        run.recorder.accumulate(_val_source(dataloader_idx), padding)
-        if not run.validation.has_begun and not trainer.sanity_checking:
-            checksum = None if run.prober is None else weights_checksum(pl_module)
-            run.validation = _ValidationPass(run.recorder.snapshot_head(), checksum, has_begun=True)
+        self._current_run(trainer).end_evaluation_batch(batch_idx, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        run = self._current_run(trainer)
-        sources = map(_val_source, range(len(internals.val_loaders(trainer))))
-        found = {source: run.recorder.drain(source) for source in sources}
-        if trainer.sanity_checking:
-            return
-        head = run.recorder.share_head(run.validation.head)
-        for source, moments in found.items():
-            self._report(run, source, moments, head)
-        if run.probe_is_due or trainer.state.fn == "validate":
-            self._report_probe(
-                run, [moments[HEAD] for moments in found.values() if HEAD in moments]
-            )
+        self._current_run(trainer).end_evaluation()
+
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         run = self._run
@@ -255,21 +204,17 @@ class FeatureKernelMonitor(internals.Callback):
     def __getstate__(self) -> dict[str, Any]:
         return internals.own_attributes(self) | {"_run": None}
 
-    def _current_run(self, trainer: pl.Trainer) -> _Run:
+    def _current_run(self, trainer: pl.Trainer) -> MonitorRun:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""
         if self._run is None:
-            recorder = Recorder(trainer, self._head, self._layers, self._warn)
-            publisher = Publisher(trainer, self._num_eigenvalues, self._figures, self._warn)
-            self._run = _Run(recorder, publisher, prober=None)
+            self._run = MonitorRun(trainer, self._settings, self._latest, self._warn)
+            recorder, is_guessed = self._run.recorder, self._settings.watched.head is None
             if recorder.head is not None:
                 rank_zero_info(
                     f"{type(self).__name__}: the head is {recorder.head_name!r}, {recorder.head}."
-                    + (" Pass `head=` to choose another." if self._head is None else "")
+                    + (" Pass `head=` to choose another." if is_guessed else "")
                 )
-            if self._probe is not None:
-                self._run.prober = Prober(
-                    trainer, recorder, self._probe, self._probe_forward, self._warn
-                )
+            self._run.prepare_probe()
         return self._run
 
     def _end_run(self, trainer: pl.Trainer) -> None:
@@ -277,40 +222,3 @@ class FeatureKernelMonitor(internals.Callback):
         if self._run is not None:
             self._run.recorder.remove_hooks()
             self._run = None
-
-    def _report_train(self, run: _Run) -> None:
-        run.train_is_due = False
-        self._report(run, "train", run.recorder.drain("train"), run.recorder.snapshot_head())
-
-    def _report_probe(self, run: _Run, validation: Sequence[Moments] = ()) -> None:
-        """Run the probe. `validation` is its holdout, if it came from the very same weights."""
-        run.probe_is_due = False
-        if run.prober is None:
-            return
-        found, changed = run.prober.run(run.validation.checksum if validation else None)
-        if validation and run.recorder.on_any_rank(changed):
-            validation = ()
-        holdout = reduce(Moments.merge, validation, Moments.empty())
-        self._report(run, "probe", found, run.recorder.snapshot_head(), holdout)
-
-    def _report(
-        self,
-        run: _Run,
-        source: str,
-        found: dict[str, Moments],
-        head: Head | None,
-        holdout: Moments | None = None,
-    ) -> None:
-        run.recorder.explain_missing(source, found)
-        kernels = {}
-        for key, moments in found.items():
-            if key == HEAD:
-                kernels[source] = FeatureKernel(moments, head, holdout, self._ridge, self._centered)
-            else:
-                kernels[f"{source}/{key}"] = FeatureKernel(moments, centered=self._centered)
-        self._latest |= kernels
-        run.publisher.publish({f"{self._name}_{key}": kernel for key, kernel in kernels.items()})
-
-
-def _val_source(dataloader_idx: int) -> str:
-    return f"val/dataloader_{dataloader_idx}" if dataloader_idx else "val"

@@ -34,6 +34,11 @@ class Prober:
         forward: ProbeForward | None,
         warn: Warner,
     ) -> None:
+        if internals.shards_weights(trainer):
+            raise ValueError(
+                "A probe cannot run under FSDP2, where all ranks must make each forward pass "
+                "together. Leave `probe=` out, and pass those rows as a validation loader."
+            )
         if forward is None and not internals.has_forward(trainer.lightning_module):
             raise TypeError(
                 f"The probe needs a `forward`, and {type(trainer.lightning_module).__name__} has "
@@ -89,10 +94,10 @@ class Prober:
             yield
 
     def _feed(self, batches: Iterable[Any]) -> None:
-        for batch in batches:
+        for index, batch in enumerate(batches):
             batch = internals.transfer_batch(self._trainer, batch)
+            self._recorder.listen_to_steps_on(batch, (index,))
             self._recorder.listen_to = "everything"
             with self._trainer.precision_plugin.val_step_context():
                 self._forward(self._trainer.lightning_module, batch)
-            self._recorder.listen_to = "nothing"
             self._recorder.accumulate("probe")

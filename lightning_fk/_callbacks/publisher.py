@@ -25,23 +25,26 @@ class Publisher:
         self._warn = warn
         self._histories: dict[str, SpectrumHistory] = defaultdict(SpectrumHistory)
 
-    def publish(self, kernels: dict[str, FeatureKernel]) -> None:
-        """Log each kernel under its key, as KEY/NAME."""
-        step = internals.logging_step(self._trainer)
-        writers = self._writers()
-        scalars: dict[str, float] = {}
+    def publish(self, kernels: dict[str, FeatureKernel], extras: dict[str, float]) -> None:
+        """Log each kernel under its key, as KEY/NAME, and `extras` as they are.
+
+        There is no collective here, so a failure on one rank leaves no other waiting.
+        """
+        scalars = dict(extras)
         for prefix, kernel in kernels.items():
-            summary = kernel.summary()
+            summary = None
+            with self._warn.instead_of_failing(f"Computing {prefix}"):
+                summary = kernel.summary()
+            if summary is None:
+                continue
             leading = kernel.eigenvalues[: self._num_eigenvalues].tolist()
             summary |= {f"eigenvalue_{i}": value for i, value in enumerate(leading, start=1)}
             scalars |= {f"{prefix}/{name}": value for name, value in summary.items()}
             if self._trainer.is_global_zero:
                 self._warn.nonfinite_rows(int(summary["nonfinite_rows"]), prefix)
-            for writer in writers:
-                write_histogram(writer, f"{prefix}/spectrum", kernel, step)
-            if self._figures and writers and summary["op_norm"] > 0:
-                self._histories[prefix].add(step, kernel.eigenvalues)
-        internals.log_scalars(self._trainer, scalars)
+                with self._warn.instead_of_failing("Writing a histogram"):
+                    self._keep_spectrum(prefix, kernel)
+        internals.log_scalars(self._trainer, scalars, self._warn)
 
     def draw(self) -> None:
         """Write one picture of each spectrum's course."""
@@ -50,16 +53,19 @@ class Publisher:
             return
         for prefix, history in self._histories.items():
             last_step, _ = history.spectra[-1]
-            try:
+            with self._warn.instead_of_failing("Drawing the spectrum"):
                 figure = draw_spectra(prefix, history.spectra)
                 for writer in self._writers():
                     writer.add_figure(f"{prefix}/spectrum_plot", figure, last_step, close=False)
-            except Exception as error:  # A picture is not worth the end of a finished run.
-                self._warn(f"The spectrum could not be drawn ({error!r}). Pass `figures=False`.")
+
+    def _keep_spectrum(self, prefix: str, kernel: FeatureKernel) -> None:
+        step, writers = internals.logging_step(self._trainer), self._writers()
+        if self._figures and writers and kernel.eigenvalues[0] > 0:
+            self._histories[prefix].add(step, kernel.eigenvalues)
+        for writer in writers:
+            write_histogram(writer, f"{prefix}/spectrum", kernel, step)
 
     def _writers(self) -> list[Any]:
         """TensorBoard's writers, told by a method: the two Lightning packages share no classes."""
-        if not self._trainer.is_global_zero:
-            return []
         experiments = (getattr(logger, "experiment", None) for logger in self._trainer.loggers)
         return [writer for writer in experiments if hasattr(type(writer), "add_histogram")]

@@ -1,21 +1,29 @@
 """The taps on one model, and the moments that they feed, for the length of one run."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import pytorch_lightning as pl
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._callbacks import internals
 from lightning_fk._capture.features import may_be_channels_first, read_as_tokens
-from lightning_fk._capture.modules import guess_head, named_head, named_module, snapshot_head
+from lightning_fk._capture.heads import (
+    guess_head,
+    named_head,
+    snapshot_head,
+    why_weights_are_unknown,
+)
+from lightning_fk._capture.modules import matches, named_layers
 from lightning_fk._capture.padding import Padding
+from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
 from lightning_fk._capture.tap import Tap
 from lightning_fk._math.distributed import gather_integers, share_head
 from lightning_fk._math.head import Head
-from lightning_fk._math.moments import Moments
+from lightning_fk._math.moments import Moments, check_affordable
 from lightning_fk._messages import Warner
 from lightning_fk._metrics.metrics import MomentStream
 
@@ -23,63 +31,93 @@ from lightning_fk._metrics.metrics import MomentStream
 HEAD = ""
 
 
+@dataclass(frozen=True)
+class Watched:
+    """The monitor's arguments that say which rows to take from where."""
+
+    head: str | Literal[False] | None
+    layers: tuple[str, ...]
+    transforms: Mapping[str, Callable[[Any], Tensor]]
+    mask: MaskFunction | Literal[False] | None
+    max_rows: int | None
+    max_width: int | None
+
+    def transform_of(self, layer: str) -> Callable[[Any], Tensor] | None:
+        fitting = (f for pattern, f in self.transforms.items() if matches(pattern, layer))
+        return next(fitting, None)
+
+
 class Recorder:
     """Accumulates the head's input and each layer's output, separately for each source."""
 
-    def __init__(
-        self,
-        trainer: pl.Trainer,
-        head: str | Literal[False] | None,
-        layers: Sequence[str],
-        warn: Warner,
-    ) -> None:
+    def __init__(self, trainer: pl.Trainer, watched: Watched, warn: Warner) -> None:
         self._model = model = trainer.lightning_module
         self._device = trainer.strategy.root_device
+        self._rank = trainer.global_rank
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
         self._is_distributed = trainer.world_size > 1
-        self._is_rank_zero = trainer.is_global_zero
+        self._watched = watched
         self._warn = warn
+        self._warn_on_rank_zero = warn.only_if(trainer.is_global_zero)
+        self._picker = RowPicker(model, watched.mask, watched.max_rows, self._warn_on_rank_zero)
+        self._streams: dict[tuple[str, str], MomentStream] = defaultdict(self._new_stream)
+        self.listen_to: Literal["steps", "everything", "nothing"] = "nothing"
 
         # Every name is resolved before the first hook goes on, so that an error leaves none.
-        self._head_is_guessed = head is None
-        if head is None:
-            head = guess_head(model, self._device)
-        self.head_name = head
-        self.head: nn.Linear | None = None
-        watched: dict[str, tuple[str, nn.Module]] = {}
-        if head is not False:
-            self.head = named_head(model, head)
-            watched[HEAD] = (head, self.head)
-        watched |= {name: (name, named_module(model, name, "layers")) for name in layers}
-
-        self._unclear = {name for name in layers if may_be_channels_first(watched[name][1], model)}
-        self.listen_to: Literal["steps", "everything", "nothing"] = "nothing"
-        self._taps = {
-            key: Tap(name, module, self._is_listening, reads_input=key == HEAD)
-            for key, (name, module) in watched.items()
+        layers = named_layers(model, watched.layers)
+        for pattern in watched.transforms:
+            if not any(matches(pattern, name) for name in layers):
+                raise ValueError(
+                    f"`transform` names {pattern!r}, which is none of the layers {list(layers)}. "
+                    "Add it to `layers=`."
+                )
+        self._unclear = {
+            name
+            for name, layer in layers.items()
+            if may_be_channels_first(layer, model) and watched.transform_of(name) is None
         }
-        self._streams: dict[tuple[str, str], MomentStream] = defaultdict(self._new_stream)
+        self._taps: dict[str, Tap] = {}
+        self.head: nn.Module | None = None
+        if watched.head is not False:
+            self.head_name = watched.head or guess_head(model, self._device)
+            self.head = named_head(model, self.head_name)
+            if reason := why_weights_are_unknown(self.head):
+                self._warn_on_rank_zero(
+                    f"The head {self.head_name!r} {reason}. The spectrum of its input is logged, "
+                    "but not its norms. For those, give `fk.RKHSNorm` the effective weight."
+                )
+            self._taps[HEAD] = Tap(self.head_name, self.head, self._is_listening, reads_input=True)
+        for name, layer in layers.items():
+            self._taps[name] = Tap(
+                name,
+                layer,
+                self._is_listening,
+                reads_input=False,
+                transform=watched.transform_of(name),
+            )
 
     def remove_hooks(self) -> None:
         for tap in self._taps.values():
             tap.remove()
 
+    def listen_to_steps_on(self, batch: Any, place: tuple[int, ...]) -> None:
+        """Start a batch. `place` tells it from the others of its source."""
+        self._picker.look_at(batch, (self._rank, *place))
+        self.listen_to = "steps"
+
     def accumulate(self, source: str, padding: Padding | None = None) -> None:
-        """Add to `source` all that the taps have heard since the last call."""
+        """End a batch, and add to `source` all that the taps have heard in it."""
+        self.listen_to = "nothing"
         for key, tap in self._taps.items():
-            for features in tap.take():
-                if features.ndim == 3 and key in self._unclear and self._is_rank_zero:
-                    self._warn(read_as_tokens(key))
-                counted = features if padding is None else padding.strip(features)
-                if counted is None:
-                    self._warn(
-                        f"DistributedSampler repeats one sample on this rank, and its rows at "
-                        f"{tap.name!r} cannot be told from the others, so they count twice in "
-                        f"{source!r}. Use a data set whose length the number of ranks divides, "
-                        "or a `probe=`, which is never padded.",
-                        topic="padding",
-                    )
-                self._streams[source, key].update(features if counted is None else counted)
+            calls = [self._picker.masked(tap.name, features) for features in tap.take()]
+            where = f"The features of {tap.name!r}"
+            check_affordable(tap.width.value, self._watched.max_width, where)
+            if key in self._unclear and any(call.features.ndim == 3 for call in calls):
+                self._warn_on_rank_zero(read_as_tokens(key))
+            if padding is not None:
+                calls = [self._without_repeat(call, padding, tap.name, source) for call in calls]
+            for call in self._picker.capped(calls):
+                self._streams[source, key].update(*call)
 
     def drain(self, source: str) -> dict[str, Moments]:
         """The moments of `source` over all ranks, for each module that ran in it. Resets them."""
@@ -87,8 +125,10 @@ class Recorder:
         return {key: moments for key, moments in pooled.items() if moments.width}
 
     def snapshot_head(self) -> Head | None:
-        """The head's weights as they are now, or None if there are none (yet)."""
-        if self.head is None or any(map(is_lazy, self.head.parameters())):
+        """The head's weights as they are now, or None if they are not known (yet)."""
+        if self.head is None or why_weights_are_unknown(self.head):
+            return None
+        if any(map(is_lazy, self.head.parameters())):
             return None
         return snapshot_head(self.head)
 
@@ -104,8 +144,8 @@ class Recorder:
     def warn_of_idle_modules(self) -> None:
         """Say early what would otherwise come out only at the first report."""
         for key, tap in self._taps.items():
-            if not tap.width and self._is_named(key) and self._is_rank_zero:
-                self._warn(
+            if not tap.width.value and self._is_named(key):
+                self._warn_on_rank_zero(
                     f"{tap.name!r} has not run by the end of the first training batch. If it has "
                     "not run by the first report either, training will stop with an error."
                 )
@@ -117,26 +157,39 @@ class Recorder:
                 continue
             remedy = (
                 "Only calls of the module itself are seen, not `F.linear(x, module.weight)`. "
-                "Name a module that runs with `head=` or `layers=`."
+                "Name a module that runs with `head=` or `layers=`. If the model was compiled "
+                "and run before, call `torch.compiler.reset()` first."
             )
             if source == "probe":
                 remedy += " If `forward` does not reach it, pass `probe_forward=`."
             # A named head must run in the probe itself, which exists to measure it.
-            has_run = source != "probe" and self.on_any_rank(tap.width > 0)
+            has_run = source != "probe" and self.on_any_rank(tap.width.value > 0)
             must_run = self._is_named(key) and (source != "probe" or key == HEAD)
             subject = f"the {'head' if key == HEAD else 'layer'} {tap.name!r}"
             if must_run and not has_run:
                 raise RuntimeError(
                     f"Nothing to report in {source!r}: {subject} never ran. {remedy}"
                 )
-            if self._is_rank_zero:
-                self._warn(
-                    f"Nothing is logged in {source!r} for {subject}, which did not run. {remedy}",
-                    topic=f"{key} did not run",
-                )
+            self._warn_on_rank_zero(
+                f"Nothing is logged in {source!r} for {subject}, which did not run. {remedy}",
+                topic=f"{key} did not run",
+            )
+
+    def _without_repeat(self, call: Rows, padding: Padding, name: str, source: str) -> Rows:
+        features = padding.strip(call.features)
+        if features is not None:
+            return Rows(features, None if call.keep is None else call.keep[: len(features)])
+        self._warn(
+            f"DistributedSampler repeats one sample on this rank, and its rows at {name!r} cannot "
+            f"be told from the others, so they count twice in {source!r}. Use a data set whose "
+            "length the number of ranks divides, or a `probe=`, which is never padded.",
+            topic="padding",
+        )
+        return call
 
     def _is_named(self, key: str) -> bool:
-        return key != HEAD or not self._head_is_guessed
+        """Whether the user named this very module, and not a pattern or none."""
+        return self._watched.head is not None if key == HEAD else key in self._watched.layers
 
     def _is_listening(self) -> bool:
         if self.listen_to == "steps":

@@ -11,10 +11,14 @@ from typing import Literal
 import pytorch_lightning as pl
 from torch import Tensor
 
+from lightning_fk._callbacks import internals
 from lightning_fk._callbacks.arguments import is_finite_number
 from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
 from lightning_fk._callbacks.site import Reading
-from lightning_fk._capture.modules import attached_head
+from lightning_fk._capture.heads import attached_head, why_weights_are_unknown
+from lightning_fk._capture.rows import MaskFunction
+from lightning_fk._math.head import Head
+from lightning_fk._math.moments import DEFAULT_MAX_WIDTH
 from lightning_fk._math.penalties import PENALTIES, Batch, Penalty, check_exponent, power_law
 
 
@@ -29,13 +33,16 @@ class SpectralRegularizer(Shaper):
             "power_law", as in `lightning_fk.penalties`. Or a function from the batch's second
             moment C, (d, d) in float64, to a scalar.
         weight: By default, the penalty's own; 1 for a function.
-        head: The nn.Linear whose input is penalised, as in `named_modules()`. None finds it.
+        head: The layer whose input is penalised, as in `named_modules()`. None finds it.
         layers: Penalise the outputs of these modules instead, and sum.
         centered: C is the covariance, in place of Σφᵢφᵢᵀ/n.
         warmup: The weight rises linearly from 0 over this fraction of training (a float) or this
             many optimiser steps (an int). By default 0.25 for "capacity", and otherwise 0.
         floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
+        mask: Which rows count, as in `FeatureKernelMonitor`.
+        max_rows: A cap on the rows of a batch, likewise.
+        max_width: A limit on the width, likewise.
         name: Replaces ``fk`` in the logged names.
     """
 
@@ -50,10 +57,13 @@ class SpectralRegularizer(Shaper):
         warmup: int | float | None = None,
         floor: float | None = None,
         alpha: float | None = None,
+        mask: MaskFunction | Literal[False] | None = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
         name: str = "fk",
     ) -> None:
         label, chosen = _by_name(penalty) if isinstance(penalty, str) else _by_function(penalty)
-        super().__init__(label, head, layers, centered, name)
+        super().__init__(label, head, layers, centered, mask, max_rows, max_width, name)
         if chosen.uses_head and self._layers:
             others = [name for name, other in PENALTIES.items() if not other.uses_head]
             raise ValueError(
@@ -87,7 +97,7 @@ class SpectralRegularizer(Shaper):
             )
 
     def _push(self, run: ShapingRun, reading: Reading) -> Push:
-        head = attached_head(run.head) if self._uses_head and run.head is not None else None
+        head = self._read_head(run) if self._uses_head else None
         value = self._formula(Batch(reading.moments, self._centered, head))
         steps = self._warmup_steps(run.trainer)
         weight = self._weight * (min(1.0, run.trainer.global_step / steps) if steps else 1.0)
@@ -101,8 +111,19 @@ class SpectralRegularizer(Shaper):
     def _remedy_for_dead_features(self, push: Push) -> str:
         return f"Lower the weight, now {push.weight:.3g}, or ramp it in over a longer `warmup=`."
 
+    def _read_head(self, run: ShapingRun) -> Head:
+        assert run.head is not None
+        is_sharded = internals.shards_weights(run.trainer)
+        if reason := "is sharded by FSDP2" if is_sharded else why_weights_are_unknown(run.head):
+            raise ValueError(
+                f"{self} needs the head's weights, but the head {reason}. Use a penalty on the "
+                "features alone, such as 'op_norm' or 'trace'."
+            )
+        return attached_head(run.head)
+
     def _warmup_steps(self, trainer: pl.Trainer) -> float:
-        if isinstance(self._warmup, Integral) or not self._warmup:
+        # LightningCLI may hand over a number of steps as a float.
+        if isinstance(self._warmup, Integral) or not 0 < self._warmup <= 1:
             return self._warmup
         total = trainer.estimated_stepping_batches
         if not is_finite_number(total) or total < 0:
@@ -165,12 +186,8 @@ def _check_weight(weight: float) -> None:
 
 
 def _check_warmup(warmup: float) -> None:
-    if (
-        not is_finite_number(warmup)
-        or warmup < 0
-        or (warmup > 1 and not isinstance(warmup, Integral))
-    ):
+    if not is_finite_number(warmup) or warmup < 0 or (warmup > 1 and warmup % 1):
         raise ValueError(
-            f"`warmup` must be a fraction of training (a float from 0 to 1) or a number of steps "
-            f"(an int), but got {warmup!r}."
+            "`warmup` must be a fraction of training (a float from 0 to 1) or a whole number of "
+            f"steps, but got {warmup!r}."
         )

@@ -13,11 +13,13 @@ from pytorch_lightning.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_fk._callbacks import internals
-from lightning_fk._callbacks.arguments import checked_layers
+from lightning_fk._callbacks.arguments import check_row_options, checked_layers
 from lightning_fk._callbacks.shaped_step import ShapedStep
 from lightning_fk._callbacks.site import Reading, Site
 from lightning_fk._capture.features import may_be_channels_first
-from lightning_fk._capture.modules import guess_head, named_head, named_module
+from lightning_fk._capture.heads import guess_head, named_head
+from lightning_fk._capture.modules import named_layers
+from lightning_fk._capture.rows import MaskFunction, RowPicker
 from lightning_fk._math.differentiable import has_overflowed, not_a_number
 from lightning_fk._messages import Warner
 
@@ -45,7 +47,8 @@ class ShapingRun:
     trainer: pl.Trainer
     step: ShapedStep
     sites: list[Site]
-    head: nn.Linear | None
+    picker: RowPicker
+    head: nn.Module | None
     prefix: str
     batches: int = 0
     # Of the batch's first closure: LBFGS runs more, at weights that it may not keep.
@@ -62,9 +65,13 @@ class Shaper(internals.Callback, ABC):
         head: str | Literal[False] | None,
         layers: Sequence[str],
         centered: bool,
+        mask: MaskFunction | Literal[False] | None,
+        max_rows: int | None,
+        max_width: int | None,
         name: str,
     ) -> None:
-        self._layers = tuple(dict.fromkeys(checked_layers(head, layers)))
+        self._layers = checked_layers(head, layers)
+        check_row_options(mask, max_rows, max_width)
         if head and self._layers:
             raise ValueError(
                 f"{type(self).__name__} acts on the input of `head` or on the outputs of `layers`, "
@@ -73,6 +80,7 @@ class Shaper(internals.Callback, ABC):
         self._label = label
         self._head = head or None
         self._centered = centered
+        self._mask, self._max_rows, self._max_width = mask, max_rows, max_width
         self._name = name
         self._warn = Warner()
         self._run: ShapingRun | None = None
@@ -106,6 +114,7 @@ class Shaper(internals.Callback, ABC):
     ) -> None:
         run = self._current_run(trainer)
         run.pushes, run.is_first_closure = [], True
+        run.picker.look_at(batch, (trainer.global_rank, trainer.current_epoch, batch_idx))
         run.step.terms[self] = self._terms
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -155,7 +164,7 @@ class Shaper(internals.Callback, ABC):
         assert run is not None
         pushes = []
         for site in run.sites:
-            reading = site.read()
+            reading = site.read(run.picker, self._max_width)
             if has_overflowed(reading.moments):
                 return self._give_up_batch(run, reading)
             if reading.moments.num_samples:
@@ -198,7 +207,9 @@ class Shaper(internals.Callback, ABC):
                     topic=f"{site.name} died",
                 )
         internals.log_step_scalars(
-            run.trainer, {f"{run.prefix}/{name}": scalar for name, scalar in scalars.items()}
+            run.trainer,
+            {f"{run.prefix}/{name}": scalar for name, scalar in scalars.items()},
+            self._warn,
         )
 
     def _check_have_run(self, run: ShapingRun) -> None:
@@ -211,7 +222,7 @@ class Shaper(internals.Callback, ABC):
             return self._run
         model, head = trainer.lightning_module, None
         if self._layers:
-            modules = {name: named_module(model, name, "layers") for name in self._layers}
+            modules = named_layers(model, self._layers)
         else:
             name = self._head or guess_head(model, trainer.strategy.root_device)
             head = named_head(model, name)
@@ -219,6 +230,8 @@ class Shaper(internals.Callback, ABC):
             advice = "" if self._head else " Pass `head=` or `layers=` to choose other features."
             rank_zero_info(f"{self}: the head is {name!r}, {head}.{advice}")
 
+        warn = self._warn.only_if(trainer.is_global_zero)
+        picker = RowPicker(model, self._mask, self._max_rows, warn)
         step = ShapedStep.of(trainer)
         sites = [
             Site(
@@ -226,13 +239,13 @@ class Shaper(internals.Callback, ABC):
                 name,
                 step.tap(name, module, reads_input=module is head),
                 owner=str(self),
-                warn=self._warn,
+                warn=warn,
                 is_unclear=may_be_channels_first(module, model),
             )
             for name, module in modules.items()
         ]
         prefix = step.claim_prefix(f"{self._name}_shaping/{self._label}")
-        self._run = ShapingRun(trainer, step, sites, head, prefix)
+        self._run = ShapingRun(trainer, step, sites, picker, head, prefix)
         return self._run
 
     def _end_run(self) -> None:

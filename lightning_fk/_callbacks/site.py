@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pytorch_lightning as pl
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from lightning_fk._capture.features import read_as_tokens
 from lightning_fk._capture.live_tap import LiveTap
+from lightning_fk._capture.rows import RowPicker
 from lightning_fk._math.differentiable import batch_moments
 from lightning_fk._math.distributed import sum_floats
-from lightning_fk._math.moments import Moments, as_rows, float64_device
-from lightning_fk._messages import Warner
+from lightning_fk._math.moments import Moments, as_rows, check_affordable, float64_device
 
 # Features have died when their total variance stays under this share of its peak, and of 1, for a
 # few batches. Adam's jitter keeps it from reaching 0.
@@ -56,7 +57,7 @@ class Site:
         tap: LiveTap,
         *,
         owner: str,
-        warn: Warner,
+        warn: Callable[..., None],
         is_unclear: bool,
     ) -> None:
         self.name = name
@@ -64,17 +65,20 @@ class Site:
         self._trainer = trainer
         self._device = float64_device(trainer.strategy.root_device)
         self._owner = owner
-        self._warn = warn
+        self.warn = warn
         self._is_unclear = is_unclear
         self._peak_variance = 0.0
         self._dead_batches = 0
 
-    def read(self) -> Reading:
+    def read(self, picker: RowPicker, max_width: int | None) -> Reading:
         """The calls of this step, pooled. All ranks must call, whether or not the module ran."""
         if self._is_unclear and any(features.ndim == 3 for features in self.tap.features):
             self.warn(read_as_tokens(self.name))
         if self.tap.features:
-            rows = torch.cat([as_rows(features) for features in self.tap.features])
+            where = f"The features of {self.name!r}"
+            check_affordable(self.tap.features[0].shape[-1], max_width, where)
+            calls = [picker.masked(self.name, features) for features in self.tap.features]
+            rows = torch.cat([as_rows(call.kept()) for call in picker.capped(calls)])
         else:
             rows = torch.zeros(0, 0, dtype=torch.float64, device=self._device, requires_grad=True)
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
@@ -123,7 +127,3 @@ class Site:
             is_dead = variance < _DEAD_SHARE * min(self._peak_variance, 1.0)
             self._dead_batches = self._dead_batches + 1 if is_dead else 0
         return self._dead_batches >= _DEAD_BATCHES
-
-    def warn(self, message: str, *, topic: str | None = None) -> None:
-        if self._trainer.is_global_zero:
-            self._warn(message, topic=topic)

@@ -1,11 +1,13 @@
 """Turn what passes through a module into features (batch, ..., d)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.utils import _pytree as pytree
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding)
 _CHANNELS_FIRST = (
     nn.Conv1d,
@@ -21,28 +23,50 @@ _CHANNELS_FIRST = (
 )
 
 
-def is_inside_transform(value: Any) -> bool:
-    """Whether `value` belongs to torch.func's vmap or grad, outside which it cannot be used."""
-    can_tell = isinstance(value, Tensor) and not torch.compiler.is_compiling()
-    return can_tell and is_functorch_wrapped_tensor(value)
+def is_inside_transform() -> bool:
+    """Whether torch.func's vmap or grad is running, outside which its tensors cannot be used."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
-def head_features(inputs: Tensor) -> Tensor:
+def head_features(head: nn.Module, inputs: Tensor) -> Tensor:
+    """The head's input with the features last. A convolution has one row for each position."""
+    if isinstance(head, CONVOLUTIONS):
+        inputs = inputs.movedim(-1 - len(head.kernel_size), -1)
     return torch.atleast_2d(dense(inputs))  # type: ignore[no-any-return]
 
 
-def layer_features(name: str, module: nn.Module, output: Any) -> Tensor:
-    """A layer's output. A map (batch, channels, ...) gives its spatial mean."""
-    if not isinstance(output, Tensor) or output.ndim < 2:
-        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output)
-        raise TypeError(
-            f"The layer {name!r} returned {found}, but features must be a tensor (batch, ..., d). "
-            "In `layers=`, name a module before, inside or after it that returns one."
-        )
+def first_tensor(name: str, output: Any) -> Tensor:
+    """A layer's output, or in a tuple, dict or model output the first real tensor of 2 or more
+    dimensions. That passes over a loss, and is the hidden states of an RNN or a transformer."""
+    if isinstance(output, Tensor) and output.ndim:
+        return output
+    for leaf in pytree.tree_leaves(output):
+        if isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.is_floating_point():
+            return leaf
+    raise _no_features(name, type(output).__name__)
+
+
+def with_replaced(output: Any, old: Tensor, new: Tensor) -> Any:
+    """`output` with `new` in the place of its `first_tensor`, `old`."""
+    if new is old or output is old:
+        return output if new is old else new
+    return pytree.tree_map(lambda leaf: new if leaf is old else leaf, output)
+
+
+def layer_features(module: nn.Module, output: Tensor) -> Tensor:
+    """A map (batch, channels, ...) gives its spatial mean."""
     if is_map(module, output):
         dtype = torch.promote_types(output.dtype, torch.float32)
         return output.flatten(start_dim=2).mean(dim=2, dtype=dtype)
     return dense(output)
+
+
+def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> Tensor:
+    with torch.no_grad():
+        features = transform(output)
+    if not isinstance(features, Tensor) or not features.ndim:
+        raise _no_features(name, f"{type(features).__name__} from `transform`")
+    return features
 
 
 def is_map(module: nn.Module, output: Tensor) -> bool:
@@ -69,12 +93,31 @@ def dense(features: Tensor) -> Tensor:
     return torch.cat(features.unbind()) if features.is_nested else features
 
 
-def check_same_width(name: str, features: Tensor, width: int) -> int:
-    """The width of `features`, given that it is `width` or that `width` is still 0."""
-    if width not in (0, features.shape[-1]):
-        raise ValueError(
-            f"The feature width at {name!r} changed from {width} to {features.shape[-1]}. A kernel "
-            "has one width: name a module that is used at one place in the model, and whose last "
-            "dimension does not vary."
-        )
-    return features.shape[-1]
+class Width:
+    """The width of one module's features, which is 0 until it has run and then may not change."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.value = 0
+
+    def checked(self, features: Tensor) -> Tensor:
+        if features.ndim == 1:
+            # A model that calls `squeeze()` drops the batch axis of a last batch of one row.
+            if len(features) != self.value:
+                raise _no_features(self.name, f"shape {tuple(features.shape)}")
+            features = features[None]
+        if self.value not in (0, features.shape[-1]):
+            raise ValueError(
+                f"The feature width at {self.name!r} changed from {self.value} to "
+                f"{features.shape[-1]}. A kernel has one width: name a module that is used at one "
+                "place in the model, and whose last dimension does not vary."
+            )
+        self.value = features.shape[-1]
+        return features
+
+
+def _no_features(name: str, found: str) -> TypeError:
+    return TypeError(
+        f"The layer {name!r} returned {found}, but features must be a tensor (batch, ..., d). In "
+        "`layers=`, name a module that returns one, or give the monitor a `transform=`."
+    )

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._capture.features import (
-    check_same_width,
+    Width,
+    dense,
+    first_tensor,
     head_features,
     is_inside_transform,
     is_map,
     layer_features,
+    with_replaced,
 )
 from lightning_fk._capture.gauge import Gauge, Gauges, Sense, compiled_graph_is_freed
-from lightning_fk._capture.tap import Deaf, guard_compiled_hooks
+from lightning_fk._capture.hooks import Hook
 from lightning_fk._math.moments import float64_device
 
 
-class LiveTap:
+class LiveTap(Hook):
     """Keeps the input or the output of `module`. For each step: `start`, `take`, `stop`."""
 
     def __init__(
@@ -31,39 +34,37 @@ class LiveTap:
         *,
         reads_input: bool,
     ) -> None:
+        super().__init__(module, before=reads_input)
         self.name = name
+        self._module = module
         self.has_run = False  # in this step, with or without gradients
         self.has_ever_run = False
         self.features: list[Tensor] = []  # (batch, ..., d) for each call that has gradients
         self._reads_input = reads_input
-        self._width = 0
+        self._width = Width(name)
         self._is_listening = False
         self._gauges = gauges
         self._eager_calls: dict[Gauge, Tensor] = {}
         self._compiled_calls: list[Tensor] = []
         self._sensor = torch.zeros((), dtype=torch.float64, device=float64_device(device))
         self._sensor.requires_grad_()
-        self._restore_guards = guard_compiled_hooks()
-        register = module.register_forward_pre_hook if reads_input else module.register_forward_hook
-        self._handle = register(self, with_kwargs=True)
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any = None
     ) -> Any:
-        if not self._is_listening:
+        if not self._is_listening or is_inside_transform():
             return None
         self.has_run = True
-        tensor = (*args, *kwargs.values())[0] if self._reads_input else output
-        if is_inside_transform(tensor):
-            return None
         if not self._reads_input:
-            tensor = _unviewed(tensor)
-            features = layer_features(self.name, module, tensor)
-            return self._keep(tensor, features, is_map(module, tensor))
-        tensor = self._keep(tensor, head_features(tensor), is_map=False)
-        return (
-            ((tensor, *args[1:]), kwargs) if args else ((), kwargs | {next(iter(kwargs)): tensor})
-        )
+            original = first_tensor(self.name, output)
+            tensor = _unviewed(original)
+            tensor = self._keep(tensor, layer_features(module, tensor), is_map(module, tensor))
+            return with_replaced(output, original, tensor)
+        tensor = (*args, *kwargs.values())[0]
+        tensor = self._keep(tensor, dense(tensor), is_map=False)
+        if args:
+            return (tensor, *args[1:]), kwargs
+        return (), kwargs | {next(iter(kwargs)): tensor}
 
     def start(self) -> None:
         self.clear()
@@ -78,9 +79,10 @@ class LiveTap:
             if not gauge.graph_is_freed and not gauge.is_from_replay
         }
         compiled = [call for call in self._compiled_calls if not compiled_graph_is_freed(call)]
-        self.features = [*self._eager_calls.values(), *compiled]
-        for features in self.features:
-            self._width = check_same_width(self.name, features, self._width)
+        calls = [*self._eager_calls.values(), *compiled]
+        if self._reads_input:
+            calls = [head_features(self._module, call) for call in calls]
+        self.features = [self._width.checked(call) for call in calls]
         for gauge in self._eager_calls:
             gauge.squared_norm = None
         self._compiled_calls, self._sensor.grad = [], None
@@ -110,11 +112,7 @@ class LiveTap:
 
     def remove(self) -> None:
         self.clear()
-        self._handle.remove()
-        self._restore_guards()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Deaf, ()
+        super().remove()
 
     def _keep(self, tensor: Tensor, features: Tensor, is_map: bool) -> Tensor:
         """Keep a copy of `features`, and return what the model goes on with for `tensor`."""
@@ -130,8 +128,8 @@ class LiveTap:
         return tensor
 
 
-def _unviewed(output: Any) -> Any:
+def _unviewed(output: Tensor) -> Tensor:
     """A copy if `output` is a view, whose node an in-place activation would bypass."""
-    if torch.compiler.is_compiling() or not isinstance(output, Tensor):
+    if torch.compiler.is_compiling():
         return output
     return output.clone() if output.requires_grad and output._is_view() else output

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_fk._math import spectrum
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
-from lightning_fk._math.moments import Moments, as_rows, check_width
+from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments, affordable, as_rows, check_width
 from lightning_fk._math.norms import HeadNorms, head_norms
 from lightning_fk._messages import Warner
 
@@ -46,17 +46,19 @@ class FeatureKernel:
         ridge: float | None = None,
         relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
         centered: bool = False,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
     ) -> FeatureKernel:
         """The kernel of `features` (..., d), one row for each leading index.
 
         `weight` (k, d) and `bias` (k,) add the norms of a head, as in `RKHSNorm`. `holdout`
-        (..., d) holds more features from the same weights, as in `OperatorNormBound`.
+        (..., d) holds more features from the same weights, as in `OperatorNormBound`. A width over
+        `max_width` is refused.
         """
         if weight is None and (bias is not None or holdout is not None):
             raise ValueError("`bias` and `holdout` belong to a head. Pass its `weight` too.")
-        sample = Moments.of(features)
+        sample = Moments.of(affordable(features, max_width))
         head = None if weight is None else Head.of(weight, bias, sample.width).snapshot()
-        held_out = None if holdout is None else Moments.of(holdout)
+        held_out = None if holdout is None else Moments.of(affordable(holdout, max_width))
         left_out = int(sample.nonfinite_rows)
         if held_out is not None:
             check_width(held_out.width, sample.width)

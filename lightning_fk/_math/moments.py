@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+DEFAULT_MAX_WIDTH = 16_384
+
 
 class Moments(NamedTuple):
     """The count n, mean μ and centred scatter Σ(φᵢ − μ)(φᵢ − μ)ᵀ of feature rows, in float64.
@@ -29,10 +31,16 @@ class Moments(NamedTuple):
         return cls(zero, zero, mean, mean.new_zeros(width, width))
 
     @classmethod
-    def of(cls, features: Tensor) -> Moments:
-        """The moments of `features` (..., d). Rows with NaN or inf are left out and counted."""
+    def of(cls, features: Tensor, keep: Tensor | None = None) -> Moments:
+        """The moments of the rows of `features` (..., d) for which `keep` (..., 1) holds.
+
+        Rows with NaN or inf are left out and counted.
+        """
         rows = as_rows(features).detach()
-        finite = rows.isfinite().all(dim=1, keepdim=True)
+        finite, offered = rows.isfinite().all(dim=1, keepdim=True), len(rows)
+        if keep is not None:
+            keep = keep.reshape(-1, 1).to(rows.device)
+            finite, offered = finite & keep, keep.sum()  # type: ignore[assignment]
         count = finite.sum()
 
         def deviations(centre: Tensor) -> Tensor:
@@ -41,7 +49,7 @@ class Moments(NamedTuple):
 
         mean = refined_mean(lambda centre: deviations(centre).sum(dim=0), count, rows)
         centred = deviations(mean)
-        return cls(count, len(rows) - count, mean, centred.T @ centred)
+        return cls(count, offered - count, mean, centred.T @ centred)
 
     @property
     def width(self) -> int:
@@ -107,6 +115,22 @@ def as_rows(features: Tensor) -> Tensor:
 def float64_device(device: torch.device) -> torch.device:
     """`device`, or the CPU if it has no float64."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def check_affordable(width: int, max_width: int | None, where: str = "The features") -> None:
+    if max_width is not None and width > max_width:
+        raise ValueError(
+            f"{where} have width {width:,}, over the limit of {max_width:,}. One d×d float64 "
+            f"matrix would take {8 * width**2 / 2**30:.3g} GiB, and several are needed. Take a "
+            "narrower layer, pool the features, or lift the limit with `max_width=None`."
+        )
+
+
+def affordable(features: Tensor, max_width: int | None) -> Tensor:
+    """`features`, given that they are not too wide. `as_rows` checks the rest."""
+    if isinstance(features, Tensor) and features.ndim > 1:
+        check_affordable(features.shape[-1], max_width)
+    return features
 
 
 def check_width(found: int, expected: int) -> None:

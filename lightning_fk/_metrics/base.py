@@ -13,9 +13,18 @@ from torchmetrics import Metric
 
 from lightning_fk._math.distributed import pool_moments, share_head
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
-from lightning_fk._math.moments import Moments, check_width, float64_device
+from lightning_fk._math.moments import (
+    DEFAULT_MAX_WIDTH,
+    Moments,
+    affordable,
+    check_affordable,
+    check_width,
+    float64_device,
+)
 from lightning_fk._math.norms import HeadNorms, head_norms
 from lightning_fk._messages import Warner
+
+_FORMAT_VERSION = 1
 
 
 class MomentMetric(Metric):
@@ -31,7 +40,13 @@ class MomentMetric(Metric):
 
     _parts: ClassVar[tuple[str, ...]] = ("sample",)
 
-    def __init__(self, *, num_features: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        num_features: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         if num_features is not None and (not isinstance(num_features, int) or num_features < 1):
             raise ValueError(
@@ -43,7 +58,9 @@ class MomentMetric(Metric):
                 "`dist_sync_fn` is a gathering function, and these Metrics pool by all-reduce. "
                 "Leave it out, and choose the ranks with `process_group=`."
             )
+        check_affordable(num_features or 0, max_width)
         self.num_features = num_features
+        self.max_width = max_width
         self._warn = Warner()
         for part in self._parts:
             for name, default in Moments.empty()._asdict().items():
@@ -61,6 +78,27 @@ class MomentMetric(Metric):
         self._reduce_states(batch.metric_state)
         self._forward_cache = batch.compute()
         return self._forward_cache
+
+    def state_dict(  # type: ignore[override]
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Empty unless `persistent(True)` was called, and then with a format version."""
+        state = super().state_dict(destination, prefix, keep_vars)
+        if any(self._persistent.values()):
+            state[f"{prefix}format_version"] = torch.tensor(_FORMAT_VERSION)
+        return state
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        version = int(state_dict.pop(f"{prefix}format_version", _FORMAT_VERSION))
+        if version != _FORMAT_VERSION:
+            raise ValueError(
+                f"The stored state of {type(self).__name__} has format version {version}, but this "
+                f"release reads version {_FORMAT_VERSION}. Upgrade lightning_fk."
+            )
+        has_state = any(prefix + name in state_dict for name in self._defaults)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if has_state:
+            self._computed, self._update_count = None, max(self._update_count, 1)
 
     def _moments(self, part: str = "sample") -> Moments:
         return _read(self.metric_state, part)
@@ -157,7 +195,7 @@ class HeadMetric(MomentMetric):
             self.bias = torch.empty(0) if head.bias is None else head.bias
 
     def _add_batch(self, features: Tensor, weight: Tensor, bias: Tensor | None, part: str) -> None:
-        batch = Moments.of(features)
+        batch = Moments.of(affordable(features, self.max_width))
         head = Head.of(weight, bias, batch.width)
         self._add(batch, part)
         self._store_head(head)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import Moments
+from lightning_fk._math.moments import Moments, affordable
 from lightning_fk._metrics.base import HeadMetric, MomentMetric
 
 
@@ -17,7 +17,8 @@ class FeatureKernelSpectrum(MomentMetric):
     Args:
         centered: Use the covariance of the features (divided by n) in place of Σφᵢφᵢᵀ/n.
         num_features: The width d, if it is not to be taken from the first update.
-        kwargs: Passed to `torchmetrics.Metric`.
+        kwargs: `max_width`, over which features are refused (16,384; None for no limit), and
+            those of `torchmetrics.Metric`.
 
     >>> spectrum = FeatureKernelSpectrum()
     >>> spectrum.update(torch.tensor([[2.0, 0.0]]))
@@ -38,7 +39,7 @@ class FeatureKernelSpectrum(MomentMetric):
         Rows marked `holdout` are skipped: they are for a bound in the same collection.
         """
         if not holdout:
-            self._add(Moments.of(features))
+            self._add(Moments.of(affordable(features, self.max_width)))
 
     def compute(self) -> Tensor:
         self._warn_of_nonfinite_rows()
@@ -62,7 +63,8 @@ class RKHSNorm(HeadMetric):
         ridge: ρ. By default, `relative_ridge` × the mean eigenvalue of S.
         reduction: "norm" for the root of the sum of squares over outputs, "none" for all k.
         num_features: The width d, if it is not to be taken from the first update.
-        kwargs: Passed to `torchmetrics.Metric`.
+        kwargs: `max_width`, over which features are refused (16,384; None for no limit), and
+            those of `torchmetrics.Metric`.
 
     >>> RKHSNorm(ridge=1.0)(torch.eye(2), weight=torch.tensor([[6.0, 8.0]])).item()
     5.0
@@ -134,8 +136,8 @@ class OperatorNormBound(HeadMetric):
 class MomentStream(MomentMetric):
     """The monitor's accumulator, one for each source and module."""
 
-    def update(self, features: Tensor) -> None:
-        self._add(Moments.of(features))
+    def update(self, features: Tensor, keep: Tensor | None) -> None:
+        self._add(Moments.of(features, keep))
 
     def compute(self) -> Moments:
         return self._moments()

@@ -1,0 +1,93 @@
+"""Launchers, FSDP2, resuming and failures on several processes, against one process."""
+
+import socket
+
+import pytest
+import torch
+
+import lightning_fk as fk
+from tests import ddp_settings, launched
+from tests.ddp_shaping import JOINED
+from tests.handwritten import weights
+from tests.models import TRAIN, VAL, Net, expected, first, fit, loader, make_trainer
+from tests.processes import run_python
+from tests.reference import assert_matches
+
+
+def assert_like(found, alone):
+    torch.testing.assert_close(found["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
+    assert found["logged"].keys() == alone["logged"].keys()
+    assert_matches(found["logged"], alone["logged"])
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@pytest.mark.parametrize("launcher", ["ddp_spawn", "ddp_fork", "torchrun"])
+def test_launchers(launcher, tmp_path):
+    if launcher == "torchrun":
+        shared = {
+            "PET_NNODES": "2",
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": str(free_port()),
+        }
+        nodes = [shared | {"PET_NODE_RANK": node} for node in "01"]
+        command = "-m", "torch.distributed.run", "-m", "tests.launched", "ddp", 2
+        run_python(*command, cwd=tmp_path, environments=nodes)
+    else:
+        run_python("-m", "tests.launched", launcher, 1, cwd=tmp_path)
+    ranks = [torch.load(f"rank_{rank}.pt") for rank in (0, 1)]
+    launched.train()
+    for found in ranks:
+        assert_like(found, torch.load("rank_0.pt"))
+
+
+def test_padding_tokens_and_a_repeated_sample_are_both_left_out_of_a_test(launch):
+    real = [sentence["tokens"][sentence["attention_mask"]] for sentence in ddp_settings.SENTENCES]
+    truth = expected(Net(), torch.utils.data.TensorDataset(torch.cat(real)))
+    for logged in launch.results("masked_test_stage"):
+        assert_matches(logged, truth, "fk_test/")
+
+
+def test_fsdp2_trains_and_logs_as_one_process(launch):
+    monitor = fk.FeatureKernelMonitor(layers="body.0")
+    trainer = fit(model := Net(), monitor, *ddp_settings.shapers(), train=loader(JOINED, None))
+    for found in launch.results("fsdp2"):
+        assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
+        assert_matches(found["logged"], expected(model, VAL), "fk_val/")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "message"),
+    [
+        ("fsdp2_with_a_probe", "A probe cannot run under FSDP2"),
+        ("fsdp2_with_a_penalty_on_the_head", "the head is sharded by FSDP2"),
+    ],
+)
+def test_what_fsdp2_cannot_do_is_refused_on_all_ranks(launch, scenario, message):
+    for outcome in launch.outcomes(scenario):
+        assert message in outcome["error"]
+
+
+def test_a_run_resumed_on_more_ranks_ends_as_an_unbroken_one(launch):
+    trainer = make_trainer(*ddp_settings.holding(), max_epochs=3, limit_val_batches=0)
+    trainer.fit(model := Net(), loader(JOINED, None))
+    for found in launch.results("resumed_from_one_process"):
+        assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
+
+
+def test_an_epoch_resumed_on_more_ranks_is_partial_and_loses_no_row_as_padding(launch):
+    rows = {2: 16, 3: 18}[len(launch.ranks)]  # 4 of 5 batches of 2 on each rank, or 3 of 4
+    for logged in launch.results("resumed_in_mid_epoch"):
+        assert logged["fk_train/partial"] == 1
+        assert_matches(logged, expected(Net(), first(TRAIN, rows)), "fk_train/")
+
+
+def test_a_report_that_fails_on_one_rank_holds_up_none(launch):
+    outcomes = launch.outcomes("eigensolver_fails_on_rank_one")
+    assert {outcome["result"][0] for outcome in outcomes} == {2}
+    assert_matches(outcomes[0]["result"][1], expected(Net(), VAL), "fk_val/")
+    assert any("Computing fk_val failed" in warning for warning in outcomes[1]["warnings"])
