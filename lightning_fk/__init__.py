@@ -4,10 +4,12 @@ Only the names below are public. Equation numbers in this package are those of N
 *Reproducing Kernel Hilbert Spaces and Feature Learning in Neural Networks* (McGill, 2023).
 """
 
-from lightning_fk import penalties
+from lightning_fk import analysis, guarantees, kernels, penalties
+from lightning_fk._analysis.extraction import feature_kernel
 from lightning_fk._callbacks.controller import SpectrumController
 from lightning_fk._callbacks.monitor import FeatureKernelMonitor
 from lightning_fk._callbacks.regularizer import SpectralRegularizer
+from lightning_fk._math.gram import mercer
 from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._metrics.metrics import FeatureKernelSpectrum, OperatorNormBound, RKHSNorm
 
@@ -19,5 +21,10 @@ __all__ = [
     "RKHSNorm",
     "SpectralRegularizer",
     "SpectrumController",
+    "analysis",
+    "feature_kernel",
+    "guarantees",
+    "kernels",
+    "mercer",
     "penalties",
 ]

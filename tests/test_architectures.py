@@ -63,6 +63,35 @@ def test_other_convolutions_are_no_head(options):
         validated(model, head="head")
 
 
+class LayerNorm2d(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class ChannelNorm(LayerNorm2d):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "to_rows"),
+    [
+        (LayerNorm2d(2), (2, 1, 2), lambda maps: maps.mean(dim=(2, 3))),
+        (ChannelNorm(4), (4, 1, 1), lambda maps: maps.flatten(1)),
+        (nn.LayerNorm([1, 2]), (2, 1, 2), lambda maps: maps.mean(dim=(2, 3))),
+        (nn.RMSNorm(4), (1, 1, 4), lambda tokens: tokens.flatten(1)),
+    ],
+)
+def test_the_feature_axis_of_a_normalisation(norm, shape, to_rows):
+    model = Net().requires_grad_(False)
+    model.body = nn.Sequential(nn.Unflatten(1, shape), norm.double(), nn.Flatten(), *model.body)
+    rows = to_rows(model.body[:2](X)).detach()
+    kernel = fk.FeatureKernelMonitor(layers="body.1")
+    make_trainer(kernel).validate(model, loader(VAL), verbose=False)
+    found = kernel.latest["val/body.1"]
+    assert (found.num_samples, found.num_features) == rows.shape
+    assert found.summary()["trace"] == pytest.approx(rows.square().sum(dim=1).mean().item())
+
+
 class Recurrent(Edited):
     """Its layers return a tuple, and a dict with a loss in front."""
 

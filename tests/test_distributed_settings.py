@@ -13,6 +13,10 @@ from tests.models import TRAIN, VAL, Net, expected, first, fit, loader, make_tra
 from tests.processes import run_python
 from tests.reference import assert_matches
 
+needs_fsdp2_on_the_cpu = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="It needs CUDA there."
+)
+
 
 def assert_like(found, alone):
     torch.testing.assert_close(found["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
@@ -52,6 +56,7 @@ def test_padding_tokens_and_a_repeated_sample_are_both_left_out_of_a_test(launch
         assert_matches(logged, truth, "fk_test/")
 
 
+@needs_fsdp2_on_the_cpu
 def test_fsdp2_trains_and_logs_as_one_process(launch):
     monitor = fk.FeatureKernelMonitor(layers="body.0")
     trainer = fit(model := Net(), monitor, *ddp_settings.shapers(), train=loader(JOINED, None))
@@ -67,6 +72,7 @@ def test_fsdp2_trains_and_logs_as_one_process(launch):
         ("fsdp2_with_a_penalty_on_the_head", "the head is sharded by FSDP2"),
     ],
 )
+@needs_fsdp2_on_the_cpu
 def test_what_fsdp2_cannot_do_is_refused_on_all_ranks(launch, scenario, message):
     for outcome in launch.outcomes(scenario):
         assert message in outcome["error"]

@@ -68,6 +68,15 @@ def test_every_penalty_is_listed_with_its_default_weight():
         assert repr(fk.SpectralRegularizer(name)).endswith(f"weight={weight})")
 
 
+@pytest.mark.parametrize(
+    "module", [fk.analysis, fk.guarantees, fk.kernels], ids=lambda m: m.__name__
+)
+def test_every_tool_is_in_the_manual(module):
+    assert not [
+        name for name in module.__all__ if f"`{name}(" not in read(ROOT / "docs/analysis.md")
+    ]
+
+
 def test_imports_run_one_way():
     layers = re.findall(r"^\| `(_\w+)` \|", read(ROOT / "docs/development.md"), re.MULTILINE)
     assert set(layers) == {path.parent.name for path in ROOT.glob("lightning_fk/*/__init__.py")}

@@ -71,6 +71,25 @@ def test_resnet18():
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "head", "layer", "width"),
+    [
+        ("convnext_atto", "head.fc", "head.norm", 320),
+        ("mobilenetv3_small_050", "classifier", "conv_head", 1024),
+        ("deit_tiny_distilled_patch16_224", "head", "norm", 192),
+    ],
+)
+def test_other_timm_architectures(name, head, layer, width):
+    import timm
+
+    monitor = fk.FeatureKernelMonitor(layers=f"model.{layer}")
+    model = Wrapper(timm.create_model(name), lambda model, x: model(x).mean())
+    make_trainer(monitor).validate(model, loader(torch.randn(2, 3, 224, 224)), verbose=False)
+    assert f"head='model.{head}'" in repr(monitor.latest["val"])
+    assert monitor.latest["val"].summary()["rkhs_norm"] > 0
+    assert monitor.latest[f"val/model.{layer}"].num_features == width
+
+
 def language_model(kind, name):
     import transformers
 

@@ -71,6 +71,16 @@ def test_an_epoch_that_a_limit_cuts_short_is_marked():
     assert history.reports == [(19, 0)]
 
 
+def test_an_epoch_that_the_module_ends_early_is_marked():
+    class Skipping(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 2 and self.current_epoch == 0 else None
+
+    history = History(monitor := fk.FeatureKernelMonitor())
+    fit(Skipping(), monitor, history)
+    assert history.reports == [(8, 1), (19, 0)]
+
+
 def test_a_resumed_validation_pass_is_warned_of():
     class Saving(Net):
         def validation_step(self, batch, batch_idx):

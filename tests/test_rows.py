@@ -1,6 +1,7 @@
 """Which rows count: tokens, padding masks, the cap on rows, and the limit on the width."""
 
 from collections import UserDict, namedtuple
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -55,6 +56,9 @@ def assert_counts(logged, tokens):
         ({"input_ids": MASK, "attention_mask": MASK.float()}, torch.zeros(3)),
         namedtuple("Batch", "ids attention_mask")(MASK, MASK),
         SimpleNamespace(attention_mask=MASK),
+        make_dataclass("Nested", ["text"])({"attention_mask": MASK}),
+        {"attention_mask": MASK[:, None, None]},
+        {"attention_mask": MASK[None]},
     ],
     ids=lambda batch: type(batch).__name__,
 )
@@ -111,6 +115,17 @@ def test_a_mask_that_cannot_be_used_is_warned_of(batch, is_encoder_decoder, mess
     model.body.config = SimpleNamespace(is_encoder_decoder=is_encoder_decoder)
     with pytest.warns(UserWarning, match=f"Padding counts as rows.*{message}.*`mask=`"):
         assert_counts(validated(batch, model), TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "batch_first", "message"),
+    [(TOKENS[:, :-1], True, "does not fit"), (TOKENS.transpose(0, 1), False, "time before batch")],
+)
+def test_flattened_tokens_that_may_not_line_up_are_warned_of(tokens, batch_first, message):
+    model = Tagger()
+    model.tokens, model.rnn = tokens.reshape(-1, 4), nn.GRU(1, 1, batch_first=batch_first)
+    with pytest.warns(UserWarning, match=message):
+        assert_counts(validated({"attention_mask": MASK}, model), tokens)
 
 
 def test_training_and_the_probe_are_masked_too():

@@ -12,6 +12,7 @@ import torch
 from pytorch_lightning import Callback, callbacks
 from pytorch_lightning.tuner import Tuner
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import IterableDataset
 
 import lightning_fk as fk
@@ -104,6 +105,52 @@ def test_an_endless_stream_with_no_validation():
     trainer.fit(Net(lr=0), loader(Endless()))
     assert_matches(trainer.callback_metrics, expected(Net(), first(TRAIN, 8)), "fk_train/")
     assert trainer.callback_metrics["fk_train/partial"] == 0
+
+
+class ManualLineSearch(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        def closure():
+            self.optimizers().zero_grad()
+            self.manual_backward(loss := Net.training_step(self, batch, batch_idx))
+            return loss
+
+        self.optimizers().step(closure)
+        self(batch[0])
+
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), max_iter=3)
+
+
+class CheckpointedGradientPenalty(Net):
+    def training_step(self, batch, batch_idx):
+        x = batch[0].clone().requires_grad_()
+        loss = checkpoint(lambda x: self(x).sin().sum(), x, use_reentrant=False)
+        return loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "passes"), [(ManualLineSearch, 2), (CheckpointedGradientPenalty, 1)]
+)
+def test_repeats_within_a_step_do_not_count(kind, passes):
+    logged = fit(kind(), fk.FeatureKernelMonitor()).callback_metrics
+    assert logged["fk_train/num_samples"] == passes * len(TRAIN)
+
+
+def test_a_checkpoint_of_a_step_is_ranked_by_that_steps_probe():
+    saver = callbacks.ModelCheckpoint(
+        "saved", monitor="fk_probe/trace", every_n_train_steps=5, save_top_k=-1
+    )
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), every_n_steps=5)
+    fit(Net(), monitor, saver, enable_checkpointing=True)
+    assert len(saver.best_k_models) == 2
+    for path, score in saver.best_k_models.items():
+        assert score.item() == reference.close(
+            expected(Net.load_from_checkpoint(path), PROBE)["trace"]
+        )
 
 
 def test_fast_dev_run():

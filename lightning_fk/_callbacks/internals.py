@@ -88,6 +88,20 @@ def validation_follows(trainer: pl.Trainer) -> bool:
     return trainer.strategy.reduce_boolean_decision(follows, all=True)
 
 
+def ranks_steps_by(trainer: pl.Trainer, prefix: str) -> bool:
+    """Whether a checkpoint that is saved after a batch monitors a name with this prefix."""
+    return any(
+        str(getattr(saver, "monitor", "")).startswith(prefix)
+        and bool(getattr(saver, "_every_n_train_steps", 0))
+        for saver in trainer.checkpoint_callbacks
+    )
+
+
+def in_manual_optimizer_step(trainer: pl.Trainer) -> bool:
+    steps = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+    return steps.ready > steps.completed
+
+
 def epoch_was_cut_short(trainer: pl.Trainer) -> bool:
     """In `on_train_epoch_end`, whether a step or time limit or an early stop ended the epoch."""
     loop = trainer.fit_loop.epoch_loop

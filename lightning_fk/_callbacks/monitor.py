@@ -49,6 +49,7 @@ class FeatureKernelMonitor(internals.Callback):
             `forward` on the batch's inputs does not.
         ridge: The λ of eq. 4.4. By default, `relative_ridge` × the mean eigenvalue of Σφᵢφᵢᵀ.
         centered: Take the spectrum of the covariance. The head's norms are never centred.
+        normalize: Take the spectrum of the unit-length features φ/‖φ‖. The norms do not change.
         every_n_steps: Report `fk_train` and run the probe every n optimiser steps, in place of
             every epoch.
         num_eigenvalues: How many leading eigenvalues get a curve of their own.
@@ -70,6 +71,7 @@ class FeatureKernelMonitor(internals.Callback):
         ridge: float | None = None,
         relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
         centered: bool = False,
+        normalize: bool = False,
         every_n_steps: int | None = None,
         num_eigenvalues: int = 5,
         figures: bool = True,
@@ -87,7 +89,7 @@ class FeatureKernelMonitor(internals.Callback):
         check_count("num_eigenvalues", num_eigenvalues, least=0)
 
         self._settings = Settings(
-            Watched(head, layers, transforms, mask, max_rows, max_width),
+            Watched(head, layers, transforms, mask, max_rows, max_width, normalize),
             probe,
             probe_forward,
             Ridge(ridge, relative_ridge),
@@ -137,13 +139,12 @@ class FeatureKernelMonitor(internals.Callback):
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any
     ) -> None:
-        # Activation checkpointing runs the same rows again in backward, and so does LBFGS in its
-        # later closures.
+        # LBFGS runs the same rows again in its later closures, and so may a compiled backward.
         self._current_run(trainer).recorder.listen_to = "nothing"
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not pl_module.automatic_optimization:
-            self._current_run(trainer).recorder.listen_to = "steps"
+            self._current_run(trainer).listen_after_manual_backward()
 
     def on_train_batch_end(
         self,

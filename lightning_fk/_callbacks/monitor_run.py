@@ -6,11 +6,12 @@ from functools import reduce
 from typing import Any
 
 import pytorch_lightning as pl
+from torch.utils.hooks import RemovableHandle
 
 from lightning_fk._callbacks import internals
 from lightning_fk._callbacks.prober import ProbeForward, Prober
 from lightning_fk._callbacks.publisher import Publisher
-from lightning_fk._callbacks.recorder import HEAD, Recorder, Watched
+from lightning_fk._callbacks.recorder import HEAD, UNIT_HEAD, Recorder, Watched
 from lightning_fk._capture.isolation import weights_checksum
 from lightning_fk._capture.padding import find_padding
 from lightning_fk._math.head import Head, Ridge
@@ -60,6 +61,8 @@ class MonitorRun:
         self._evaluation = _Evaluation()
         self._step_before_batch = 0
         self._first_batch: int | None = None  # of this epoch; above 0 after a resume
+        self._batch_is_open = False
+        self._step_hooks: list[RemovableHandle] = []
         self._has_trained = False
         self._train_is_partial = False
         self._train_is_due = False
@@ -81,10 +84,26 @@ class MonitorRun:
             internals.compare_emptiness(trainer, "training", is_empty=False)
         if not self._has_trained and (batch_idx if n is None else trainer.global_step % n):
             self._train_is_partial = True
-        self._step_before_batch = trainer.global_step
+        self._step_before_batch, self._batch_is_open = trainer.global_step, True
         self.recorder.listen_to_steps_on(batch, (trainer.current_epoch, batch_idx))
 
+    def listen_after_manual_backward(self) -> None:
+        """At once, or if this was in an optimiser's closure, once that has stopped repeating."""
+
+        def listen(*_: object) -> None:
+            self.recorder.listen_to = "steps"
+
+        if internals.in_manual_optimizer_step(self._trainer):
+            self._step_hooks += [
+                o.register_step_post_hook(listen) for o in self._trainer.optimizers
+            ]
+        else:
+            listen()
+
     def end_train_batch(self, batch_idx: int) -> None:
+        self._batch_is_open = False
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
         loaders = internals.train_loaders(self._trainer)
         # A resumed loader starts again from its first batch, unless it has saved its own place.
         if not any(hasattr(loader, "load_state_dict") for loader in loaders):
@@ -101,8 +120,10 @@ class MonitorRun:
         elif self._trainer.global_step // n > self._step_before_batch // n:
             self._report_train()
             self._probe_is_due = True
-            # If validation follows, the probe waits for it and gains a holdout.
-            if self._prober is not None and not internals.validation_follows(self._trainer):
+            # If validation follows, the probe waits for it and gains a holdout, unless a
+            # checkpoint of this step is to be ranked by it.
+            is_awaited = internals.ranks_steps_by(self._trainer, f"{self._settings.name}_probe/")
+            if self._prober and (is_awaited or not internals.validation_follows(self._trainer)):
                 self._report_probe()
 
     def end_train_epoch(self) -> None:
@@ -112,7 +133,9 @@ class MonitorRun:
             internals.compare_emptiness(self._trainer, "training", is_empty=True)
         self._first_batch = None
         if self._train_is_due:
-            self._train_is_partial |= internals.epoch_was_cut_short(self._trainer)
+            # A module skips the rest of an epoch by ending a batch at its start.
+            was_cut = self._batch_is_open or internals.epoch_was_cut_short(self._trainer)
+            self._train_is_partial |= was_cut
             self._report_train()
         if self._probe_is_due:
             self._report_probe()
@@ -178,11 +201,15 @@ class MonitorRun:
         self.recorder.explain_missing(source, found)
         ridge, centered = self._settings.ridge, self._settings.centered
         kernels = {}
+        unit_head = found.pop(UNIT_HEAD, None)
         for key, moments in found.items():
+            place = self.recorder.source_of(key)
             if key == HEAD:
-                kernels[source] = FeatureKernel(moments, head, holdout, ridge, centered)
+                kernel = FeatureKernel(moments, head, holdout, ridge, centered, unit_head, place)
             else:
-                kernels[f"{source}/{key}"] = FeatureKernel(moments, centered=centered)
+                unit = moments if self._settings.watched.normalize else None
+                kernel = FeatureKernel(moments, None, None, ridge, centered, unit, place)
+            kernels[f"{source}/{key}" if key else source] = kernel
         self._latest.update(kernels)
         if kernels:
             prefixed = {f"{self._settings.name}_{key}": kernel for key, kernel in kernels.items()}

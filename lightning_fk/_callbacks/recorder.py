@@ -23,12 +23,15 @@ from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
 from lightning_fk._capture.tap import Tap
 from lightning_fk._math.distributed import gather_integers, share_head
 from lightning_fk._math.head import Head
-from lightning_fk._math.moments import Moments, check_affordable
+from lightning_fk._math.kernel import Source
+from lightning_fk._math.moments import Moments, check_affordable, unit_length
 from lightning_fk._messages import Warner
 from lightning_fk._metrics.metrics import MomentStream
 
 # Results are keyed by the name of a layer. No layer has this one.
 HEAD = ""
+# Under `normalize`, the head's norms still need its input as it is, so there are two streams.
+UNIT_HEAD = "."
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Watched:
     mask: MaskFunction | Literal[False] | None
     max_rows: int | None
     max_width: int | None
+    normalize: bool
 
     def transform_of(self, layer: str) -> Callable[[Any], Tensor] | None:
         fitting = (f for pattern, f in self.transforms.items() if matches(pattern, layer))
@@ -116,13 +120,23 @@ class Recorder:
                 self._warn_on_rank_zero(read_as_tokens(key))
             if padding is not None:
                 calls = [self._without_repeat(call, padding, tap.name, source) for call in calls]
-            for call in self._picker.capped(calls):
-                self._streams[source, key].update(*call)
+            for features, keep in self._picker.capped(calls):
+                if key == HEAD or not self._watched.normalize:
+                    self._streams[source, key].update(features, keep)
+                if self._watched.normalize:
+                    self._streams[source, key or UNIT_HEAD].update(unit_length(features), keep)
 
     def drain(self, source: str) -> dict[str, Moments]:
         """The moments of `source` over all ranks, for each module that ran in it. Resets them."""
-        pooled = {key: self._streams[source, key].drain() for key in self._taps}
+        keys = [*self._taps, UNIT_HEAD] if self._watched.normalize else self._taps
+        pooled = {key: self._streams[source, key].drain() for key in keys}
         return {key: moments for key, moments in pooled.items() if moments.width}
+
+    def source_of(self, key: str) -> Source | None:
+        """Where to read these features again, unless a transform made them."""
+        if key != HEAD and self._watched.transform_of(key) is not None:
+            return None
+        return Source(self._taps[key].name, reads_input=key == HEAD)
 
     def snapshot_head(self) -> Head | None:
         """The head's weights as they are now, or None if they are not known (yet)."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.Embedding)
+_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
 _CHANNELS_FIRST = (
     nn.Conv1d,
     nn.ConvTranspose1d,
@@ -26,6 +26,11 @@ _CHANNELS_FIRST = (
 def is_inside_transform() -> bool:
     """Whether torch.func's vmap or grad is running, outside which its tensors cannot be used."""
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def is_in_backward() -> bool:
+    """As when activation checkpointing runs a module again."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def head_features(head: nn.Module, inputs: Tensor) -> Tensor:
@@ -71,6 +76,11 @@ def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> T
 
 def is_map(module: nn.Module, output: Tensor) -> bool:
     has_space = output.ndim > (2 if isinstance(module, _CHANNELS_FIRST) else 3)
+    if has_space and isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        # timm and transformers subclass these for maps, and permute the axes inside.
+        says_so = getattr(module, "data_format", None) == "channels_first"
+        is_last = module.normalized_shape == output.shape[-1:]
+        return says_so or "2d" in type(module).__name__.lower() or not is_last
     return has_space and not isinstance(module, _CHANNELS_LAST)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_fk._capture.features import dense
+from lightning_fk._capture.features import dense, is_in_backward
 from lightning_fk._math.moments import float64_device
 
 
@@ -76,10 +76,6 @@ class Sense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         return gradient, _squared_norm(_at_features(gradient, ctx.is_map)), None
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def compiled_graph_is_freed(output: Tensor) -> bool:

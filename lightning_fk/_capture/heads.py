@@ -62,8 +62,9 @@ def why_weights_are_unknown(head: nn.Module) -> str | None:
     """Why the head's output may not be `weight` times its input plus `bias`, or None if it is."""
     if _has_adapter(head):
         return "has a LoRA adapter, whose update is not in its `weight` until you merge it"
-    if type(head).forward not in _PLAIN_FORWARDS:
-        return f"is a {type(head).__name__}, whose own `forward` may not just apply its `weight`"
+    kind = f"{type(head).__module__}.{type(head).__name__}"
+    if type(head).forward not in _PLAIN_FORWARDS and kind != "timm.layers.linear.Linear":
+        return f"is a {kind}, whose own `forward` may not just apply its `weight`"
     return None
 
 
@@ -123,11 +124,13 @@ def _has_adapter(module: nn.Module) -> bool:
 
 
 def _declared_heads(module: nn.Module) -> list[nn.Module]:
-    heads = []
+    heads: list[object] = []
     for getter in _HEAD_GETTERS:
         # A backbone may inherit the method and have no head to return.
         with suppress(AttributeError, NotImplementedError, TypeError):
-            heads.append(getattr(module, getter)())
+            head = getattr(module, getter)()
+            # A distilled model returns its own head, and then the one that mimics a teacher.
+            heads.extend(head[:1] if isinstance(head, tuple) else [head])
     return [head for head in heads if isinstance(head, nn.Module)]
 
 

@@ -48,7 +48,7 @@ def shard(probe: Iterable[Any], indices: list[Any] | None, rank: int, ranks: int
     return islice(probe, rank, None, ranks)
 
 
-def forward_on_inputs(model: nn.Module, batch: Any) -> None:
+def forward_on_inputs(model: nn.Module, batch: Any, argument: str = "probe_forward") -> None:
     """Call `model` on a tensor, on the first item of a sequence, or on the keys that it names."""
     inputs = batch[0] if isinstance(batch, list | tuple) else batch
     named = {}
@@ -65,6 +65,6 @@ def forward_on_inputs(model: nn.Module, batch: Any) -> None:
         raise
     except (RuntimeError, ValueError, TypeError, AttributeError, LookupError) as error:
         raise TypeError(
-            f"The probe could not call {type(model).__name__}.forward on the inputs of its batch "
-            f"({error}). Pass `probe_forward=`, a function (module, batch) that runs the model."
+            f"Could not call {type(model).__name__}.forward on the inputs of a batch "
+            f"({error}). Pass `{argument}=`, a function (module, batch) that runs the model."
         ) from error

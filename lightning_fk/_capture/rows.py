@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -43,6 +44,8 @@ class RowPicker:
         self._warn = warn
         configs = (vars(module).get("config") for module in model.modules())
         self._has_two_sequences = any(getattr(c, "is_encoder_decoder", False) for c in configs)
+        layouts = (vars(module).get("batch_first") for module in model.modules())
+        self._may_put_time_first = any(batch_first is False for batch_first in layouts)
         self._masks: list[Tensor] = []
         self._seed = 0
 
@@ -64,16 +67,21 @@ class RowPicker:
         """The rows of one call of the module `name`."""
         if not self._masks:
             return Rows(features, None)
-        mask = self._masks[0]
-        if features.ndim == 2 and mask.ndim > 1:
-            if len(features) != mask.numel():
-                return Rows(features, None)  # The model has pooled the tokens.
+        mask, shape = self._masks[0], tuple(features.shape)
+        is_automatic, is_flat = self._mask_function is None, features.ndim == 2 and mask.ndim > 1
+        if is_automatic and mask.ndim > 2 and mask.shape != features.shape[:-1][: mask.ndim]:
+            mask = mask.flatten(end_dim=-2)  # (batch, choices, tokens) or (batch, 1, 1, tokens)
+        if is_flat and len(features) == mask.numel():
             features = features.reshape(*mask.shape, -1)
+        elif is_flat and len(features) in (len(mask), len(self._masks[0])):
+            return Rows(features, None)  # The model has pooled the tokens.
 
-        if self._mask_function is None and (len(self._masks) > 1 or self._has_two_sequences):
+        if is_automatic and (len(self._masks) > 1 or self._has_two_sequences):
             problem = "the batch or model has several sequences, and no one `attention_mask`"
+        elif is_automatic and is_flat and self._may_put_time_first:
+            problem = "its tokens are flattened, and the model may have put time before batch"
         elif mask.shape != features.shape[:-1][: mask.ndim]:
-            problem = f"its shape {tuple(features.shape)} does not fit a mask {tuple(mask.shape)}"
+            problem = f"its shape {shape} does not fit a mask {tuple(self._masks[0].shape)}"
         else:
             keep = (mask.to(features.device) > 0)[(..., *[None] * (features.ndim - mask.ndim))]
             return Rows(features, keep.expand(*features.shape[:-1], 1))
@@ -101,14 +109,16 @@ class RowPicker:
 
 
 def _attention_masks(batch: Any) -> list[Tensor]:
-    """Each (batch, tokens) tensor in `batch` whose key or attribute has "attention_mask" in it."""
+    """Each tensor in `batch` whose key or attribute has "attention_mask" in it."""
     if hasattr(batch, "_asdict"):
         batch = batch._asdict()
+    elif is_dataclass(batch):
+        batch = {field.name: getattr(batch, field.name) for field in fields(batch)}
     elif hasattr(batch, "attention_mask") and not isinstance(batch, Mapping):
         batch = {"attention_mask": batch.attention_mask}
     if isinstance(batch, Mapping):
         own = [value for key, value in batch.items() if "attention_mask" in str(key)]
-        masks = [mask for mask in own if isinstance(mask, Tensor) and mask.ndim == 2]
+        masks = [mask for mask in own if isinstance(mask, Tensor) and mask.ndim > 1]
         return masks + _attention_masks(list(batch.values()))
     if isinstance(batch, Sequence) and not isinstance(batch, str | bytes):
         return [mask for part in batch for mask in _attention_masks(part)]

@@ -11,6 +11,7 @@ from lightning_fk._capture.features import (
     Width,
     first_tensor,
     head_features,
+    is_in_backward,
     is_inside_transform,
     layer_features,
     transformed,
@@ -42,7 +43,7 @@ class Tap(Hook):
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
         # torch.compile traces this, and would recompile for each value of any counter here.
-        if not self._listening() or is_inside_transform():
+        if not self._listening() or is_inside_transform() or is_in_backward():
             return
         if self._reads_input:
             features = head_features(module, (*args, *kwargs.values())[0])

@@ -4,23 +4,40 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from os import PathLike
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_fk._math import spectrum
+from lightning_fk._math import spectrum, storage
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
-from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments, affordable, as_rows, check_width
-from lightning_fk._math.norms import HeadNorms, head_norms
+from lightning_fk._math.moments import (
+    DEFAULT_MAX_WIDTH,
+    Moments,
+    affordable,
+    as_rows,
+    check_width,
+    unit_length,
+)
+from lightning_fk._math.norms import HeadNorms, decompose, head_norms
 from lightning_fk._messages import Warner
+
+
+class Source(NamedTuple):
+    """Where in a model the features were read."""
+
+    name: str
+    reads_input: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FeatureKernel:
     """The kernel K(x, z) = ⟨φ(x), φ(z)⟩ on a sample, and optionally a linear head on it.
 
-    Get one from `from_features` or `FeatureKernelMonitor.latest`; the constructor is private.
-    Values are computed in float64 on first use. They are NaN if no row was counted.
+    Get one from `feature_kernel`, `FeatureKernelMonitor.latest`, `from_features` or `load`; the
+    constructor is private. Values are computed in float64 on first use, and are NaN if no row
+    was counted.
 
     >>> kernel = FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]))
     >>> kernel.eigenvalues.tolist()
@@ -34,6 +51,8 @@ class FeatureKernel:
     _holdout: Moments | None = None
     _ridge: Ridge = field(default_factory=Ridge)
     centered: bool = False
+    _unit: Moments | None = None  # of the rows φ/‖φ‖, if the spectrum is theirs
+    _source: Source | None = None
 
     @classmethod
     def from_features(
@@ -46,13 +65,14 @@ class FeatureKernel:
         ridge: float | None = None,
         relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
         centered: bool = False,
+        normalize: bool = False,
         max_width: int | None = DEFAULT_MAX_WIDTH,
     ) -> FeatureKernel:
         """The kernel of `features` (..., d), one row for each leading index.
 
         `weight` (k, d) and `bias` (k,) add the norms of a head, as in `RKHSNorm`. `holdout`
         (..., d) holds more features from the same weights, as in `OperatorNormBound`. A width over
-        `max_width` is refused.
+        `max_width` is refused. `normalize` takes the spectrum of φ/‖φ‖, and leaves the norms alone.
         """
         if weight is None and (bias is not None or holdout is not None):
             raise ValueError("`bias` and `holdout` belong to a head. Pass its `weight` too.")
@@ -64,7 +84,56 @@ class FeatureKernel:
             check_width(held_out.width, sample.width)
             left_out += int(held_out.nonfinite_rows)
         Warner().nonfinite_rows(left_out, "`from_features`")
-        return cls(sample, head, held_out, Ridge(ridge, relative_ridge), centered)
+        unit = Moments.of(unit_length(features)) if normalize else None
+        return cls(sample, head, held_out, Ridge(ridge, relative_ridge), centered, unit)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the kernel as plain tensors, which `torch.load(weights_only=True)` can read."""
+        parts = {"sample": self._sample, "holdout": self._holdout, "unit": self._unit}
+        absolute = self._ridge.absolute
+        content = {
+            "width": self.num_features,
+            "head": self._head and self._head._asdict(),
+            "ridge": None if absolute is None else float(absolute),
+            "relative_ridge": float(self._ridge.relative),
+            "centered": bool(self.centered),
+            "source": self._source and self._source._asdict(),
+            "counts_holdout": self._holdout is not None,
+        }
+        storage.write(path, content | {name: storage.pack(part) for name, part in parts.items()})
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> FeatureKernel:
+        """Read a file that `save` wrote, onto the CPU."""
+        stored = storage.read(path)
+        try:
+            width = stored["width"]
+            sample, holdout, unit = (
+                storage.unpack(stored[name], width) for name in ("sample", "holdout", "unit")
+            )
+            if sample is None:
+                raise ValueError("there is no sample")
+            return cls(
+                sample,
+                stored["head"] and Head.of(**stored["head"], width=width),
+                (holdout or Moments.empty()) if stored["counts_holdout"] else None,
+                Ridge(stored["ridge"], stored["relative_ridge"]),
+                stored["centered"],
+                unit,
+                stored["source"] and Source(**stored["source"]),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise storage.damaged(path, error) from error
+
+    @property
+    def normalized(self) -> bool:
+        """Whether the spectrum is that of the unit-length features φ/‖φ‖."""
+        return self._unit is not None
+
+    @property
+    def rank(self) -> int:
+        """How many eigenvalues are not 0, and so how many eigenfunctions there are."""
+        return int((self._eigenvalues > 0).sum())
 
     @property
     def num_samples(self) -> int:
@@ -90,12 +159,12 @@ class FeatureKernel:
         """uⱼ(z) = vⱼᵀφ(z)/√λⱼ (eq. 4.16) for each λⱼ > 0: (..., d) to (..., rank), in float64.
 
         They are orthonormal on the sample, Σᵢuⱼ(xᵢ)uₗ(xᵢ)/n = δⱼₗ. Each vⱼ is signed so that its
-        largest entry is positive. A centred kernel first subtracts the sample's mean.
+        largest entry is positive. A centred kernel first subtracts the sample's mean, and a
+        normalised one before that scales φ to unit length.
         """
-        rows = as_rows(features)
+        rows = as_rows(unit_length(features) if self.normalized else features)
         check_width(rows.shape[1], self.num_features)
-        if self.centered:
-            rows = rows - self._sample.mean.to(rows.device)
+        rows = rows - self._origin.to(rows.device)
         return torch.unflatten(rows @ self._whitening.to(rows.device), 0, features.shape[:-1])
 
     def summary(self) -> dict[str, float]:
@@ -110,27 +179,55 @@ class FeatureKernel:
         return {name: float(value) for name, value in scalars.items()}
 
     def __repr__(self) -> str:
-        return (
-            f"FeatureKernel(num_samples={self.num_samples}, num_features={self.num_features}, "
-            f"centered={self.centered})"
-        )
+        summary = self.summary()
+        parts = [f"num_samples={self.num_samples}", f"num_features={self.num_features}"]
+        parts.append(f"rank={self.rank}")
+        shown = ("effective_rank", "op_norm", "rkhs_norm")
+        parts += [f"{name}={summary[name]:.4g}" for name in shown if name in summary]
+        parts += [f"{flag}=True" for flag in ("centered", "normalized") if getattr(self, flag)]
+        if self._source is not None:
+            parts.append(f"{'head' if self._source.reads_input else 'layer'}={self._source.name!r}")
+        return f"FeatureKernel({', '.join(parts)})"
+
+    @property
+    def _origin(self) -> Tensor:
+        """The (d,) point that the spectrum is taken around."""
+        mean = (self._unit or self._sample).mean
+        return mean if self.centered else torch.zeros_like(mean)
+
+    def _second_moment(self) -> Tensor:
+        return (self._unit or self._sample).second_moment(centered=self.centered)
 
     @cached_property
     def _eigenvalues(self) -> Tensor:
-        return spectrum.eigenvalues(self._sample.second_moment(centered=self.centered))
+        return spectrum.eigenvalues(self._second_moment())
 
     @cached_property
+    def _directions(self) -> Tensor:
+        """The eigenvectors vⱼ with λⱼ > 0, (d, rank)."""
+        _, vectors = spectrum.eigenpairs(self._second_moment())
+        return spectrum.signed(vectors)[:, self._eigenvalues != 0]
+
+    @property
     def _whitening(self) -> Tensor:
         """The columns vⱼ/√λⱼ, (d, rank)."""
-        _, vectors = spectrum.eigenpairs(self._sample.second_moment(centered=self.centered))
-        signs = vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True)).sign()
-        return (vectors * signs / self._eigenvalues.sqrt())[:, self._eigenvalues != 0]
+        return self._directions / self._eigenvalues[self._eigenvalues != 0].sqrt()
 
-    @cached_property
-    def _norms(self) -> HeadNorms:
+    @property
+    def _required_head(self) -> Head:
         if self._head is None:
             raise ValueError(
                 "This kernel has no head, so it has no norms. Pass `weight=` to `from_features`, "
-                "or take the monitor's result for the head and not for a layer."
+                "or take the kernel of the head and not of a layer."
             )
-        return head_norms(self._sample, self._head, self._ridge, self._holdout)
+        return self._head
+
+    @cached_property
+    def _head_basis(self) -> tuple[Tensor, Tensor]:
+        """The eigenpairs of the unnormalised S, with the bias's constant feature."""
+        return decompose(self._sample, self._required_head)
+
+    @cached_property
+    def _norms(self) -> HeadNorms:
+        # This does not keep `_head_basis`, which would double the memory of a monitor's result.
+        return head_norms(self._sample, self._required_head, self._ridge, self._holdout)

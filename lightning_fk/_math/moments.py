@@ -112,6 +112,13 @@ def as_rows(features: Tensor) -> Tensor:
     return features.flatten(end_dim=-2).to(float64_device(features.device)).double()
 
 
+def unit_length(features: Tensor) -> Tensor:
+    """φ/‖φ‖ for each row of `features` (..., d), in float64. A row of zeros stays as it is."""
+    rows = as_rows(features)
+    lengths = rows.norm(dim=1, keepdim=True)
+    return (rows / torch.where(lengths == 0, 1.0, lengths)).reshape(features.shape)
+
+
 def float64_device(device: torch.device) -> torch.device:
     """`device`, or the CPU if it has no float64."""
     return torch.device("cpu") if device.type == "mps" else device

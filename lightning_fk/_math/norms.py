@@ -28,10 +28,10 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
         norm_gap = ‖Pw‖ − ‖ŵ‖      norm_residual = ‖r‖      norm_bound = √(rᵀT⁺r)·√λ₁(T)
         gram_op_norm = λ₁(T)
     """
-    s_values, s_vectors = _decompose(sample, head)
+    s_values, s_vectors = decompose(sample, head)
     t_values, s_to_t = s_values, None
     if holdout is not None and holdout.num_samples > 0:
-        t_values, t_vectors = _decompose(sample.merge(holdout), head)
+        t_values, t_vectors = decompose(sample.merge(holdout), head)
         s_to_t = s_vectors.T @ t_vectors
 
     # Under a small ridge w and ŵ nearly cancel, so w − ŵ gets a formula of its own.
@@ -69,7 +69,7 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
     )
 
 
-def _decompose(moments: Moments, head: Head) -> tuple[Tensor, Tensor]:
+def decompose(moments: Moments, head: Head) -> tuple[Tensor, Tensor]:
     """The eigenpairs of Σφᵢφᵢᵀ, with the constant feature if the head has a bias."""
     if head.bias is not None:
         moments = moments.with_constant_feature()

@@ -10,7 +10,7 @@ def eigenvalues(matrix: Tensor) -> Tensor:
     """The (d,) eigenvalues of a positive semidefinite matrix, descending; NaN if not finite."""
     if not matrix.isfinite().all():
         return matrix.new_full(matrix.shape[:1], torch.nan)
-    return _zero_noise(torch.linalg.eigvalsh(matrix).flip(0))
+    return zero_noise(torch.linalg.eigvalsh(matrix).flip(0))
 
 
 def eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,10 +18,15 @@ def eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
     if not matrix.isfinite().all():
         return eigenvalues(matrix), torch.full_like(matrix, torch.nan)
     values, vectors = torch.linalg.eigh(matrix)
-    return _zero_noise(values.flip(0)), vectors.flip(1)
+    return zero_noise(values.flip(0)), vectors.flip(1)
 
 
-def _zero_noise(descending: Tensor) -> Tensor:
+def signed(vectors: Tensor) -> Tensor:
+    """The columns of `vectors`, each with its largest entry positive, so that results repeat."""
+    return vectors * vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True)).sign()
+
+
+def zero_noise(descending: Tensor) -> Tensor:
     """Eigenvalues at or under d·ε₆₄·λ₁ cannot be told from rounding, and count as zero."""
     cutoff = len(descending) * torch.finfo(torch.float64).eps * descending[:1]
     return torch.where(descending <= cutoff, 0.0, descending)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class MomentMetric(Metric):
     higher_is_better = None
     full_state_update = False
 
-    _parts: ClassVar[tuple[str, ...]] = ("sample",)
+    _parts: tuple[str, ...] = ("sample",)
 
     def __init__(
         self,

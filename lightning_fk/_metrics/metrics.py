@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import Moments, affordable
+from lightning_fk._math.moments import Moments, affordable, unit_length
 from lightning_fk._metrics.base import HeadMetric, MomentMetric
 
 
@@ -16,6 +16,7 @@ class FeatureKernelSpectrum(MomentMetric):
 
     Args:
         centered: Use the covariance of the features (divided by n) in place of Σφᵢφᵢᵀ/n.
+        normalize: Scale each row to unit length first, so that κ = 1 (Remark 4.1).
         num_features: The width d, if it is not to be taken from the first update.
         kwargs: `max_width`, over which features are refused (16,384; None for no limit), and
             those of `torchmetrics.Metric`.
@@ -28,10 +29,17 @@ class FeatureKernelSpectrum(MomentMetric):
     """
 
     def __init__(
-        self, *, centered: bool = False, num_features: int | None = None, **kwargs: Any
+        self,
+        *,
+        centered: bool = False,
+        normalize: bool = False,
+        num_features: int | None = None,
+        **kwargs: Any,
     ) -> None:
+        self._parts = ("unit",) if normalize else ("sample",)
         super().__init__(num_features=num_features, **kwargs)
         self.centered = centered
+        self.normalize = normalize
 
     def update(self, features: Tensor, *, holdout: bool = False) -> None:
         """Add `features` (..., d), one row for each leading index.
@@ -39,11 +47,12 @@ class FeatureKernelSpectrum(MomentMetric):
         Rows marked `holdout` are skipped: they are for a bound in the same collection.
         """
         if not holdout:
-            self._add(Moments.of(affordable(features, self.max_width)))
+            rows = affordable(features, self.max_width)
+            self._add(Moments.of(unit_length(rows) if self.normalize else rows), *self._parts)
 
     def compute(self) -> Tensor:
         self._warn_of_nonfinite_rows()
-        sample = self._moments()
+        sample = self._moments(*self._parts)
         if not sample.width:
             return _undefined(self.num_features or 0)
         return FeatureKernel(sample, centered=self.centered).eigenvalues

@@ -1,0 +1,1 @@
+"""Tools for a trained model, with no Trainer."""

@@ -1,0 +1,119 @@
+"""How much of a task the strongest and the weakest directions carry (section 4.2.3)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fk._analysis.mercer_features import checked_count
+from lightning_fk._math.kernel import FeatureKernel
+from lightning_fk._math.moments import as_rows
+
+# Mercer features have mean square 1, so this only settles directions that the rows leave open.
+_RIDGE_PER_ROW = 1e-6
+
+
+class Importance(NamedTuple):
+    """Test accuracies from 0 to 1, each (rank,). Entry k − 1 is for k directions."""
+
+    first: Tensor
+    last: Tensor
+    head: Tensor | None
+
+
+def importance(
+    kernel: FeatureKernel, train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]
+) -> Importance:
+    """The accuracy of a linear classifier on the first and last k Mercer features (eq. 4.22).
+
+    `train` and `test` are features (n, d) and class indices (n,). The classifier is least squares
+    on one-hot targets, with an intercept and a ridge of 10⁻⁶·n, and one factorisation gives all k.
+    `head` is for the model's own `truncated_head`. It is None if the kernel is normalised, or has
+    no head with an output for each class (or one, for two classes).
+    """
+    (train_u, train_y), (test_u, test_y) = (_checked(kernel, *split) for split in (train, test))
+    classes, train_y = train_y.unique(return_inverse=True)
+    targets = nn.functional.one_hot(train_y).double()
+    mean = train_u.mean(dim=0)
+
+    def curve(order: Tensor) -> Tensor:
+        inputs = (train_u - mean)[:, order]
+        ridge = _RIDGE_PER_ROW * len(inputs) * torch.eye(len(order)).to(inputs)
+        # The leading block of a Cholesky factor is the factor for the leading features.
+        factor = torch.linalg.cholesky(inputs.T @ inputs + ridge)
+        scores = torch.linalg.solve_triangular(factor, (test_u - mean)[:, order].T, upper=False)
+        loadings = torch.linalg.solve_triangular(factor, inputs.T @ targets, upper=False)
+        return _accuracies(targets.mean(dim=0), scores, loadings, classes, test_y)
+
+    order = torch.arange(kernel.rank)
+    head = _head_curve(kernel, test_u, test_y, int(max(classes.max(), test_y.max())) + 1)
+    return Importance(curve(order), curve(order.flip(0)), head)
+
+
+def truncated_head(kernel: FeatureKernel, first: int) -> nn.Linear:
+    """A new head W·VVᵀφ + b that sees only the first eigenvectors V (d, first) of the kernel.
+
+    If the kernel is centred, the features' mean passes through whole.
+    """
+    head = kernel._required_head
+    if kernel.normalized:
+        raise ValueError(
+            "The directions of a normalised kernel are not those of the head's input. "
+            "Use a kernel with `normalize=False`."
+        )
+    weight, offset = _around_origin(kernel)
+    directions = kernel._directions[:, : checked_count(kernel, "first", first)]
+    weight = weight @ directions @ directions.T
+    linear = nn.Linear(kernel.num_features, len(weight), device="meta")
+    linear.weight = nn.Parameter(weight.to(head.weight))
+    linear.bias = nn.Parameter((offset - weight @ kernel._origin).to(head.weight))
+    return linear
+
+
+def _head_curve(kernel: FeatureKernel, u: Tensor, labels: Tensor, classes: int) -> Tensor | None:
+    outputs = 0 if kernel._head is None or kernel.normalized else len(kernel._head.weight)
+    if not outputs or classes > max(outputs, 2):
+        return None
+    weight, offset = _around_origin(kernel)
+    if outputs == 1:  # The sign of one logit is its comparison with a logit of 0.
+        weight, offset = nn.functional.pad(weight, (0, 0, 1, 0)), nn.functional.pad(offset, (1, 0))
+    loadings = (weight @ kernel._directions * kernel.eigenvalues[: kernel.rank].sqrt()).T
+    names = torch.arange(len(offset), device=labels.device)
+    return _accuracies(offset.to(u), u.T, loadings.to(u), names, labels)
+
+
+def _around_origin(kernel: FeatureKernel) -> tuple[Tensor, Tensor]:
+    """The head's weight (k, d), and its output (k,) at the kernel's origin, in float64."""
+    origin, head = kernel._origin, kernel._required_head
+    weight = head.weight.to(origin)
+    return weight, weight @ origin + (0 if head.bias is None else head.bias.to(origin))
+
+
+def _accuracies(
+    offset: Tensor, scores: Tensor, loadings: Tensor, classes: Tensor, labels: Tensor
+) -> Tensor:
+    """For each k, the accuracy of the logits offset + Σⱼ₌₁ᵏ scoresⱼ ⊗ loadingsⱼ."""
+    logits, accuracies = offset.repeat(len(labels), 1), offset.new_zeros(len(scores))
+    for k, (score, loading) in enumerate(zip(scores, loadings, strict=True)):
+        logits.addr_(score, loading)
+        accuracies[k] = (classes[logits.argmax(dim=1)] == labels).double().mean()
+    return accuracies
+
+
+def _checked(kernel: FeatureKernel, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    rows = as_rows(features).detach()
+    if (
+        labels.shape != (len(rows),)
+        or labels.is_floating_point()
+        or not len(rows)
+        or labels.min() < 0
+    ):
+        raise ValueError(
+            f"There are {len(rows)} rows, but labels of shape {tuple(labels.shape)} and type "
+            f"{labels.dtype}. Give each row a class index from 0 up, and drop rows that have none."
+        )
+    if not rows.isfinite().all():
+        raise ValueError("The features hold NaN or inf. Drop those rows and their labels.")
+    return kernel.eigenfunctions(rows), labels.to(rows.device).long()

@@ -1,0 +1,162 @@
+"""The Mercer features of a kernel, and what each responds to (section 4.2.2)."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fk._analysis.extraction import module_of, source_of
+from lightning_fk._capture.features import first_tensor, head_features, layer_features
+from lightning_fk._capture.isolation import eval_mode
+from lightning_fk._math.kernel import FeatureKernel
+from lightning_fk._math.moments import as_rows, check_width, float64_device, unit_length
+
+
+class MercerFeatures(nn.Module):
+    """z ↦ [u₁(z), …, u_rank(z)] (eq. 4.16, 4.18), differentiable in z (eq. 4.19).
+
+    Call it as you would `model`, which it runs in eval mode and reads where the kernel's features
+    were read. With no model, call it on features (..., d). The result is (..., k), in the features'
+    dtype but float32 at least, and orthonormal on the kernel's sample.
+
+    `first=k` keeps u₁ to u_k (eq. 4.20). `last=k` keeps the k weakest, from u_rank down (eq. 4.21).
+
+    >>> kernel = FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]) * 2**0.5)
+    >>> MercerFeatures(kernel, first=1)(torch.tensor([[6.0, 7.0]])).round().tolist()
+    [[3.0]]
+    """
+
+    def __init__(
+        self,
+        kernel: FeatureKernel,
+        model: nn.Module | None = None,
+        *,
+        first: int | None = None,
+        last: int | None = None,
+    ) -> None:
+        super().__init__()
+        if first is not None and last is not None:
+            raise ValueError("Keep the `first` or the `last` features, but not both.")
+        columns = torch.arange(kernel.rank)
+        if first is not None:
+            columns = columns[: checked_count(kernel, "first", first)]
+        if last is not None:
+            columns = columns.flip(0)[: checked_count(kernel, "last", last)]
+        self.model = model
+        self._source = source_of(kernel)
+        if model is not None:
+            module_of(model, self._source)
+        self._normalize = kernel.normalized
+        # As buffers, these would be rounded by `.float()` or `.half()`, which the weakest features
+        # do not survive. Copies are ordinary tensors even if the kernel is from inference mode.
+        self._origin = kernel._origin.clone()
+        self._whitening = kernel._whitening[:, columns].clone()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        features = self._features(*args, **kwargs)
+        rows = as_rows(unit_length(features) if self._normalize else features)
+        check_width(rows.shape[1], len(self._origin))
+        device = float64_device(features.device)
+        self._origin, self._whitening = self._origin.to(device), self._whitening.to(device)
+        values = (rows - self._origin) @ self._whitening
+        values = values.to(torch.promote_types(features.dtype, torch.float32)).to(features.device)
+        return values.reshape(*features.shape[:-1], values.shape[1])
+
+    def _features(self, *args: Any, **kwargs: Any) -> Tensor:
+        if self.model is None:
+            return (*args, *kwargs.values())[0]  # type: ignore[no-any-return]
+        source, calls = self._source, []
+
+        def keep(module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
+            if source.reads_input:
+                calls.append(head_features(module, (*args, *kwargs.values())[0]))
+            else:
+                calls.append(layer_features(module, first_tensor(source.name, output)).clone())
+
+        module = module_of(self.model, source)
+        with eval_mode(self.model), module.register_forward_hook(keep, with_kwargs=True):
+            self.model(*args, **kwargs)
+        if len(calls) != 1:
+            raise RuntimeError(
+                f"{source.name!r} ran {len(calls)} times in the model's `forward`, and must run "
+                "once. Leave `model` out, and pass the features that you compute yourself."
+            )
+        return calls[0]
+
+
+class Extremes(NamedTuple):
+    most: Tensor  # indices, from the highest value down
+    least: Tensor  # indices, from the lowest value up
+
+
+def extreme_samples(
+    kernel: FeatureKernel, features: Tensor, index: int, count: int = 8
+) -> Extremes:
+    """The `count` rows of `features` (n, d) on which Mercer feature `index` is highest and lowest.
+
+    `index` counts from 0. A feature's sign is a convention, so both ends matter alike.
+    """
+    _check_index(index, kernel.rank)
+    values = kernel.eigenfunctions(as_rows(features).detach())[:, index]
+    order = values.argsort(stable=True)
+    order = order[values[order].isfinite()]
+    return Extremes(most=order.flip(0)[:count], least=order[:count])
+
+
+def excite(
+    mercer_features: MercerFeatures,
+    index: int,
+    start: Tensor,
+    bounds: tuple[float | Tensor, float | Tensor],
+    *,
+    minimize: bool = False,
+    steps: int = 200,
+    step_size: float = 0.02,
+) -> Tensor:
+    """Inputs within `bounds` (low, high) that drive Mercer feature `index` up, or down.
+
+    It is projected gradient ascent with Adam from each input of the batch `start`, in steps of
+    about `step_size` × (high − low). Returns the best input found from each, shaped like `start`.
+    A feature with several rows for an input, such as tokens, is averaged over them.
+    """
+    low, high = (torch.as_tensor(bound, dtype=start.dtype, device=start.device) for bound in bounds)
+    if not (start.is_floating_point() and ((high - low).isfinite() & (low < high)).all()):
+        raise ValueError(
+            "Gradient ascent needs floating-point inputs and finite bounds (low, high) with "
+            "low < high. Pass the range of your inputs."
+        )
+    position = ((start.detach() - low) / (high - low)).clamp(0, 1).requires_grad_()
+    optimizer = torch.optim.Adam([position], lr=step_size, maximize=True)
+    best, best_score = start.detach().clone(), torch.full((len(start),), -torch.inf).to(start)
+    for _ in range(steps + 1):
+        with torch.enable_grad():
+            inputs = torch.lerp(low, high, position)
+            values = mercer_features(inputs)
+            _check_index(index, values.shape[-1])
+            score = values[..., index].reshape(len(start), -1).mean(dim=1) * (-1 if minimize else 1)
+            # Unlike `backward`, this leaves the gradients of the model's parameters alone.
+            (position.grad,) = torch.autograd.grad(score.sum(), position)
+        with torch.no_grad():
+            is_better = score > best_score
+            best[is_better], best_score[is_better] = inputs[is_better], score[is_better].to(start)
+            optimizer.step()
+            position.clamp_(0, 1)
+    return best
+
+
+def checked_count(kernel: FeatureKernel, name: str, count: int) -> int:
+    if not 1 <= count <= kernel.rank:
+        raise ValueError(
+            f"`{name}={count}` is out of range: the kernel has {kernel.rank} directions with a "
+            f"nonzero eigenvalue. Pass a number from 1 to {kernel.rank}."
+        )
+    return count
+
+
+def _check_index(index: int, count: int) -> None:
+    if not 0 <= index < count:
+        raise ValueError(
+            f"There is no Mercer feature {index}. Pass an index from 0 to {count - 1}."
+        )

@@ -1,0 +1,88 @@
+"""The head as a sum over the sample, f̂(z) = Σᵢ bᵢ*K(xᵢ, z) (eq. 4.4, 4.5).
+
+As in the RKHS norm, a bias is one more feature, constant 1, and nothing is centred or normalised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fk._math.head import Ridge
+from lightning_fk._math.kernel import FeatureKernel
+from lightning_fk._math.moments import as_rows, check_width
+
+
+def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
+    """b* = φᵀ(S + ρI)⁻¹w for rows `features` (m, d) of the kernel's sample: (m, outputs).
+
+    That is their part of (K + ρI)⁻¹Fᵀw, with no n×n matrix. It means nothing for other rows.
+    """
+    blocks = kernel._required_head.blocks(kernel._origin.device)
+    solved = _solved(kernel, _rows(kernel, features))
+    return torch.cat([solved @ block.T for block in blocks], dim=1)
+
+
+class Influence(NamedTuple):
+    indices: Tensor  # (count,) rows of the sample, by falling size of their contribution
+    contributions: Tensor  # (count,) bᵢ*K(xᵢ, z), negative for a row that speaks against
+    output: int
+
+
+def influential_samples(
+    kernel: FeatureKernel,
+    features: Tensor,
+    query: Tensor,
+    *,
+    output: int | None = None,
+    count: int = 8,
+) -> Influence:
+    """The rows of the kernel's sample `features` (n, d) that add most to one prediction.
+
+    `query` is the features (d,) of the input z, and `output` is by default the head's largest
+    there. Over the whole sample the contributions sum to f̂(z).
+    """
+    head, z = kernel._required_head, _rows(kernel, torch.atleast_2d(query))
+    if len(z) != 1:
+        raise ValueError(f"`query` has {len(z)} rows. Pass the features (d,) of one input.")
+    weights = torch.cat(list(head.blocks(z.device)))
+    output = int((weights @ z[0]).argmax()) if output is None else output
+    if not 0 <= output < len(weights):
+        raise ValueError(f"There is no output {output}. Pass one from 0 to {len(weights) - 1}.")
+    rows = _rows(kernel, features)
+    contributions = (rows @ _solved(kernel, weights[output])) * (rows @ z[0])
+    indices = contributions.abs().nan_to_num(-1).argsort(descending=True, stable=True)[:count]
+    return Influence(indices, contributions[indices], output)
+
+
+def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor:
+    """`rkhs_norm` = ‖S(S + ρI)⁻¹w‖ for each ρ of `ridges`, from one decomposition.
+
+    >>> kernel = FeatureKernel.from_features(torch.eye(2), weight=torch.tensor([12.0, 16.0]))
+    >>> norm_path(kernel, [1, 3]).tolist()
+    [10.0, 5.0]
+    """
+    values, vectors = kernel._head_basis
+    rho = torch.as_tensor(ridges, dtype=torch.float64).to(values.device)
+    for ridge in rho.flatten().tolist():
+        Ridge(absolute=ridge)
+    blocks = kernel._required_head.blocks(values.device)
+    energy = torch.stack([(block @ vectors).square().sum(dim=0) for block in blocks]).sum(dim=0)
+    return ((values / (values + rho[..., None])).square() @ energy).sqrt()
+
+
+def _solved(kernel: FeatureKernel, rows: Tensor) -> Tensor:
+    """`rows` times (S + ρI)⁻¹, on the sample's span. Outside it, 1/ρ would magnify rounding."""
+    values, vectors = kernel._head_basis
+    inverse = torch.where(values == 0, 0.0, 1 / (values + kernel._ridge.given(values)))
+    return (rows @ vectors * inverse) @ vectors.T
+
+
+def _rows(kernel: FeatureKernel, features: Tensor) -> Tensor:
+    rows = as_rows(features).detach().to(kernel._origin.device)
+    check_width(rows.shape[1], kernel.num_features)
+    has_bias = kernel._required_head.bias is not None
+    return torch.nn.functional.pad(rows, (0, 1), value=1.0) if has_bias else rows

@@ -1,0 +1,157 @@
+"""Any kernel, through its n×n Gram matrix: Mercer's decomposition, and ridge regression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_fk._math.head import Ridge
+from lightning_fk._math.moments import float64_device
+from lightning_fk._math.spectrum import signed, zero_noise
+
+KernelFunction = Callable[[Tensor, Tensor], Tensor]
+DEFAULT_MAX_POINTS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class _Expansion:
+    """z ↦ Σᵢ cᵢK(z, xᵢ)."""
+
+    kernel_function: KernelFunction
+    points: Tensor
+    coefficients: Tensor  # (n,) or (n, k)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        gram = _evaluate(self.kernel_function, points, self.points)
+        return gram.to(self.coefficients.device).double() @ self.coefficients
+
+
+@dataclass(frozen=True, eq=False)
+class MercerDecomposition:
+    """What `mercer` returns. `eigenvalues` are the (n,) of K/n, descending, in float64."""
+
+    eigenvalues: Tensor
+    _expansion: _Expansion = field(repr=False)
+
+    def eigenfunctions(self, points: Tensor) -> Tensor:
+        """uⱼ(z) = Σᵢ ûᵢⱼK(xᵢ, z)/(nλⱼ) (eq. 4.15) for each λⱼ > 0: (m, p) to (m, rank).
+
+        They are orthonormal on the sample, and each one's largest value there is positive.
+        """
+        return self._expansion(points)
+
+
+@dataclass(frozen=True, eq=False)
+class RidgeFit:
+    """f(z) = Σᵢ αᵢK(xᵢ, z). `rkhs_norm` is √(αᵀKα), with squares summed over outputs."""
+
+    rkhs_norm: float
+    _expansion: _Expansion = field(repr=False)
+
+    @property
+    def coefficients(self) -> Tensor:
+        """α, shaped like the targets."""
+        return self._expansion.coefficients
+
+    def __call__(self, points: Tensor) -> Tensor:
+        return self._expansion(points)
+
+
+def mercer(
+    kernel_function: KernelFunction, points: Tensor, *, max_points: int | None = DEFAULT_MAX_POINTS
+) -> MercerDecomposition:
+    """Estimate a kernel's eigenvalues and eigenfunctions from a sample (eq. 4.15).
+
+    `kernel_function(a, b)` maps (m, p) and (n, p) to (m, n), and must be symmetric and positive
+    semidefinite. `points` is (n, p). More than `max_points` are refused; None lifts the limit.
+
+    >>> mercer(lambda a, b: a @ b.T, torch.tensor([[2.0, 0.0], [0.0, 1.0]])).eigenvalues.tolist()
+    [2.0, 0.5]
+    """
+    values, vectors = _decompose(kernel_function, points, max_points)
+    n = len(points)
+    coefficients = (signed(vectors) * n**0.5 / values)[:, values > 0]
+    expansion = _Expansion(kernel_function, points.detach().clone(), coefficients)
+    return MercerDecomposition(values / n, expansion)
+
+
+def ridge_regression(
+    kernel_function: KernelFunction,
+    points: Tensor,
+    targets: Tensor,
+    ridge: float,
+    *,
+    max_points: int | None = DEFAULT_MAX_POINTS,
+) -> RidgeFit:
+    """Minimise Σᵢ(f(xᵢ) − yᵢ)² + ridge·‖f‖² over the RKHS, by α = (K + ridge·I)⁻¹y.
+
+    K is not divided by n. `targets` is (n,) or (n, k), and the rest is as in `mercer`.
+
+    >>> fit = ridge_regression(lambda a, b: a @ b.T, torch.eye(2), torch.tensor([6.0, 8.0]), 1.0)
+    >>> fit(torch.eye(2)).tolist(), fit.rkhs_norm
+    ([3.0, 4.0], 5.0)
+    """
+    Ridge(absolute=ridge)
+    if targets.ndim not in (1, 2) or len(targets) != len(points) or not targets.isfinite().all():
+        raise ValueError(
+            f"The targets must be finite, with shape ({len(points)},) or ({len(points)}, outputs), "
+            f"but have shape {tuple(targets.shape)}. Give one for each point."
+        )
+    values, vectors = _decompose(kernel_function, points, max_points)
+    columns = targets.detach().to(vectors.device).double().reshape(len(points), -1)
+    along = vectors.T @ columns / (values[:, None] + ridge)
+    norm = (values[:, None] * along.square()).sum().sqrt().item()
+    coefficients = (vectors @ along).reshape(targets.shape)
+    return RidgeFit(norm, _Expansion(kernel_function, points.detach().clone(), coefficients))
+
+
+def _decompose(
+    kernel_function: KernelFunction, points: Tensor, max_points: int | None
+) -> tuple[Tensor, Tensor]:
+    """The eigenpairs of the unnormalised Gram matrix, descending."""
+    if not isinstance(points, Tensor) or points.ndim < 2 or not len(points):
+        found = f"shape {tuple(points.shape)}" if isinstance(points, Tensor) else type(points)
+        raise ValueError(
+            f"The points must be a tensor (n, p) with n ≥ 1, but got {found}. "
+            "For points on a line, pass `points[:, None]`."
+        )
+    n = len(points)
+    if max_points is not None and n > max_points:
+        raise ValueError(
+            f"{n:,} points are over the limit of {max_points:,}: their Gram matrix would take "
+            f"{8 * n**2 / 2**30:.3g} GiB, and time grows as n³. Take a random subset, use "
+            "`FeatureKernel` if the kernel has features, or lift the limit with `max_points=None`."
+        )
+    with torch.no_grad():
+        gram = _evaluate(kernel_function, points, points)
+    rounding = torch.finfo(gram.dtype if gram.is_floating_point() else torch.float64).eps
+    gram = gram.to(float64_device(gram.device)).double()
+    if not gram.isfinite().all():
+        raise ValueError("The Gram matrix holds NaN or inf. Check the points, or scale them down.")
+    if (gram - gram.T).abs().max() > rounding**0.5 * gram.abs().max():
+        raise ValueError("The kernel is not symmetric. A kernel must give K(a, b) = K(b, a).")
+
+    values, vectors = torch.linalg.eigh((gram + gram.T) / 2)
+    if values[0] < -(rounding**0.5) * values.abs().max():
+        raise ValueError(
+            f"The kernel is not positive semidefinite: K/n has the eigenvalue {values[0] / n:.3g}, "
+            f"beside a largest of {values[-1] / n:.3g}. Use one that is an inner product of "
+            "features, such as a sum or product of those in `lightning_fk.kernels`."
+        )
+    # A kernel that was evaluated in low precision has rounding noise of its own.
+    values = torch.where(values <= rounding * gram.trace(), 0.0, values)
+    return zero_noise(values.flip(0)), vectors.flip(1)
+
+
+def _evaluate(kernel_function: KernelFunction, a: Tensor, b: Tensor) -> Tensor:
+    gram = kernel_function(a, b)
+    if not isinstance(gram, Tensor) or gram.shape != (len(a), len(b)):
+        found = f"shape {tuple(gram.shape)}" if isinstance(gram, Tensor) else type(gram).__name__
+        raise ValueError(
+            f"The kernel returned {found} for {len(a)} and {len(b)} points. It must return a "
+            f"tensor ({len(a)}, {len(b)}), with a value for each pair."
+        )
+    return gram

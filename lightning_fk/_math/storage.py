@@ -1,0 +1,66 @@
+"""Files of plain tensors, with a format version."""
+
+import zipfile
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_fk._math.moments import Moments
+
+_KIND = "lightning_fk.FeatureKernel"
+_FORMAT_VERSION = 1
+
+
+def write(path: str | PathLike[str], content: dict[str, Any]) -> None:
+    """An existing file is replaced only once the new one is whole."""
+    unfinished = Path(f"{path}.unfinished")
+    try:
+        with unfinished.open("wb") as file:
+            torch.save({"kind": _KIND, "version": _FORMAT_VERSION, **content}, file)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def read(path: str | PathLike[str]) -> dict[str, Any]:
+    with Path(path).open("rb") as file:
+        try:
+            # torch writes checksums, but does not check them.
+            if zipfile.ZipFile(file).testzip() is not None:
+                raise ValueError("a checksum is wrong")
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise damaged(path, error) from error
+    if not isinstance(content, dict) or content.get("kind") != _KIND:
+        raise ValueError(f"{path} holds no FeatureKernel. Load a file that `save` wrote.")
+    if content.get("version") != _FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {content.get('version')!r}, but this release reads "
+            f"version {_FORMAT_VERSION}. Upgrade lightning_fk."
+        )
+    return content
+
+
+def damaged(path: str | PathLike[str], error: Exception) -> ValueError:
+    return ValueError(
+        f"{path} is damaged, or is not a saved FeatureKernel ({type(error).__name__}). "
+        "Restore it from a copy, or compute the kernel again."
+    )
+
+
+def pack(moments: Moments | None) -> dict[str, Any] | None:
+    if moments is None or not moments.width:
+        return None
+    return moments.to(torch.device("cpu"))._asdict()
+
+
+def unpack(stored: dict[str, Any] | None, width: int) -> Moments | None:
+    if stored is None:
+        return None
+    moments = Moments(**stored)
+    if [part.shape for part in moments] != [(), (), (width,), (width, width)]:
+        raise ValueError("the shapes do not agree")
+    return moments
