@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 test-pretrained: .venv-pretrained/.ready
 	.venv-pretrained/bin/python -m pytest -m pretrained

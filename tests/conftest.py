@@ -44,3 +44,11 @@ def launch(request, tmp_path_factory):
     environments = [{"LOCAL_RANK": str(rank), "WORLD_SIZE": str(len(ranks))} for rank in ranks]
     run_python("-m", "tests.ddp_scenarios", cwd=folder, environments=environments)
     return Launch(folder, [torch.load(folder / f"rank_{rank}.pt") for rank in ranks])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests of one launch on one worker, so that it is started once."""
+    for item in items:
+        if "launch" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.xdist_group(f"{item.callspec.params['launch']} ranks"))

@@ -64,8 +64,8 @@ class WithoutForward(Net):
         (without_linear, {}, "No head found.*head=False.*layers="),
         (WithoutForward, {"probe": loader(PROBE)}, "has none.*probe_forward="),
         (Net, {"probe": loader(PROBE, batch_size=99, drop_last=True)}, "no batches"),
-        (Net, {"probe": [PROBE.tensors[0][:, :3]]}, "could not call.*shapes.*probe_forward="),
-        (Net, {"probe": [{"image": PROBE.tensors[0]}]}, "could not call.*probe_forward="),
+        (Net, {"probe": [PROBE.tensors[0][:, :3]]}, "Could not call.*shapes.*probe_forward="),
+        (Net, {"probe": [{"image": PROBE.tensors[0]}]}, "Could not call.*probe_forward="),
     ],
 )
 def test_refused_before_training(model, arguments, message):
