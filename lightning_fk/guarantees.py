@@ -94,6 +94,8 @@ def margin_bound(
             f"shape {tuple(labels.shape)} with {len(classes)} values. Pass one or two outputs, and "
             "a label of 0 or 1, or of −1 or 1, for each row."
         )
+    if not rows.isfinite().all():
+        raise ValueError("The features hold NaN or inf, so the head has no margin there. Fix them.")
     (outputs,) = head.blocks(rows.device)
     w = outputs[0] if len(outputs) == 1 else outputs[1] - outputs[0]
     if bias is not None:

@@ -10,6 +10,7 @@ import lightning_fk as fk
 from lightning_fk import analysis
 from tests import reference
 from tests.models import TRAIN, VAL, Net, count_hooks, data, loader, make_trainer
+from tests.test_no_harm import Counting
 
 X, NEW = TRAIN.tensors[0], VAL.tensors[0]
 
@@ -78,6 +79,29 @@ def test_ascent_on_a_linear_feature_ends_in_the_right_corner(minimize):
         found = analysis.excite(mercer, 1, 9 * NEW[:3], (low, high), minimize=minimize)
     assert_close(found, torch.where((slope > 0) != minimize, high, low).expand(3, 4))
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_ascent_in_half_precision_and_inference_mode():
+    model = Net().half()
+    with torch.inference_mode():
+        mercer = analysis.MercerFeatures(kernel_of(model, X.half()), model)
+        found = analysis.excite(mercer, 1, NEW.half(), (-4 * torch.ones(4), 4), steps=30)
+    assert (mercer(found) > mercer(NEW.half()))[:, 1].all()
+
+
+def test_mercer_features_keep_their_state_and_leave_the_models_alone():
+    model = Net()
+    model.body.append(Counting())
+    mercer, other = (analysis.MercerFeatures(kernel_of(model, x), model) for x in (X, NEW))
+    other.load_state_dict(mercer.state_dict())
+    assert torch.equal(other(NEW), mercer(NEW))
+    assert not any(buffer.any() for buffer in model.buffers())
+
+
+def test_influence_from_other_rows_than_the_samples_is_warned_of():
+    features = Net().body(NEW).detach()
+    with pytest.warns(UserWarning, match="13 rows, but the kernel's sample had 19"):
+        analysis.influential_samples(kernel_of(Net()), features, features[0])
 
 
 def test_ascent_finds_a_peak_inside_the_bounds():
@@ -164,6 +188,7 @@ def test_the_representer_form_is_that_of_eq_4_4(rows, has_bias):
         (lambda kernel, f: analysis.MercerFeatures(kernel, first=1, last=1), "not both"),
         (lambda kernel, f: analysis.MercerFeatures(kernel, Net().body), "no module 'head'"),
         (lambda kernel, f: analysis.MercerFeatures(kernel)(X), "width"),
+        (lambda kernel, f: analysis.extreme_samples(kernel, f, 0, -1), "at least 1"),
         (lambda kernel, f: analysis.extreme_samples(kernel, f, 5), "from 0 to 4"),
         (
             lambda kernel, f: analysis.excite(analysis.MercerFeatures(kernel), 0, f, (1, 0)),

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.nn.functional import normalize
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
 from torchmetrics import MetricCollection
 
 import lightning_fk as fk
@@ -59,10 +60,23 @@ def test_bad_input_leaves_nothing_behind(batches, options, message):
     assert torch.is_grad_enabled()
 
 
-def test_features_of_refuses_a_shuffled_loader():
-    kernel = fk.feature_kernel(Net(), [X], progress=False)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True, "generator": torch.Generator()},
+        {"sampler": DistributedSampler(TRAIN, 2, 0)},
+        {"batch_size": None, "sampler": BatchSampler(RandomSampler(TRAIN), 4, False)},
+    ],
+)
+def test_a_shuffled_loader_is_read_whole_and_untouched_but_gives_no_ordered_features(options):
+    generator = options.get("generator", torch.default_generator)
+    model = Net()
+    state = generator.get_state()
+    kernel = fk.feature_kernel(model, loader(TRAIN, **options), progress=False)
+    assert kernel.num_samples == len(TRAIN)
+    assert torch.equal(generator.get_state(), state)
     with pytest.raises(ValueError, match="shuffle=False"):
-        fk.analysis.features_of(kernel, Net(), loader(TRAIN, shuffle=True))
+        fk.analysis.features_of(kernel, model, loader(TRAIN, **options))
 
 
 def test_the_repr():

@@ -86,6 +86,7 @@ def test_the_margin_bound_by_hand():
         ({"max_norm": 1}, "voids the bound"),
         ({"weight": torch.ones(3, 2)}, "for a binary head"),
         ({"labels": torch.tensor([0, 2])}, "for a binary head"),
+        ({"features": torch.eye(2) / 0}, "NaN or inf"),
         ({"margin": 0}, "`margin` must be positive"),
         ({"delta": 5}, "probability of failure"),
     ],
@@ -98,4 +99,4 @@ def test_bad_input(changes, message):
         "max_norm": 2,
     }
     with pytest.raises(ValueError, match=message):
-        guarantees.margin_bound(torch.eye(2), **arguments | changes)
+        guarantees.margin_bound(**{"features": torch.eye(2)} | arguments | changes)

@@ -105,7 +105,20 @@ def test_the_gram_route_and_the_streaming_route_agree(rows):
 
 def test_the_rounding_of_a_float32_kernel_gives_no_eigenfunctions():
     points = torch.randn(200, 3)
-    assert fk.mercer(lambda a, b: a @ b.T, points).eigenfunctions(points).shape == (200, 3)
+    assert fk.mercer(lambda a, b: a @ torch.eye(3) @ b.T, points).eigenfunctions(points).shape == (
+        200,
+        3,
+    )
+
+
+def test_a_users_kernel_is_evaluated_in_float64_if_it_can_be():
+    points = torch.randn(200, 2) * torch.tensor([1000, 0.2])
+    with torch.autocast("cpu", torch.bfloat16):
+        found = fk.mercer(lambda a, b: a @ b.T, points)
+    truth = fk.FeatureKernel.from_features(points).eigenvalues
+    assert_close(found.eigenvalues[:2], truth, rtol=1e-7, atol=0)  # λ₂ is 4e-8 of λ₁.
+    with pytest.raises(ValueError, match="lost in the rounding"):
+        kernels.ridge_regression(lambda a, b: a.float() @ b.float().T, points, points[:, 1], 1)
 
 
 @pytest.mark.parametrize("shape", [(6,), (6, 2)])
@@ -129,6 +142,8 @@ def test_ridge_regression_is_scikit_learns(kernel, options, shape):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
+        (lambda: fk.mercer(lambda a, b: (a @ b.T).bfloat16(), A), "float32 or float64"),
+        (lambda: fk.mercer(lambda a, b: (1 - 1e-4 * a @ b.T).float(), A), "not positive semi"),
         (lambda: fk.mercer(torch.cdist, A), "not positive semidefinite"),
         (lambda: fk.mercer(lambda a, b: a @ b.exp().T, A), "not symmetric"),
         (lambda: fk.mercer(lambda a, b: (a * b).sum(dim=1), A), r"must return a tensor \(6, 6\)"),

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
+from operator import length_hint
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 from tqdm.auto import tqdm
 
 from lightning_fk._capture.features import may_be_channels_first, read_as_tokens
@@ -23,7 +24,7 @@ from lightning_fk._capture.heads import (
 from lightning_fk._capture.isolation import eval_mode, fixed_randomness, scratch_buffers
 from lightning_fk._capture.modules import named_module
 from lightning_fk._capture.padding import sampler_of
-from lightning_fk._capture.probe import forward_on_inputs
+from lightning_fk._capture.probe import draw_indices, forward_on_inputs, shard
 from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
 from lightning_fk._capture.tap import Tap
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Ridge
@@ -105,7 +106,7 @@ def features_of(
     They are read where the kernel's were. If it came from `from_features` or a `transform`, they
     are the output of `model`. The other arguments are as in `feature_kernel`.
     """
-    if isinstance(sampler_of(loader), RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+    if _shuffles(sampler_of(loader)):
         raise ValueError(
             "This loader shuffles, so the rows could not be matched to their samples or labels. "
             "Pass one with `shuffle=False`."
@@ -142,7 +143,12 @@ def _rows(
     tap = Tap(source.name, module, lambda: True, reads_input=source.reads_input)
     try:
         with torch.no_grad(), eval_mode(model), scratch_buffers(model), fixed_randomness(device):
-            for batch in tqdm(loader, "Features", disable=not progress, leave=False):
+            indices = draw_indices(loader)
+            total = length_hint(loader, 0) if indices is None else len(indices)
+            batches = shard(loader, indices, rank=0, ranks=1)
+            for batch in tqdm(
+                batches, "Features", total or None, disable=not progress, leave=False
+            ):
                 batch = pytree.tree_map(lambda x: x.to(device) if hasattr(x, "to") else x, batch)
                 picker.look_at(batch, ())
                 (forward or default_forward)(model, batch)
@@ -157,6 +163,13 @@ def _rows(
             f"There are no features: the loader is empty, or {source.name!r} never ran. Name a "
             "module that runs with `head=` or `layer=`, or pass a `forward=` that reaches it."
         )
+
+
+def _shuffles(sampler: object) -> bool:
+    if isinstance(sampler, BatchSampler):
+        return _shuffles(sampler.sampler)
+    is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    return is_random or getattr(sampler, "shuffle", None) is True
 
 
 def _device_of(model: nn.Module) -> torch.device:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_fk._analysis.extraction import module_of, source_of
 from lightning_fk._capture.features import first_tensor, head_features, layer_features
-from lightning_fk._capture.isolation import eval_mode
+from lightning_fk._capture.isolation import eval_mode, scratch_buffers
 from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._math.moments import as_rows, check_width, float64_device, unit_length
 
@@ -51,8 +51,16 @@ class MercerFeatures(nn.Module):
         self._normalize = kernel.normalized
         # As buffers, these would be rounded by `.float()` or `.half()`, which the weakest features
         # do not survive. Copies are ordinary tensors even if the kernel is from inference mode.
-        self._origin = kernel._origin.clone()
-        self._whitening = kernel._whitening[:, columns].clone()
+        with torch.inference_mode(False):
+            self._origin = kernel._origin.clone()
+            self._whitening = kernel._whitening[:, columns].clone()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"origin": self._origin, "whitening": self._whitening, "normalize": self._normalize}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._origin, self._whitening = state["origin"], state["whitening"]
+        self._normalize = state["normalize"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         features = self._features(*args, **kwargs)
@@ -76,7 +84,11 @@ class MercerFeatures(nn.Module):
                 calls.append(layer_features(module, first_tensor(source.name, output)).clone())
 
         module = module_of(self.model, source)
-        with eval_mode(self.model), module.register_forward_hook(keep, with_kwargs=True):
+        with (
+            eval_mode(self.model),
+            scratch_buffers(self.model),
+            module.register_forward_hook(keep, with_kwargs=True),
+        ):
             self.model(*args, **kwargs)
         if len(calls) != 1:
             raise RuntimeError(
@@ -99,12 +111,14 @@ def extreme_samples(
     `index` counts from 0. A feature's sign is a convention, so both ends matter alike.
     """
     _check_index(index, kernel.rank)
+    check_how_many(count)
     values = kernel.eigenfunctions(as_rows(features).detach())[:, index]
     order = values.argsort(stable=True)
     order = order[values[order].isfinite()]
     return Extremes(most=order.flip(0)[:count], least=order[:count])
 
 
+@torch.inference_mode(False)
 def excite(
     mercer_features: MercerFeatures,
     index: int,
@@ -121,7 +135,11 @@ def excite(
     about `step_size` × (high − low). Returns the best input found from each, shaped like `start`.
     A feature with several rows for an input, such as tokens, is averaged over them.
     """
-    low, high = (torch.as_tensor(bound, dtype=start.dtype, device=start.device) for bound in bounds)
+    # Adam's constants underflow in half precision.
+    dtype = torch.promote_types(start.dtype, torch.float32)
+    low, high = (
+        torch.as_tensor(bound, dtype=dtype, device=start.device).clone() for bound in bounds
+    )
     if not (start.is_floating_point() and ((high - low).isfinite() & (low < high)).all()):
         raise ValueError(
             "Gradient ascent needs floating-point inputs and finite bounds (low, high) with "
@@ -129,10 +147,10 @@ def excite(
         )
     position = ((start.detach() - low) / (high - low)).clamp(0, 1).requires_grad_()
     optimizer = torch.optim.Adam([position], lr=step_size, maximize=True)
-    best, best_score = start.detach().clone(), torch.full((len(start),), -torch.inf).to(start)
+    best, best_score = start.detach().clone(), torch.full((len(start),), -torch.inf).to(low)
     for _ in range(steps + 1):
         with torch.enable_grad():
-            inputs = torch.lerp(low, high, position)
+            inputs = torch.lerp(low, high, position).to(start.dtype)
             values = mercer_features(inputs)
             _check_index(index, values.shape[-1])
             score = values[..., index].reshape(len(start), -1).mean(dim=1) * (-1 if minimize else 1)
@@ -140,7 +158,7 @@ def excite(
             (position.grad,) = torch.autograd.grad(score.sum(), position)
         with torch.no_grad():
             is_better = score > best_score
-            best[is_better], best_score[is_better] = inputs[is_better], score[is_better].to(start)
+            best[is_better], best_score[is_better] = inputs[is_better], score[is_better].to(low)
             optimizer.step()
             position.clamp_(0, 1)
     return best
@@ -153,6 +171,11 @@ def checked_count(kernel: FeatureKernel, name: str, count: int) -> int:
             f"nonzero eigenvalue. Pass a number from 1 to {kernel.rank}."
         )
     return count
+
+
+def check_how_many(count: int) -> None:
+    if count < 1:
+        raise ValueError(f"`count` must be at least 1, but got {count}.")
 
 
 def _check_index(index: int, count: int) -> None:

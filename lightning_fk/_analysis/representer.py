@@ -11,9 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._analysis.mercer_features import check_how_many
 from lightning_fk._math.head import Ridge
 from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._math.moments import as_rows, check_width
+from lightning_fk._messages import Warner
 
 
 def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
@@ -52,7 +54,13 @@ def influential_samples(
     output = int((weights @ z[0]).argmax()) if output is None else output
     if not 0 <= output < len(weights):
         raise ValueError(f"There is no output {output}. Pass one from 0 to {len(weights) - 1}.")
+    check_how_many(count)
     rows = _rows(kernel, features)
+    if len(rows) != kernel.num_samples + kernel._sample.nonfinite_rows:
+        Warner()(
+            f"`features` has {len(rows)} rows, but the kernel's sample had {kernel.num_samples}. "
+            "Only rows of that sample have a contribution: collect them with its loader and mask."
+        )
     contributions = (rows @ _solved(kernel, weights[output])) * (rows @ z[0])
     indices = contributions.abs().nan_to_num(-1).argsort(descending=True, stable=True)[:count]
     return Influence(indices, contributions[indices], output)

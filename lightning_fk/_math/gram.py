@@ -71,7 +71,8 @@ def mercer(
     >>> mercer(lambda a, b: a @ b.T, torch.tensor([[2.0, 0.0], [0.0, 1.0]])).eigenvalues.tolist()
     [2.0, 0.5]
     """
-    values, vectors = _decompose(kernel_function, points, max_points)
+    values, vectors, noise = _decompose(kernel_function, points, max_points)
+    values = zero_noise(torch.where(values <= noise, 0.0, values))
     n = len(points)
     coefficients = (signed(vectors) * n**0.5 / values)[:, values > 0]
     expansion = _Expansion(kernel_function, points.detach().clone(), coefficients)
@@ -100,7 +101,12 @@ def ridge_regression(
             f"The targets must be finite, with shape ({len(points)},) or ({len(points)}, outputs), "
             f"but have shape {tuple(targets.shape)}. Give one for each point."
         )
-    values, vectors = _decompose(kernel_function, points, max_points)
+    values, vectors, noise = _decompose(kernel_function, points, max_points)
+    if values[-1] + ridge <= noise:
+        raise ValueError(
+            f"`ridge={ridge}` is lost in the rounding of the Gram matrix, about {noise:.1g}. "
+            "Use a larger ridge, or a kernel that computes in float64."
+        )
     columns = targets.detach().to(vectors.device).double().reshape(len(points), -1)
     along = vectors.T @ columns / (values[:, None] + ridge)
     norm = (values[:, None] * along.square()).sum().sqrt().item()
@@ -110,8 +116,8 @@ def ridge_regression(
 
 def _decompose(
     kernel_function: KernelFunction, points: Tensor, max_points: int | None
-) -> tuple[Tensor, Tensor]:
-    """The eigenpairs of the unnormalised Gram matrix, descending."""
+) -> tuple[Tensor, Tensor, float]:
+    """The eigenpairs of the unnormalised Gram matrix, descending, and their rounding error."""
     if not isinstance(points, Tensor) or points.ndim < 2 or not len(points):
         found = f"shape {tuple(points.shape)}" if isinstance(points, Tensor) else type(points)
         raise ValueError(
@@ -127,6 +133,11 @@ def _decompose(
         )
     with torch.no_grad():
         gram = _evaluate(kernel_function, points, points)
+    if gram.dtype in (torch.float16, torch.bfloat16):
+        raise ValueError(
+            f"The kernel returned {gram.dtype}, whose rounding would drown most of the spectrum. "
+            "Compute it in float32 or float64, outside autocast."
+        )
     rounding = torch.finfo(gram.dtype if gram.is_floating_point() else torch.float64).eps
     gram = gram.to(float64_device(gram.device)).double()
     if not gram.isfinite().all():
@@ -135,19 +146,21 @@ def _decompose(
         raise ValueError("The kernel is not symmetric. A kernel must give K(a, b) = K(b, a).")
 
     values, vectors = torch.linalg.eigh((gram + gram.T) / 2)
-    if values[0] < -(rounding**0.5) * values.abs().max():
+    noise = rounding * values.abs().sum().item()
+    if values[0] < -max(30 * noise, 1e-8 * values[-1].item()):
         raise ValueError(
             f"The kernel is not positive semidefinite: K/n has the eigenvalue {values[0] / n:.3g}, "
             f"beside a largest of {values[-1] / n:.3g}. Use one that is an inner product of "
             "features, such as a sum or product of those in `lightning_fk.kernels`."
         )
-    # A kernel that was evaluated in low precision has rounding noise of its own.
-    values = torch.where(values <= rounding * gram.trace(), 0.0, values)
-    return zero_noise(values.flip(0)), vectors.flip(1)
+    return values.clamp(min=0).flip(0), vectors.flip(1), noise
 
 
 def _evaluate(kernel_function: KernelFunction, a: Tensor, b: Tensor) -> Tensor:
-    gram = kernel_function(a, b)
+    try:
+        gram = kernel_function(*(x.double() if x.is_floating_point() else x for x in (a, b)))
+    except (RuntimeError, TypeError):  # It has float32 weights, or its device has no float64.
+        gram = kernel_function(a, b)
     if not isinstance(gram, Tensor) or gram.shape != (len(a), len(b)):
         found = f"shape {tuple(gram.shape)}" if isinstance(gram, Tensor) else type(gram).__name__
         raise ValueError(
