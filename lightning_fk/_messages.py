@@ -1,8 +1,14 @@
-"""Warnings that are given once, and that one filter can select."""
+"""Shared wording, and warnings that are given once and that one filter can select."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+NEVER_RAN_REMEDY = (
+    "Only calls of the module itself are seen, not `F.linear(x, module.weight)`. "
+    "Name a module that runs with `head=` or `layers=`. If the model was compiled "
+    "and run before, call `torch.compiler.reset()` first."
+)
 
 
 class Warner:

@@ -1,12 +1,11 @@
 """What each rank does for test_shaping_distributed.py, in the launch of ddp_scenarios.py."""
 
-import torch
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import lightning_fk as fk
-from tests.handwritten import NAMES, WITH_HEAD, Edited, weights
+from tests.handwritten import NAMES, WITH_HEAD, Edited, Overflowing, weights
 from tests.models import TRAIN, Net, data, ddp_trainer, fp16, loader
 
 JOINED = [data(12, seed).tensors for seed in range(4)]
@@ -106,27 +105,13 @@ def a_branch_on_one_rank(rank, ranks):
     return run(trainer, Branches(), share(rank, ranks))
 
 
-class Saturating(Edited):
-    """On one batch, one of rank 1's pre-activations is inf. Tanh keeps the task's loss finite."""
-
-    def __init__(self):
-        super().__init__()
-        self.pre = nn.Identity()
-        self.float()
-
-    def training_step(self, batch, batch_idx):
-        offset = torch.inf if batch_idx == 2 and self.global_rank == 1 else 0.0
-        features = self.pre(self.body[:3](batch[0].float()) + offset).tanh()
-        return cross_entropy(self.head(features), batch[1])
-
-
 def overflow_on_one_rank(rank, ranks):
     results = []
     for batches in (2, 3):
         controller = fk.SpectrumController(effective_rank=4, layers=["pre"])
         plugin = fp16()
         trainer = dealt_trainer(controller, plugins=[plugin], max_steps=batches)
-        result = run(trainer, Saturating(), share(rank, ranks))
+        result = run(trainer, Overflowing(batch_idx=2, rank=1), share(rank, ranks))
         results.append((result["weights"], controller.state_dict(), plugin.scaler.get_scale()))
     return results
 

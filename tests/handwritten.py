@@ -69,6 +69,20 @@ class Edited(Net):
         return loss if self.extra is None else loss + self.extra(self, features).to(loss.dtype)
 
 
+class Overflowing(Net):
+    """In one batch on one rank `pre` outputs inf. Tanh keeps the task's gradient finite."""
+
+    def __init__(self, batch_idx, rank=0):
+        super().__init__()
+        self.pre, self.place = nn.Identity(), (batch_idx, rank)
+        self.float()
+
+    def training_step(self, batch, batch_idx):
+        offset = torch.inf if (batch_idx, self.global_rank) == self.place else 0.0
+        features = self.pre(self.body[:3](batch[0].float()) + offset).tanh()
+        return nn.functional.cross_entropy(self.head(features), batch[1])
+
+
 def adding(name, weight, centered=False):
     return lambda model, features: weight * penalty(name, features, model.head, centered)
 

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import lightning_fk as fk
-from tests.handwritten import Edited, adding, assert_same_weights, weights
+from tests.handwritten import Edited, Overflowing, adding, assert_same_weights, weights
 from tests.models import TRAIN, Net, Stream, count_hooks, data, fp16, loader, make_trainer, trained
 
 either_callback = pytest.mark.parametrize(
@@ -211,25 +211,11 @@ def test_features_that_start_at_zero_are_not_blamed_on_the_penalty(make):
     assert weights(trained(model, make(), max_epochs=3)).isfinite().all()
 
 
-class Overflowing(Edited):
-    """In the second batch the features hold inf, and the task's gradient is finite all the same."""
-
-    def __init__(self):
-        super().__init__()
-        self.pre = nn.Identity()
-        self.float()
-
-    def training_step(self, batch, batch_idx):
-        offset = torch.inf if batch_idx == 1 else 0.0
-        features = self.pre(self.body[:3](batch[0].float()) + offset).tanh()
-        return cross_entropy(self.head(features), batch[1])
-
-
 @either_callback
 def test_an_overflow_is_left_for_the_scaler_to_skip(make):
     plugin = fp16()
-    after = trained(Overflowing(), make(layers="pre"), plugins=[plugin], max_steps=2)
-    before = trained(Overflowing(), make(layers="pre"), plugins=[fp16()], max_steps=1)
+    after = trained(Overflowing(batch_idx=1), make(layers="pre"), plugins=[plugin], max_steps=2)
+    before = trained(Overflowing(batch_idx=1), make(layers="pre"), plugins=[fp16()], max_steps=1)
     assert torch.equal(weights(after), weights(before))
     assert plugin.scaler.get_scale() == fp16().scaler.get_scale() / 2
 
@@ -237,7 +223,7 @@ def test_an_overflow_is_left_for_the_scaler_to_skip(make):
 @either_callback
 def test_with_no_scaler_the_penalty_of_that_batch_is_left_out(make):
     with pytest.warns(UserWarning, match="left out a batch"):
-        model = trained(Overflowing(), make(layers="pre"))
+        model = trained(Overflowing(batch_idx=1), make(layers="pre"))
     assert weights(model).isfinite().all()
 
 

@@ -139,6 +139,13 @@ def _set_up_and_compare(kind: str, loop: Any) -> None:
     compare_emptiness(loop.trainer, kind, is_empty)
 
 
+def on_any_rank(trainer: pl.Trainer, condition: bool) -> bool:
+    """All ranks must call."""
+    if trainer.world_size == 1:
+        return condition
+    return bool(gather_integers([int(condition)], trainer.strategy.root_device).any())
+
+
 def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
     """Raise on all ranks if the `kind` loader is empty on only some of them."""
     if trainer.world_size == 1:

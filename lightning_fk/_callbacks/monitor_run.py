@@ -185,7 +185,7 @@ class MonitorRun:
         if self._prober is None:
             return
         found, changed = self._prober.run(self._evaluation.checksum if validation else None)
-        if validation and self.recorder.on_any_rank(changed):
+        if validation and internals.on_any_rank(self._trainer, changed):
             validation = ()
         holdout = reduce(Moments.merge, validation, Moments.empty())
         self._report("probe", found, self.recorder.snapshot_head(), holdout)

@@ -21,11 +21,11 @@ from lightning_fk._capture.modules import matches, named_layers
 from lightning_fk._capture.padding import Padding
 from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
 from lightning_fk._capture.tap import Tap
-from lightning_fk._math.distributed import gather_integers, share_head
+from lightning_fk._math.distributed import share_head
 from lightning_fk._math.head import Head
 from lightning_fk._math.kernel import Source
 from lightning_fk._math.moments import Moments, check_affordable, unit_length
-from lightning_fk._messages import Warner
+from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
 from lightning_fk._metrics.metrics import MomentStream
 
 # Results are keyed by the name of a layer. No layer has this one.
@@ -55,9 +55,9 @@ class Recorder:
     """Accumulates the head's input and each layer's output, separately for each source."""
 
     def __init__(self, trainer: pl.Trainer, watched: Watched, warn: Warner) -> None:
+        self._trainer = trainer
         self._model = model = trainer.lightning_module
         self._device = trainer.strategy.root_device
-        self._rank = trainer.global_rank
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
         self._is_distributed = trainer.world_size > 1
         self._watched = watched
@@ -106,7 +106,7 @@ class Recorder:
 
     def listen_to_steps_on(self, batch: Any, place: tuple[int, ...]) -> None:
         """Start a batch. `place` tells it from the others of its source."""
-        self._picker.look_at(batch, (self._rank, *place))
+        self._picker.look_at(batch, (self._trainer.global_rank, *place))
         self.listen_to = "steps"
 
     def accumulate(self, source: str, padding: Padding | None = None) -> None:
@@ -150,11 +150,6 @@ class Recorder:
         """`head`, or on a rank that took no snapshot, that of another rank."""
         return share_head(head, self._device) if self._is_distributed else head
 
-    def on_any_rank(self, condition: bool) -> bool:
-        if self._is_distributed:
-            return bool(gather_integers([int(condition)], self._device).any())
-        return condition
-
     def warn_of_idle_modules(self) -> None:
         """Say early what would otherwise come out only at the first report."""
         for key, tap in self._taps.items():
@@ -169,15 +164,13 @@ class Recorder:
         for key, tap in self._taps.items():
             if key in found:
                 continue
-            remedy = (
-                "Only calls of the module itself are seen, not `F.linear(x, module.weight)`. "
-                "Name a module that runs with `head=` or `layers=`. If the model was compiled "
-                "and run before, call `torch.compiler.reset()` first."
-            )
+            remedy = NEVER_RAN_REMEDY
             if source == "probe":
                 remedy += " If `forward` does not reach it, pass `probe_forward=`."
             # A named head must run in the probe itself, which exists to measure it.
-            has_run = source != "probe" and self.on_any_rank(tap.width.value > 0)
+            has_run = source != "probe" and internals.on_any_rank(
+                self._trainer, tap.width.value > 0
+            )
             must_run = self._is_named(key) and (source != "probe" or key == HEAD)
             subject = f"the {'head' if key == HEAD else 'layer'} {tap.name!r}"
             if must_run and not has_run:

@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_fk._callbacks import internals
 from lightning_fk._capture.features import read_as_tokens
 from lightning_fk._capture.live_tap import LiveTap
 from lightning_fk._capture.rows import RowPicker
 from lightning_fk._math.differentiable import batch_moments
 from lightning_fk._math.distributed import sum_floats
 from lightning_fk._math.moments import Moments, as_rows, check_affordable, float64_device
+from lightning_fk._messages import NEVER_RAN_REMEDY
 
 # Features have died when their total variance stays under this share of its peak, and of 1, for a
 # few batches. Adam's jitter keeps it from reaching 0.
@@ -108,15 +110,10 @@ class Site:
 
     def check_has_run(self) -> None:
         """All ranks must call, and all raise alike."""
-        has_run = self.tap.has_ever_run
-        if self._trainer.world_size > 1:
-            has_run = any(sum_floats([has_run], self._device))
-        if not has_run:
+        if not internals.on_any_rank(self._trainer, self.tap.has_ever_run):
             raise RuntimeError(
                 f"{self._owner} has nothing to act on: {self.name!r} never ran in "
-                "`training_step`. Only calls of the module itself are seen, not `F.linear(x, "
-                "module.weight)`. Name a module that runs with `head=` or `layers=`. If the model "
-                "was compiled and run before, call `torch.compiler.reset()` first."
+                f"`training_step`. {NEVER_RAN_REMEDY}"
             )
 
     def has_died(self, moments: Moments, factor: float) -> bool:

@@ -53,8 +53,10 @@ def first_tensor(name: str, output: Any) -> Tensor:
 
 def with_replaced(output: Any, old: Tensor, new: Tensor) -> Any:
     """`output` with `new` in the place of its `first_tensor`, `old`."""
-    if new is old or output is old:
-        return output if new is old else new
+    if new is old:
+        return output
+    if output is old:
+        return new
     return pytree.tree_map(lambda leaf: new if leaf is old else leaf, output)
 
 
