@@ -16,6 +16,8 @@ SHOWN = [
     "op_norm",
     "effective_rank",
     "rankme",
+    "dead_units",
+    "alignment",
     "rkhs_norm",
     "norm_gap",
     "norm_residual",
@@ -53,7 +55,7 @@ def main() -> None:
     train, val = random_split(digits, [0.8, 0.2])
 
     # The probe is optional. It measures the training set with fixed weights, in eval mode.
-    monitor = fk.FeatureKernelMonitor(probe=DataLoader(train, batch_size=512))
+    monitor = fk.FeatureKernelMonitor(probe=DataLoader(train, batch_size=512), drift=True)
     trainer = pl.Trainer(
         callbacks=[monitor],
         max_epochs=20,
@@ -68,14 +70,16 @@ def main() -> None:
         DataLoader(val, batch_size=256),
     )
 
-    summaries = {source: monitor.latest[source].summary() for source in ("train", "val", "probe")}
-    print(f"\nValidation accuracy: {trainer.callback_metrics['val_accuracy']:.1%}\n")
-    print(" " * 16 + "".join(f"{'fk_' + source:>12}" for source in summaries))
+    logged, sources = trainer.callback_metrics, ("fk_train", "fk_val", "fk_probe")
+    print(f"\nValidation accuracy: {logged['val_accuracy']:.1%}")
+    print(f"A linear probe on the features: {logged['fk_val/linear_probe_accuracy']:.1%}")
+    print(f"Likeness to the first features (CKA): {logged['fk_probe/cka_to_start']:.2f}\n")
+    print(" " * 16 + "".join(f"{source:>12}" for source in sources))
     for name in SHOWN:
-        print(f"{name:<16}" + "".join(f"{summary[name]:>12.4g}" for summary in summaries.values()))
+        print(f"{name:<16}" + "".join(f"{logged[f'{source}/{name}']:>12.4g}" for source in sources))
     tensorboard = Path(sys.executable).with_name("tensorboard")
     command = tensorboard if tensorboard.exists() else "tensorboard"
-    print("\nTo see the curves, run this and open the address that it prints:\n")
+    print("\nFor the curves, run this, open the address that it prints, and pick Custom Scalars:\n")
     print(f"    {command} --logdir lightning_logs")
 
 

@@ -11,12 +11,18 @@ from lightning_fk._callbacks.monitor import FeatureKernelMonitor
 from lightning_fk._callbacks.regularizer import SpectralRegularizer
 from lightning_fk._math.gram import mercer
 from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._metrics.metrics import FeatureKernelSpectrum, OperatorNormBound, RKHSNorm
+from lightning_fk._metrics.metrics import (
+    FeatureKernelSpectrum,
+    FeatureKernelSummary,
+    OperatorNormBound,
+    RKHSNorm,
+)
 
 __all__ = [
     "FeatureKernel",
     "FeatureKernelMonitor",
     "FeatureKernelSpectrum",
+    "FeatureKernelSummary",
     "OperatorNormBound",
     "RKHSNorm",
     "SpectralRegularizer",

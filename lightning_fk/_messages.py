@@ -1,5 +1,6 @@
 """Shared wording, and warnings that are given once and that one filter can select."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +10,18 @@ NEVER_RAN_REMEDY = (
     "Name a module that runs with `head=` or `layers=`. If the model was compiled "
     "and run before, call `torch.compiler.reset()` first."
 )
+
+
+def check_format_version(
+    subject: object, found: object, expected: int, *, callback: str | None = None
+) -> None:
+    """`callback` says what to rename, if a callback can do without this state."""
+    if found != expected:
+        way_out = f", or give the {callback} another `name=` to start it afresh" if callback else ""
+        raise ValueError(
+            f"{subject} has format version {found!r}, but this release reads version {expected}. "
+            f"Upgrade lightning_fk{way_out}."
+        )
 
 
 class Warner:
@@ -23,6 +36,13 @@ class Warner:
         if topic not in self._topics:
             self._topics.add(topic)
             warnings.warn(f"lightning_fk: {message}", stacklevel=2)
+
+    def inform(self, message: str, *, topic: str | None = None) -> None:
+        """Likewise once, but among Lightning's own lines, for what is no fault."""
+        topic = f"information on {topic or message}"
+        if topic not in self._topics:
+            self._topics.add(topic)
+            logging.getLogger("pytorch_lightning").info("lightning_fk: %s", message)
 
     def only_if(self, condition: bool) -> Callable[..., None]:
         """This, or a stand-in that says nothing, as for all ranks but the first."""

@@ -22,9 +22,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_fk._math import penalties as _formulas
-from lightning_fk._math.differentiable import batch_moments, has_overflowed, not_a_number
+from lightning_fk._math.batch import Batch
 from lightning_fk._math.head import Head
-from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments, affordable, as_rows
+from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, affordable, as_rows
 
 __all__ = [
     "capacity",
@@ -52,10 +52,9 @@ def second_moment(
     >>> second_moment(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).tolist()
     [[2.0, 0.0], [0.0, 0.5]]
     """
-    moments = _moments(affordable(features, max_width), process_group)
-    if has_overflowed(moments):
-        return moments.scatter * torch.nan
-    return moments.second_moment(centered=centered) if moments.num_samples else moments.scatter
+    batch = _batch(affordable(features, max_width), centered, process_group)
+    moment = batch.second_moment()
+    return moment * torch.nan if batch.has_overflowed else moment
 
 
 def op_norm(
@@ -191,24 +190,25 @@ def power_law(
 
 
 def _evaluate(
-    formula: Callable[[_formulas.Batch], Tensor],
+    formula: Callable[[Batch], Tensor],
     features: Tensor,
     centered: bool,
     process_group: _Group,
     weight_and_bias: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
-    moments = _moments(features, process_group)
-    head = None if weight_and_bias is None else Head.attached(*weight_and_bias, moments.width)
-    if has_overflowed(moments):
-        value = not_a_number(moments)
-    elif moments.num_samples:
-        value = formula(_formulas.Batch(moments, centered, head))
+    batch = _batch(features, centered, process_group)
+    if weight_and_bias is not None:
+        batch = batch.with_head(Head.attached(*weight_and_bias, batch.width))
+    if batch.has_overflowed:
+        value = batch.not_a_number()
+    elif batch.count:
+        value = formula(batch)
     else:
-        value = moments.mean.sum()  # 0, but in the graph
+        value = batch.rows.sum()  # 0, but in the graph
     return _formulas.as_loss(value, features)
 
 
-def _moments(features: Tensor, process_group: _Group) -> Moments:
+def _batch(features: Tensor, centered: bool, process_group: _Group) -> Batch:
     if process_group is False or not (dist.is_available() and dist.is_initialized()):
-        return batch_moments(as_rows(features))
-    return batch_moments(as_rows(features), process_group or dist.group.WORLD)
+        return Batch.of(as_rows(features), centered)
+    return Batch.of(as_rows(features), centered, process_group or dist.group.WORLD)

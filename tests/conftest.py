@@ -1,3 +1,4 @@
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,16 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def information():
+    """The lines that go to Lightning's log."""
+    lines, handler, log = [], logging.Handler(), logging.getLogger("pytorch_lightning")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    log.addHandler(handler)
+    yield lines
+    log.removeHandler(handler)
+
+
 @dataclass
 class Launch:
     folder: Path
@@ -26,7 +37,8 @@ class Launch:
         """The result of each rank, given that none failed or was warned by us."""
         for outcome in self.outcomes(scenario):
             assert "error" not in outcome, outcome["error"]
-            assert not [w for w in outcome["warnings"] if "lightning_fk" in w or "sync_dist" in w]
+            warned = [w for w in outcome["warnings"] if "Too few rows" not in w]
+            assert not [w for w in warned if "lightning_fk" in w or "sync_dist" in w]
         return [outcome["result"] for outcome in self.outcomes(scenario)]
 
     def logged_and_model(self, scenario, **model_options):

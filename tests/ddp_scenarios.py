@@ -11,7 +11,7 @@ from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 import lightning_fk as fk
-from tests import ddp_settings, ddp_shaping
+from tests import ddp_labels, ddp_settings, ddp_shaping
 from tests.models import (
     PROBE,
     TRAIN,
@@ -226,7 +226,8 @@ def main():
         "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
     outcomes = {}
-    for scenario in SCENARIOS + ddp_shaping.SCENARIOS + ddp_settings.SCENARIOS:
+    others = ddp_shaping.SCENARIOS + ddp_settings.SCENARIOS + ddp_labels.SCENARIOS
+    for scenario in SCENARIOS + others:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:

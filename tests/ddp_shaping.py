@@ -1,5 +1,11 @@
 """What each rank does for test_shaping_distributed.py, in the launch of ddp_scenarios.py."""
 
+import itertools
+import math
+from unittest import mock
+
+import torch.distributed as dist
+from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -9,6 +15,8 @@ from tests.handwritten import NAMES, WITH_HEAD, Edited, Overflowing, weights
 from tests.models import TRAIN, Net, data, ddp_trainer, fp16, loader
 
 JOINED = [data(12, seed).tensors for seed in range(4)]
+# The features are 5 wide, and up to that many rows are sent as they are.
+SIZES = (4, 5, 12)
 SHAPERS = {
     "capacity": lambda **options: [fk.SpectralRegularizer("capacity", 0.3, **options)],
     "stacked": lambda **options: [
@@ -20,12 +28,16 @@ SHAPERS = {
 }
 
 
-def share(rank, ranks, uneven=False):
+def joined(size):
+    return [[part[:size] for part in batch] for batch in JOINED]
+
+
+def share(rank, ranks, uneven=False, size=12):
     """This rank's rows of each joined batch. If `uneven`, the second of three ranks gets none."""
     if uneven:
         rows = {2: [slice(0, 3), slice(3, 12)], 3: [slice(0, 3), slice(0, 0), slice(3, 12)]}
-        return [[part[rows[ranks][rank]] for part in batch] for batch in JOINED]
-    return [[part[rank::ranks] for part in batch] for batch in JOINED]
+        return [[part[rows[ranks][rank]] for part in batch] for batch in joined(size)]
+    return [[part[rank::ranks] for part in batch] for batch in joined(size)]
 
 
 def dealt_trainer(*callbacks, **settings):
@@ -60,30 +72,76 @@ class SumLoss(Net):
 
 def uneven_shards(rank, ranks):
     return {
-        name: run(dealt_trainer(*make(centered=True)), SumLoss(), share(rank, ranks, uneven=True))
+        (name, size): run(
+            dealt_trainer(*make(centered=True)),
+            SumLoss(),
+            share(rank, ranks, uneven=True, size=size),
+        )
         for name, make in SHAPERS.items()
+        for size in SIZES
     }
 
 
 def plain_functions(rank, ranks):
     """Plain PyTorch, on uneven shards."""
     gradients = {}
-    for name in NAMES:
+    for name, size in itertools.product(NAMES, SIZES):
         for centered in (False, True):
             model = Net()
             body = nn.parallel.DistributedDataParallel(model.body)
-            features = body(share(rank, ranks, uneven=True)[0][0])
+            features = body(share(rank, ranks, uneven=True, size=size)[0][0])
             head = {"rkhs_norm": tuple(model.head.parameters())}.get(name, (model.head.weight,))
             function = getattr(fk.penalties, name)
             value = function(features, *(head if name in WITH_HEAD else ()), centered=centered)
             value.backward()
-            gradients[name, centered] = value.item(), [p.grad for p in model.parameters()]
+            gradients[name, size, centered] = value.item(), [p.grad for p in model.parameters()]
     return gradients
+
+
+def hard_batches(rank, ranks):
+    """The centred trace: far from the origin, of constant features, and with a NaN on one rank."""
+    values = {}
+    for size in SIZES:
+        rows = share(rank, ranks, uneven=True, size=size)[0][0].repeat(1, 2)[:, :5]
+        cases = rows + 1e6, 0 * rows + 0.1, rows if rank else rows * math.nan
+        values[size] = [fk.penalties.trace(case, centered=True).item() for case in cases]
+    return values
+
+
+class Traffic(Callback):
+    """The sizes of the all-reduces in the last batch. DDP's own do not pass through Python."""
+
+    def on_train_batch_start(self, *_):
+        self.patch = mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
+        self.spy = self.patch.start()
+
+    def on_train_batch_end(self, *_):
+        self.patch.stop()
+        self.sizes = [call.args[0].numel() for call in self.spy.call_args_list]
+
+
+def collectives(rank, ranks):
+    def sizes(shaper, size=12):
+        run(dealt_trainer(shaper, traffic := Traffic()), Net(), share(rank, ranks, size=size))
+        return traffic.sizes
+
+    return {
+        "few rows": sizes(fk.SpectralRegularizer("capacity"), size=4),
+        "many rows": sizes(fk.SpectralRegularizer("capacity")),
+        "trace": sizes(fk.SpectralRegularizer("trace")),
+        "controller": sizes(fk.SpectrumController(effective_rank=3)),
+        "two layers": sizes(fk.SpectralRegularizer("trace", layers=["body.2", "body"])),
+    }
 
 
 def rank_alone(rank, ranks):
     rows = JOINED[rank][0]
     return fk.penalties.trace(rows, process_group=False).item() if rank else None
+
+
+def transposed_rows_on_one_rank(rank, ranks):
+    rows = JOINED[0][0][:3].T.contiguous().T
+    return fk.penalties.op_norm(rows[:0] if rank else rows).item()
 
 
 class Branches(Edited):
@@ -126,7 +184,10 @@ SCENARIOS = [
     even_shards,
     uneven_shards,
     plain_functions,
+    hard_batches,
+    collectives,
     rank_alone,
+    transposed_rows_on_one_rank,
     a_branch_on_one_rank,
     overflow_on_one_rank,
     a_module_that_runs_on_no_rank,

@@ -1,5 +1,7 @@
 """The penalties as a user would write them into `training_step`. No code of the package's."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -25,11 +27,15 @@ def rkhs_norm(features, head, centered):
     return (rows.T @ b).square().sum()
 
 
-def power_law(features, centered, alpha=1.0):
-    """By weighted least squares for the intercept, on the singular values."""
+def power_law(features, centered):
+    """On the singular values."""
     rows = features.flatten(end_dim=-2).double()
     rows = rows - rows.mean(dim=0) if centered else rows
-    spectrum = torch.linalg.svdvals(rows).square()[: len(rows) - centered]
+    return misfit(torch.linalg.svdvals(rows).square()[: len(rows) - centered])
+
+
+def misfit(spectrum, alpha=1.0):
+    """To a power law, by weighted least squares for the intercept."""
     i = torch.arange(1, len(spectrum) + 1, dtype=torch.float64)
     logs = (spectrum / spectrum.sum() + 1e-9).log()
     intercept = ((logs + alpha * i.log()) / i).sum() / (1 / i).sum()
@@ -48,6 +54,50 @@ def penalty(name, features, head=None, centered=False):
         "isotropy": lambda: (c.trace() - torch.logdet(c + 0.01 * torch.eye(d).double())) / d,
         "power_law": lambda: power_law(features, centered),
     }[name]()
+
+
+def dense_penalty(name, features, head=None, centered=False):
+    """As `penalty`, but always from the d×d matrix."""
+    if name == "rkhs_norm":
+        c = second_moment(nn.functional.pad(features, (0, 1), value=1.0), centered)
+        weight = torch.cat([head.weight, head.bias[:, None]], dim=1)
+        ridged = c + 1e-6 * c.diagonal().mean() * torch.eye(len(c), dtype=c.dtype)
+        return (c @ torch.linalg.solve(ridged, weight.T)).square().sum()
+    if name == "power_law":
+        spectrum = torch.linalg.eigvalsh(second_moment(features, centered)).flip(0)
+        return misfit(spectrum.where(spectrum > 1e-14 * spectrum[0], 0)[: len(features) - centered])
+    return penalty(name, features, head, centered)
+
+
+class Controller:
+    """The controller as docs/shaping.md describes it. It keeps every row, with a fading weight."""
+
+    def __init__(self, centered, effective_rank=None, max_op_norm=None):
+        self.centered, self.rank, self.cap = centered, effective_rank, max_op_norm
+        self.past, self.weights = [], torch.zeros(0, dtype=torch.float64)
+        self.task, self.slope, self.limit = 0.0, 0.0, 0.04
+
+    def __call__(self, features, loss):
+        faded = self.weights * math.exp(-len(features) / 300)
+        self.weights = nn.functional.pad(faded, (0, len(features)), value=1.0)
+        rows, shares = torch.cat([*self.past, features]), self.weights / self.weights.sum()
+        self.past.append(features.detach())
+        rows = rows - shares @ rows if self.centered else rows
+        spectrum = torch.linalg.eigvalsh(rows.T * shares @ rows)
+        p = spectrum[spectrum > 1e-13 * spectrum[-1]] / spectrum.sum()
+        distance = (spectrum[-1] / self.cap if self.cap else (p**-p).prod() / self.rank).log()
+
+        push = 3 * (max(distance.item(), 0) if self.cap else distance.item())
+        weight = (
+            self.task / self.slope * min(max(push, -self.limit), self.limit) if self.slope else 0
+        )
+        task, slope = (
+            torch.autograd.grad(value, features, retain_graph=True)[0].norm().item()
+            for value in (loss, distance)
+        )
+        self.task, self.slope = 0.9 * self.task + task, 0.9 * self.slope + slope
+        self.limit = max(0.04, self.limit * 1.01 if abs(push) > self.limit else self.limit / 1.01)
+        return weight * distance
 
 
 WITH_HEAD = ["rkhs_norm", "rademacher", "capacity"]

@@ -118,3 +118,10 @@ def read_events(folder):
     for kind, get in getters.items():
         events[kind] = {tag: get(tag) for tag in reader.Tags()[kind]}
     return events
+
+
+def read_tensors(folder, tag):
+    """The strings under `tag`, such as text or a layout, in order."""
+    reader = EventAccumulator(str(folder), {"tensors": 0}).Reload()
+    events = reader.Tensors(tag) if tag in reader.Tags()["tensors"] else []
+    return [event.tensor_proto.string_val[0] for event in events]

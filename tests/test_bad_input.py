@@ -96,8 +96,15 @@ def test_refused_at_once(arguments, message):
 
 
 def test_two_monitors_need_two_names():
+    class Own(Net):
+        def configure_callbacks(self):
+            return [fk.FeatureKernelMonitor(), fk.FeatureKernelMonitor(centered=True)]
+
     with pytest.raises(ValueError, match="name="):
-        fit(Net(), fk.FeatureKernelMonitor(), fk.FeatureKernelMonitor(centered=True))
+        fit(Own())
+    # Lightning itself checks those that the Trainer is given.
+    with pytest.raises(RuntimeError, match="more than one stateful callback"):
+        fit(Net(), *Own().configure_callbacks())
 
 
 class Functional(Net):
@@ -118,7 +125,7 @@ def test_a_named_module_that_never_ran_is_an_error(arguments, limit_val_batches)
 def test_a_guessed_head_that_never_ran_warns_once():
     with pytest.warns(UserWarning, match="did not run.*`head=` or `layers=`") as caught:
         trainer = fit(Functional(), fk.FeatureKernelMonitor(layers=["body"]))
-    assert sum("lightning_fk" in str(warning.message) for warning in caught) == 1
+    assert sum("did not run" in str(warning.message) for warning in caught) == 1
     assert "fk_val/trace" not in trainer.callback_metrics
     assert "fk_val/body/trace" in trainer.callback_metrics
 

@@ -37,11 +37,13 @@ def test_the_code_runs(page):
 
 
 def test_every_logged_name_is_explained():
-    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), num_eigenvalues=2)
+    monitor = fk.FeatureKernelMonitor(
+        probe=loader(PROBE), metrics="all", drift=True, num_eigenvalues=2
+    )
     logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
     first_cells = re.findall(r"^\| (`.*?) \|", read(ROOT / "docs/curves.md"), re.MULTILINE)
     explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
-    assert explained == logged | {"spectrum", "spectrum_plot"}
+    assert explained == logged | {"spectrum", "linear_probe_r2"}
 
 
 @pytest.mark.parametrize(

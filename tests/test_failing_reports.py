@@ -27,7 +27,7 @@ def run_warning_once(message, *callbacks, **settings):
 
 
 def test_an_eigensolver_that_fails_once(monkeypatch):
-    def failing_once(matrix):
+    def failing_once(matrix, **options):
         monkeypatch.setattr(torch.linalg, "eigh", solver)
         raise torch.linalg.LinAlgError("failed to converge")
 
@@ -44,7 +44,8 @@ def test_an_eigensolver_that_fails_once(monkeypatch):
     ("method", "message"),
     [
         ("add_histogram", "Writing a histogram failed"),
-        ("add_figure", "Drawing the spectrum failed"),
+        ("add_image", "Drawing a picture failed"),
+        ("add_custom_scalars", "Writing the layout failed"),
     ],
 )
 def test_a_histogram_or_figure_that_fails(method, message, monkeypatch):

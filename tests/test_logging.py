@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
-import torch
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 import lightning_fk as fk
-from lightning_fk._reporting.figures import SpectrumHistory
 from tests.models import PROBE, VAL, Net, expected, fit, loader, read_events
 from tests.reference import close
 
@@ -34,7 +32,8 @@ def steps(events):
 
 @pytest.mark.parametrize(("accumulate", "at"), [(1, [4, 9, 14]), (2, [2, 5, 8])])
 def test_the_event_file_has_the_right_values_at_the_right_steps(accumulate, at):
-    truth, monitor = Truth(), fk.FeatureKernelMonitor(probe=loader(PROBE), layers=["body.0"])
+    truth = Truth()
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), layers=["body.0"], figures=False)
     trainer = fit(
         Net(), monitor, truth, logger=True, max_epochs=3, accumulate_grad_batches=accumulate
     )
@@ -43,8 +42,6 @@ def test_the_event_file_has_the_right_values_at_the_right_steps(accumulate, at):
 
     prefixes = [f"fk_{s}{layer}" for s in ("train", "val", "probe") for layer in ("", "/body.0")]
     assert histograms.keys() == {f"{prefix}/spectrum" for prefix in prefixes}
-    assert events["images"].keys() == {f"{prefix}/spectrum_plot" for prefix in prefixes}
-    assert steps(events["images"]["fk_val/spectrum_plot"]) == at[-1:]
     assert steps(scalars["users_own"]) == at
     for tag, series in (scalars | histograms).items():
         assert not tag.startswith("fk_") or steps(series) == at, tag
@@ -115,10 +112,3 @@ def test_checkpointing_and_early_stopping_can_monitor_a_value(source, settings):
             Net.load_from_checkpoint(saver.best_model_path), {"val": VAL}.get(source, PROBE)
         )
         assert saver.best_model_score.item() == close(best["trace"])
-
-
-def test_the_history_behind_the_picture_is_bounded_and_even():
-    history = SpectrumHistory()
-    for step in range(1000):
-        history.add(step, torch.ones(1))
-    assert [step for step, _ in history.spectra] == [*range(0, 1000, 128), 999]

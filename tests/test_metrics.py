@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 from torchmetrics import MetricCollection
 
 import lightning_fk as fk
@@ -82,15 +83,13 @@ def test_a_duplicate_goes_on_independently(kind, duplicate):
 
 @each_metric
 def test_memory_does_not_grow_and_no_graph_is_kept(kind):
-    def size():
-        return sum(state.untyped_storage().nbytes() for state in metric.metric_state.values())
-
-    metric = half_fed(kind)
-    before = size()
-    for _ in range(20):
-        metric(*inputs(kind, torch.randn(50, 4, requires_grad=True)))
-    assert size() == before
-    assert not any(state.requires_grad for state in metric.metric_state.values())
+    metric, sizes = half_fed(kind), []
+    for _ in range(64):
+        metric.update(*inputs(kind, torch.randn(128, 4, requires_grad=True)))
+        states = tree_leaves(metric.metric_state)
+        sizes.append(sum(state.untyped_storage().nbytes() for state in states))
+        assert not any(state.requires_grad for state in states)
+    assert max(sizes[16:]) <= max(sizes[:16])
     assert metric.state_dict() == {}
 
 

@@ -23,8 +23,8 @@ def test_one_line_reports_validation_and_names_the_head(caplog):
         logged = fit(model, monitor).callback_metrics
     truth = expected(model, VAL)
     assert_matches(logged, truth, "fk_val/")
-    leading = [logged[f"fk_val/eigenvalue_{i}"].item() for i in range(1, 6)]
-    assert leading == close(truth["eigenvalues"])
+    leading = [logged[f"fk_val/eigenvalue_{i}"].item() for i in range(1, 4)]
+    assert leading == close(truth["eigenvalues"][:3])
     assert logged["fk_val/nonfinite_rows"] == 0
     assert monitor.latest.keys() == {"train", "val"}
     assert monitor.latest["val"].eigenvalues.tolist() == close(truth["eigenvalues"])
@@ -160,6 +160,25 @@ def test_a_compiled_model():
     assert logged["fk_train/num_samples"] == len(TRAIN)
 
 
+def test_a_compiled_graph_that_reuses_its_outputs_memory():
+    """CUDA graphs do, as under `mode="reduce-overhead"`."""
+
+    def with_fixed_outputs(graph, _):
+        held = {}
+
+        def run(*inputs):
+            outputs = enumerate(graph(*inputs))
+            return [held.setdefault((i, x.shape), x.clone()).copy_(x) for i, x in outputs]
+
+        return run
+
+    model = Net()
+    model.forward = torch.compile(model.forward, backend=with_fixed_outputs)
+    trainer = make_trainer(fk.FeatureKernelMonitor())
+    trainer.validate(model, loader(VAL, 2), verbose=False)
+    assert_matches(trainer.callback_metrics, expected(model, VAL), "fk_val/")
+
+
 def test_the_lightning_pytorch_namespace():
     class Unified(lightning.pytorch.LightningModule):
         forward, training_step = Net.forward, Net.training_step
@@ -181,7 +200,8 @@ def test_weights_swapped_in_for_validation_are_measured_and_give_no_holdout():
         on_validation_epoch_end = on_validation_epoch_start
 
     model, swap = Net(), Swap()
-    logged = fit(model, swap, fk.FeatureKernelMonitor(probe=loader(PROBE))).callback_metrics
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), targets=False)
+    logged = fit(model, swap, monitor).callback_metrics
     assert logged["fk_probe/holdout_samples"] == 0
     assert_matches(logged, expected(model, PROBE), "fk_probe/")
     swap.on_validation_epoch_start(None, model)

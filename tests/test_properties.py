@@ -79,7 +79,9 @@ def test_rotating_features_and_head_together_does_not_matter(seed):
     problem = Problem(seed)
     d = problem.features.shape[1]
     rotation, _ = torch.linalg.qr(torch.randn(d, d, dtype=torch.float64))
-    assert_matches(problem.summary(rotation), problem.summary())
+    unrotated = problem.summary()
+    del unrotated["dead_units"]  # Units are axes.
+    assert_matches(problem.summary(rotation), unrotated)
 
 
 def test_gap_residual_and_bound_are_in_order(seed):

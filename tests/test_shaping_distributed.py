@@ -1,10 +1,12 @@
 """Shaping on 2 and 3 real processes, against one process on the joined batch."""
 
+import math
+
 import pytest
 import torch
 
 from tests import handwritten
-from tests.ddp_shaping import JOINED, SHAPERS, Branches, SumLoss, run
+from tests.ddp_shaping import JOINED, SHAPERS, SIZES, Branches, SumLoss, joined, run
 from tests.models import Net, make_trainer
 
 
@@ -26,26 +28,56 @@ def test_ranks_train_and_log_as_one_process(launch, name, centered):
 
 
 @pytest.mark.parametrize("name", SHAPERS)
-def test_uneven_and_empty_shards(launch, name):
-    results = [result[name] for result in launch.results("uneven_shards")]
-    alone = run(make_trainer(*SHAPERS[name](centered=True)), SumLoss(), JOINED)
-    assert_all_like(results, alone, run(make_trainer(), SumLoss(), JOINED))
+@pytest.mark.parametrize("size", SIZES)
+def test_uneven_and_empty_shards(launch, name, size):
+    results = [result[name, size] for result in launch.results("uneven_shards")]
+    alone = run(make_trainer(*SHAPERS[name](centered=True)), SumLoss(), joined(size))
+    assert_all_like(results, alone, run(make_trainer(), SumLoss(), joined(size)))
 
 
 def test_plain_functions_give_the_joined_batchs_gradient(launch):
     for results in launch.results("plain_functions"):
-        assert len(results) == 2 * len(handwritten.NAMES)
-        for (name, centered), (value, gradients) in results.items():
+        assert len(results) == 2 * len(handwritten.NAMES) * len(SIZES)
+        for (name, size, centered), (value, gradients) in results.items():
             model = Net()
-            truth = handwritten.penalty(name, model.body(JOINED[0][0]), model.head, centered)
+            truth = handwritten.penalty(name, model.body(JOINED[0][0][:size]), model.head, centered)
             truth.backward()
             assert value == pytest.approx(truth.item(), rel=1e-9)
             expected = [parameter.grad for parameter in model.parameters()]
             torch.testing.assert_close(gradients, expected, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_a_large_mean_constant_features_and_a_nan_on_one_rank(launch, size):
+    rows = JOINED[0][0][:size].repeat(1, 2)[:, :5] + 1e6
+    for result in launch.results("hard_batches"):
+        far, constant, bad = result[size]
+        assert far == pytest.approx(rows.var(dim=0, correction=0).mean().item(), rel=1e-9)
+        assert constant == 0
+        assert math.isnan(bad)
+
+
+def test_the_collectives_of_a_step(launch):
+    ranks, width, norms = len(launch.ranks), 5, 3
+    shapes, means = 2 * ranks, ranks * (width + 1)
+    for result in launch.results("collectives"):
+        assert result == {
+            "few rows": [shapes, 4 * width, norms],
+            "many rows": [shapes, means, width**2, norms],
+            "trace": [shapes, means, norms],
+            "controller": [shapes, means, width**2, norms],
+            "two layers": [shapes, means, shapes, means, 2 * norms],
+        }
+
+
 def test_a_plain_function_can_keep_to_its_rank(launch):
     assert launch.results("rank_alone")[1] == pytest.approx(JOINED[1][0].square().mean().item())
+
+
+def test_the_order_of_rows_in_memory_does_not_reach_other_ranks(launch):
+    truth = torch.linalg.svdvals(JOINED[0][0][:3])[0].item() ** 2 / 3
+    for value in launch.results("transposed_rows_on_one_rank"):
+        assert value == pytest.approx(truth, rel=1e-9)
 
 
 def test_a_branch_that_only_the_penalty_uses_on_only_one_rank(launch):

@@ -60,6 +60,15 @@ def test_the_ratio_is_free_of_the_loss_scale():
     assert run(plugins=[fp16()]) == pytest.approx(run(), rel=5e-3)  # fp16 has 11 bits
 
 
+def test_a_loss_that_keeps_its_dimensions():
+    class Boxed(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx).reshape(1, 1)
+
+    boxed, plain = (logged(kind(), fk.SpectralRegularizer("trace")) for kind in (Boxed, Net))
+    assert boxed == plain
+
+
 def test_the_tasks_gradient_includes_what_does_not_pass_the_head():
     def other_use(model, features):
         return features.sin().mean()

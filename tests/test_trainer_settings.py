@@ -9,11 +9,12 @@ from itertools import cycle
 
 import pytest
 import torch
+import yaml
 from pytorch_lightning import Callback, callbacks
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.tuner import Tuner
-from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_fk as fk
 from tests import reference
@@ -210,15 +211,30 @@ def test_every_precision(precision):
     assert model.metric.compute().tolist() == reference.close(truth["eigenvalues"])
 
 
-def test_a_device_with_no_float64_accumulates_on_the_cpu():
-    """Fake tensors have a device and no values, so this needs no such hardware."""
-    metric = fk.FeatureKernelSpectrum()
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        metric.update(torch.empty(3, 2, device="mps"))
-    assert (metric.sample_scatter.device.type, metric.sample_scatter.dtype) == (
-        "cpu",
-        torch.float64,
-    )
+class OnMps(torch.Tensor):
+    """Claims to be on Apple's GPU, and like it has no float64. It needs no such hardware."""
+
+    device, is_cpu = torch.device("mps"), False
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function is torch.Tensor.to and args[1:] == (torch.device("cpu"),):
+            return result.as_subclass(torch.Tensor)
+        assert not isinstance(result, torch.Tensor) or result.dtype != torch.float64
+        return result
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("copies", [1, 2000])
+def test_a_device_with_no_float64_accumulates_on_the_cpu(copies, normalize):
+    features = torch.tensor([[2.0, 0.0], [0.0, 1.0]]).repeat(copies, 1).as_subclass(OnMps)
+    metric = fk.FeatureKernelSpectrum(normalize=normalize)
+    metric.update(features)
+    kernel = fk.FeatureKernel.from_features(features, normalize=normalize)
+    for eigenvalues in (metric.compute(), kernel.eigenvalues):
+        assert type(eigenvalues) is torch.Tensor
+        assert eigenvalues.tolist() == reference.close([0.5, 0.5] if normalize else [2, 0.5])
 
 
 def test_two_monitors_at_once():
@@ -292,6 +308,64 @@ def test_from_yaml(namespace, tmp_path, monkeypatch):
     assert torch.equal(weights(cli.model), weights(in_python))
     truth = reference.spectrum(in_python.body(VAL.tensors[0]).detach(), centered=True)
     assert_matches(cli.trainer.callback_metrics, truth, "fk_val/net.0/")
+
+
+FUNCTIONS = f"""
+class_path: lightning_fk.FeatureKernelMonitor
+init_args:
+  layers: [body]
+  drift: true
+  probe: {{class_path: {__name__}.ProbeLoader}}
+  probe_forward: {__name__}.forward_on
+  targets: {__name__}.labels_of
+  mask: {__name__}.all_rows_of
+  transform: {__name__}.doubled
+  metrics: [default, {{width: {__name__}.width_of}}]
+"""
+
+
+class ProbeLoader(DataLoader):
+    def __init__(self):
+        super().__init__(PROBE, 4)
+
+
+def forward_on(module, batch):
+    module(batch[0])
+
+
+def labels_of(batch):
+    return batch[1]
+
+
+def all_rows_of(batch):
+    return torch.ones(len(batch[0]))
+
+
+def doubled(output):
+    return 2 * output
+
+
+def width_of(kernel):
+    return kernel.num_features
+
+
+def test_a_probe_and_functions_with_no_annotations_from_yaml(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    trainer = {"callbacks": [yaml.safe_load(FUNCTIONS)], "max_epochs": 1, "accelerator": "cpu"}
+    model = Net()
+
+    def build() -> Net:
+        return model
+
+    cli = LightningCLI(build, args={"trainer": trainer}, run=False, seed_everything_default=False)
+    cli.trainer.fit(model, loader(TRAIN, 8), loader(VAL))
+    logged = cli.trainer.callback_metrics
+    assert_matches(logged, expected(model, PROBE, VAL), "fk_probe/")
+    assert logged["fk_val/body/trace"] == pytest.approx(4 * logged["fk_val/trace"])
+    assert logged["fk_val/width"] == 5
+    assert {"fk_probe/cka_to_start", "fk_val/alignment"} <= logged.keys()
+    with pytest.raises(ValueError, match="In YAML"):
+        fk.FeatureKernelMonitor(metrics=[f"{__name__}.width_of"])
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

@@ -118,7 +118,7 @@ def test_constant_features_have_no_centred_spectrum():
 def test_zero_features_give_zeros():
     summary = fk.FeatureKernel.from_features(torch.zeros(5, 3), weight=randn(2, 3)).summary()
     assert summary.pop("num_samples") == 5
-    assert summary.pop("head_outside_span") == 1
+    assert summary.pop("head_outside_span") == summary.pop("dead_units") == 1
     assert set(summary.values()) == {0}
 
 

@@ -31,11 +31,10 @@ from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Ridge
 from lightning_fk._math.kernel import FeatureKernel, Source
 from lightning_fk._math.moments import (
     DEFAULT_MAX_WIDTH,
-    Moments,
     affordable,
     check_width,
-    unit_length,
 )
+from lightning_fk._math.tally import Tally
 from lightning_fk._messages import Warner
 
 Forward = Callable[[Any, Any], object]
@@ -74,12 +73,11 @@ def feature_kernel(
     source = Source(layer or head or guess_head(model, _device_of(model)), layer is None)
     module = module_of(model, source)
 
-    sample = unit = Moments.empty()
+    tally = Tally(normalize=normalize, has_head=True)
     with closing(_rows(model, loader, source, forward, mask, progress)) as calls:
-        for features, keep in calls:
-            sample = sample.merge(Moments.of(affordable(features, max_width), keep))
-            if normalize:
-                unit = unit.merge(Moments.of(unit_length(features), keep))
+        for features, keep, _ in calls:
+            tally.add(affordable(features, max_width), keep, None)
+    sample, unit, _ = tally.totals()
     warn.nonfinite_rows(int(sample.nonfinite_rows), "`feature_kernel`")
 
     weights = None
@@ -87,9 +85,7 @@ def feature_kernel(
         warn(f"The head {source.name!r} {reason}. The kernel has a spectrum, but no norms.")
     elif source.reads_input:
         weights = snapshot_head(module)
-    return FeatureKernel(
-        sample, weights, None, checked_ridge, centered, unit if normalize else None, source
-    )
+    return FeatureKernel(sample, weights, None, checked_ridge, centered, unit, source)
 
 
 def features_of(

@@ -41,6 +41,17 @@ def check_row_options(mask: object, max_rows: object, max_width: object) -> None
             check_count(name, value, least=1)
 
 
+def check_target_options(targets: object, ignore_index: object, max_classes: object) -> None:
+    if targets is not None and targets is not False and not callable(targets):
+        raise TypeError(
+            f"`targets` must be a function of the batch, but got {type(targets).__name__}. Pass "
+            "one such as `lambda batch: batch[1]`, None to find plain labels, or False for none."
+        )
+    if not isinstance(ignore_index, Integral | None):
+        raise TypeError(f"`ignore_index` must be an integer or None, but got {ignore_index!r}.")
+    check_count("max_classes", max_classes, least=2)
+
+
 def checked_transforms(transform: Any, layers: tuple[str, ...]) -> dict[str, Any]:
     """`transform` as a function for each pattern of layer names."""
     if transform is None:

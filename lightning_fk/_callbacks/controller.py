@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import pytorch_lightning as pl
-import torch
 
 from lightning_fk._callbacks.arguments import is_finite_number
 from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
-from lightning_fk._callbacks.site import Reading, Site
+from lightning_fk._callbacks.site import GradientNorms, Reading, Site
 from lightning_fk._capture.rows import MaskFunction
 from lightning_fk._math.control import Feedback, Target
+from lightning_fk._math.differentiable import with_slope
 from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments
+from lightning_fk._messages import check_format_version
 
 _FORMAT_VERSION = 1
 # A target counts as missed once the statistic has been this far off for this many batches on end.
@@ -81,12 +82,8 @@ class SpectrumController(Shaper):
         return {"version": _FORMAT_VERSION, "modules": modules}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != _FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint's state for {self} has format version "
-                f"{state_dict.get('version')!r}, but this release reads version {_FORMAT_VERSION}. "
-                "Upgrade lightning_fk, or give the controller another `name=` to start it afresh."
-            )
+        subject, version = f"The checkpoint's state for {self}", state_dict.get("version")
+        check_format_version(subject, version, _FORMAT_VERSION, callback="controller")
         modules = state_dict["modules"]
         self._feedback = {name: Feedback.from_data(data) for name, data in modules.items()}
 
@@ -97,28 +94,27 @@ class SpectrumController(Shaper):
             self._feedback, self._streaks = {}, Counter()
 
     def _push(self, run: ShapingRun, reading: Reading) -> Push:
-        site, target = reading.site, self._target
-        if not target.is_cap and target.value > reading.moments.width:
+        site, batch, target = reading.site, reading.batch, self._target
+        if not target.is_cap and target.value > batch.width:
             raise ValueError(
                 f"{self} cannot be reached: the features of {site.name!r} have only "
-                f"{reading.moments.width} dimensions. Lower the target, or widen the layer."
+                f"{batch.width} dimensions. Lower the target, or widen the layer."
             )
         feedback = self._feedback.get(site.name, Feedback(Moments.empty()))
-        moments = feedback.moments_with(reading.moments, target)
-        measured = target.measure(moments, self._centered)
-        # This stops at the rows, and leaves the model's own graph alone.
-        (slope,) = torch.autograd.grad(target.distance(measured), reading.rows, retain_graph=True)
+        moments = feedback.moments_with(batch, target)
+        measured, slope = target.measure(moments, batch.own_rows.detach(), self._centered)
         error = target.error(measured)
+        weight = feedback.weight(error)
+        term = with_slope(slope.new_full((), feedback.loss(error)), batch.own_rows, weight * slope)
+        reading.note_slope(slope)
 
-        def learn(task_gradient: float) -> None:
-            (slope_norm,) = site.joined_norms(slope.square().sum())
+        def learn(norms: GradientNorms) -> None:
             self._feedback[site.name] = feedback.updated(
-                target, moments, error.item(), task_gradient, slope_norm
+                target, moments, error, norms.task, norms.slope
             )
-            self._watch_for_a_miss(site, measured.item(), task_gradient)
+            self._watch_for_a_miss(site, measured, norms.task)
 
-        weight = feedback.weight(error.item())
-        return Push(reading, feedback.loss(error), measured.item(), weight, learn=learn)
+        return Push(reading, term, measured, weight, learn=learn)
 
     def _value_and_weight(self, pushes: list[Push]) -> tuple[float, float]:
         furthest = max(pushes, key=lambda push: self._target.factor_off(push.value))
@@ -156,13 +152,13 @@ def _checked_target(effective_rank: float | None, max_op_norm: float | None) -> 
                 f"`effective_rank={effective_rank!r}` cannot be reached. "
                 "Pass a number from 1 to the width of the features."
             )
-        return Target("effective_rank", effective_rank, is_cap=False)
+        return Target(effective_rank, is_cap=False)
     if max_op_norm is not None and effective_rank is None:
         if not is_finite_number(max_op_norm) or max_op_norm <= 0:
             raise ValueError(
                 f"`max_op_norm={max_op_norm!r}` cannot be reached. Pass a positive, finite number."
             )
-        return Target("op_norm", max_op_norm, is_cap=True)
+        return Target(max_op_norm, is_cap=True)
     raise ValueError(
         "SpectrumController needs one target: pass `effective_rank=` or `max_op_norm=`. "
         "For both, use two controllers."

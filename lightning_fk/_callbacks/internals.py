@@ -81,11 +81,24 @@ def evaluation_batches_begun(trainer: pl.Trainer) -> int:
 
 
 def validation_follows(trainer: pl.Trainer) -> bool:
-    """In `on_train_batch_end`, whether the validation loop runs next."""
+    """In `on_train_batch_end`, whether the validation loop runs next. All ranks must call."""
     fetcher = trainer.fit_loop._data_fetcher
     follows = fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
     # An interval in seconds is read off each rank's own clock.
     return trainer.strategy.reduce_boolean_decision(follows, all=True)
+
+
+def validation_may_follow(trainer: pl.Trainer) -> bool:
+    """False only if `validation_follows` is, but quick enough to ask after every batch."""
+    loop, interval = trainer.fit_loop.epoch_loop, trainer.val_check_batch
+    if (
+        trainer.is_last_batch
+        or trainer.should_stop
+        or not isinstance(interval, int)
+        or not interval
+    ):
+        return True
+    return any((i + 1) % interval == 0 for i in (loop.batch_idx, loop.total_batch_idx))
 
 
 def ranks_steps_by(trainer: pl.Trainer, prefix: str) -> bool:

@@ -5,26 +5,32 @@ from typing import Any, Literal
 
 import pytorch_lightning as pl
 from pytorch_lightning.utilities import rank_zero_info
-from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_fk._callbacks import internals
 from lightning_fk._callbacks.arguments import (
     check_count,
     check_row_options,
+    check_target_options,
     checked_layers,
     checked_transforms,
 )
+from lightning_fk._callbacks.drift import DEFAULT_MAX_DRIFT_ROWS
 from lightning_fk._callbacks.monitor_run import MonitorRun, Settings
 from lightning_fk._callbacks.prober import ProbeForward
 from lightning_fk._callbacks.recorder import Watched
+from lightning_fk._callbacks.reporter import Memory, Reported
 from lightning_fk._capture.probe import check_probe
 from lightning_fk._capture.rows import MaskFunction
+from lightning_fk._capture.snapshot import Snapshot
+from lightning_fk._capture.targets import TargetFunction
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Ridge
 from lightning_fk._math.kernel import FeatureKernel
+from lightning_fk._math.labels import DEFAULT_MAX_CLASSES
 from lightning_fk._math.moments import DEFAULT_MAX_WIDTH
-from lightning_fk._messages import Warner
+from lightning_fk._math.summaries import OF_FEATURES, OF_HEAD, OF_LABELS, Metrics, Selection
 
-Transform = Callable[[Any], Tensor]
+Transform = Callable[[Any], Any]  # As loose as MaskFunction, for LightningCLI.
 
 
 class FeatureKernelMonitor(internals.Callback):
@@ -38,6 +44,16 @@ class FeatureKernelMonitor(internals.Callback):
             None finds it, and False watches `layers` alone.
         layers: More modules, whose outputs are logged as ``fk_val/LAYER/NAME`` and so on. In a
             name, * stands for any text without a dot, and ** for any text.
+        metrics: Which scalars to log: names, "default" or "all". A function from a FeatureKernel
+            to a number, or a dict of them by name, adds to those.
+        targets: A function from a batch to each row's class (integers) or regression targets
+            (floats). None finds plain class labels, and False uses none.
+        ignore_index: A class to leave out. Negative ones always are.
+        max_classes: Labels must be below this. Each takes 8·d bytes for each source and module.
+        drift: Log `cka_to_start`, the linear CKA between the probe's features now and at the
+            start of training.
+        max_drift_rows: How many of the probe's first rows to keep for that, also in checkpoints.
+        alerts: Warn when the rank or the scale collapses, or units die.
         transform: A function from a layer's output to features (batch, ..., d), or a dict of such
             functions by layer name.
         mask: A function from a batch to a tensor (batch, tokens) or (batch,) that is true for the
@@ -53,7 +69,7 @@ class FeatureKernelMonitor(internals.Callback):
         every_n_steps: Report `fk_train` and run the probe every n optimiser steps, in place of
             every epoch.
         num_eigenvalues: How many leading eigenvalues get a curve of their own.
-        figures: Draw each spectrum's course into TensorBoard when the run ends.
+        figures: Draw pictures into TensorBoard, in at most 2% of the time and when the run ends.
         name: Replaces ``fk`` in the logged names, for a second monitor.
     """
 
@@ -62,18 +78,26 @@ class FeatureKernelMonitor(internals.Callback):
         head: str | Literal[False] | None = None,
         *,
         layers: Sequence[str] = (),
+        metrics: Metrics = None,
+        targets: TargetFunction | Literal[False] | None = None,
+        ignore_index: int | None = None,
+        max_classes: int = DEFAULT_MAX_CLASSES,
+        drift: bool = False,
+        max_drift_rows: int = DEFAULT_MAX_DRIFT_ROWS,
+        alerts: bool = True,
         transform: Transform | Mapping[str, Transform] | None = None,
         mask: MaskFunction | Literal[False] | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
-        probe: Iterable[Any] | None = None,
+        # LightningCLI can build only a plain class.
+        probe: DataLoader | Iterable[Any] | None = None,  # type: ignore[type-arg]
         probe_forward: ProbeForward | None = None,
         ridge: float | None = None,
         relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
         centered: bool = False,
         normalize: bool = False,
         every_n_steps: int | None = None,
-        num_eigenvalues: int = 5,
+        num_eigenvalues: int = 3,
         figures: bool = True,
         name: str = "fk",
     ) -> None:
@@ -84,33 +108,68 @@ class FeatureKernelMonitor(internals.Callback):
             check_probe(probe)
         elif probe_forward is not None:
             raise ValueError("`probe_forward` has no batches to run on. Pass `probe=` too.")
+        elif drift:
+            raise ValueError("`drift` compares features on fixed rows. Pass those as `probe=`.")
+        check_count("max_drift_rows", max_drift_rows, least=2)
+        check_target_options(targets, ignore_index, max_classes)
+        selection = Selection.of(metrics, (*OF_FEATURES, *OF_HEAD, *OF_LABELS))
+        _check_can_be_logged(selection, head is not False, targets is not False)
         if every_n_steps is not None:
             check_count("every_n_steps", every_n_steps, least=1)
         check_count("num_eigenvalues", num_eigenvalues, least=0)
 
-        self._settings = Settings(
-            Watched(head, layers, transforms, mask, max_rows, max_width, normalize),
-            probe,
-            probe_forward,
-            Ridge(ridge, relative_ridge),
+        watched = Watched(
+            head,
+            layers,
+            transforms,
+            mask,
+            max_rows,
+            max_width,
+            normalize,
+            targets if selection.has_any(OF_LABELS) else False,
+            ignore_index,
+            max_classes,
+        )
+        projection = Ridge(ridge, relative_ridge)
+        reported = Reported(
+            selection,
+            projection,
             centered,
-            every_n_steps,
             num_eigenvalues,
+            alerts,
             figures,
+            probe is not None,
             name,
         )
-        self._warn = Warner()
-        self._latest: dict[str, FeatureKernel] = {}
+        drift_rows = max_drift_rows if drift else None
+        self._settings = Settings(
+            watched, probe, probe_forward, drift_rows, every_n_steps, reported
+        )
+        self._name = name
+        self._memory = Memory()
         self._run: MonitorRun | None = None
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
         """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
-        return dict(self._latest)
+        return dict(self._memory.latest)
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(name=self._settings.name)
+        return self._generate_state_key(name=self._name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The features that drift is measured from, if there are any."""
+        return {} if self._memory.start is None else self._memory.start.as_data()
+
+    def on_load_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # `load_state_dict` follows only if the checkpoint has a state for this monitor.
+        self._memory.start = None
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._memory.start = Snapshot.from_data(state_dict) if state_dict else None
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -119,7 +178,7 @@ class FeatureKernelMonitor(internals.Callback):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(callback.state_key == self.state_key for callback in callbacks) > 1:
             raise ValueError(
-                f"Two monitors are called {self._settings.name!r}, and their values would be "
+                f"Two monitors are called {self._name!r}, and their values would be "
                 "mixed. Give each its own `name=`."
             )
         if trainer.world_size > 1:
@@ -130,6 +189,9 @@ class FeatureKernelMonitor(internals.Callback):
 
     def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).try_probe()
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._current_run(trainer).start_training()
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -159,7 +221,7 @@ class FeatureKernelMonitor(internals.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).end_train_epoch()
 
-    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).start_evaluation()
 
     def on_validation_batch_start(
@@ -170,7 +232,7 @@ class FeatureKernelMonitor(internals.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._current_run(trainer).recorder.listen_to_steps_on(batch, (dataloader_idx, batch_idx))
+        self._current_run(trainer).start_evaluation_batch(batch, batch_idx, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -186,16 +248,13 @@ class FeatureKernelMonitor(internals.Callback):
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).end_evaluation()
 
-    on_test_start = on_validation_start
+    on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        run = self._run
         self._end_run(trainer)
-        if run is not None:
-            run.publisher.draw()
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
@@ -208,7 +267,7 @@ class FeatureKernelMonitor(internals.Callback):
     def _current_run(self, trainer: pl.Trainer) -> MonitorRun:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""
         if self._run is None:
-            self._run = MonitorRun(trainer, self._settings, self._latest, self._warn)
+            self._run = MonitorRun(trainer, self._settings, self._memory)
             recorder, is_guessed = self._run.recorder, self._settings.watched.head is None
             if recorder.head is not None:
                 rank_zero_info(
@@ -220,6 +279,18 @@ class FeatureKernelMonitor(internals.Callback):
 
     def _end_run(self, trainer: pl.Trainer) -> None:
         internals.restore_loops(trainer)
-        if self._run is not None:
-            self._run.recorder.remove_hooks()
-            self._run = None
+        run, self._run = self._run, None
+        if run is not None:
+            run.recorder.remove_hooks()
+            run.reporter.publisher.draw(is_last=True)
+
+
+def _check_can_be_logged(selection: Selection, has_head: bool, has_targets: bool) -> None:
+    for names, is_there, argument in (
+        (OF_HEAD, has_head, "head"),
+        (OF_LABELS, has_targets, "targets"),
+    ):
+        if not is_there and (asked := sorted(selection.spelled_out & {*names})):
+            raise ValueError(
+                f"`metrics` names {asked}, which `{argument}=False` rules out. Drop one."
+            )

@@ -9,15 +9,16 @@ import pytorch_lightning as pl
 from torch.utils.hooks import RemovableHandle
 
 from lightning_fk._callbacks import internals
-from lightning_fk._callbacks.prober import ProbeForward, Prober
-from lightning_fk._callbacks.publisher import Publisher
-from lightning_fk._callbacks.recorder import HEAD, UNIT_HEAD, Recorder, Watched
+from lightning_fk._callbacks.drift import Drift
+from lightning_fk._callbacks.linear_probes import LinearProbes
+from lightning_fk._callbacks.prober import ProbeForward, ProbePass, Prober
+from lightning_fk._callbacks.recorder import HEAD, Recorder, Watched
+from lightning_fk._callbacks.reporter import Memory, Reported, Reporter
 from lightning_fk._capture.isolation import weights_checksum
 from lightning_fk._capture.padding import find_padding
-from lightning_fk._math.head import Head, Ridge
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import Moments
-from lightning_fk._messages import Warner
+from lightning_fk._math.head import Head
+from lightning_fk._math.summaries import OF_LINEAR_PROBE
+from lightning_fk._math.sums import Sums
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,9 @@ class Settings:
     watched: Watched
     probe: Iterable[Any] | None
     probe_forward: ProbeForward | None
-    ridge: Ridge
-    centered: bool
+    drift_rows: int | None  # None for no drift
     every_n_steps: int | None
-    num_eigenvalues: int
-    figures: bool
-    name: str
+    reported: Reported
 
 
 @dataclass
@@ -41,23 +39,24 @@ class _Evaluation:
     head: Head | None = None
     checksum: int | None = None
     has_begun: bool = False
+    has_fitted: bool = False
+    probe_pass: ProbePass | None = None  # if the linear probe needed it first
 
 
 class MonitorRun:
-    def __init__(
-        self,
-        trainer: pl.Trainer,
-        settings: Settings,
-        latest: dict[str, FeatureKernel],
-        warn: Warner,
-    ) -> None:
+    def __init__(self, trainer: pl.Trainer, settings: Settings, memory: Memory) -> None:
         self._trainer = trainer
         self._settings = settings
-        self._latest = latest
-        self._warn = warn
-        self.recorder = Recorder(trainer, settings.watched, warn)
-        self.publisher = Publisher(trainer, settings.num_eigenvalues, settings.figures, warn)
+        self._memory = memory
+        self._warn = memory.warn
+        self.recorder = Recorder(trainer, settings.watched, memory.warn)
+        self.reporter = Reporter(trainer, self.recorder, settings.reported, memory)
         self._prober: Prober | None = None
+        self._drift: Drift | None = None
+        self._linear_probes: LinearProbes | None = None
+        is_picked = settings.reported.selection.has_any(OF_LINEAR_PROBE)
+        if is_picked and settings.watched.targets is not False:
+            self._linear_probes = LinearProbes(trainer, self.recorder, self.reporter, memory.warn)
         self._evaluation = _Evaluation()
         self._step_before_batch = 0
         self._first_batch: int | None = None  # of this epoch; above 0 after a resume
@@ -72,6 +71,14 @@ class MonitorRun:
         probe, forward = self._settings.probe, self._settings.probe_forward
         if probe is not None and not self._trainer.testing:
             self._prober = Prober(self._trainer, self.recorder, probe, forward, self._warn)
+            if rows := self._settings.drift_rows:
+                self._drift = Drift(self._trainer, self.recorder, self._prober, rows, self._memory)
+
+    def start_training(self) -> None:
+        if self._trainer.global_step == 0:
+            self._memory.start = None
+        if self._drift is not None:
+            self._drift.start()
 
     def try_probe(self) -> None:
         if self._prober is not None:
@@ -109,9 +116,12 @@ class MonitorRun:
         if not any(hasattr(loader, "load_state_dict") for loader in loaders):
             batch_idx -= self._first_batch or 0
         self.recorder.accumulate("train", find_padding(loaders, batch_idx))
+        if self._linear_probes is not None:
+            self._linear_probes.note_trained_weights()
         if not self._has_trained:
             self._has_trained = True
             self.recorder.warn_of_idle_modules()
+            self.reporter.note_first_batch()
             self.try_probe()
 
         n = self._settings.every_n_steps
@@ -122,7 +132,8 @@ class MonitorRun:
             self._probe_is_due = True
             # If validation follows, the probe waits for it and gains a holdout, unless a
             # checkpoint of this step is to be ranked by it.
-            is_awaited = internals.ranks_steps_by(self._trainer, f"{self._settings.name}_probe/")
+            prefix = f"{self._settings.reported.name}_probe/"
+            is_awaited = internals.ranks_steps_by(self._trainer, prefix)
             if self._prober and (is_awaited or not internals.validation_follows(self._trainer)):
                 self._report_probe()
 
@@ -143,6 +154,11 @@ class MonitorRun:
     def start_evaluation(self) -> None:
         self._evaluation = _Evaluation()
 
+    def start_evaluation_batch(self, batch: Any, batch_idx: int, dataloader_idx: int) -> None:
+        # Only by now have all hooks that may swap averaged weights in had their turn.
+        self._fit_linear_probes()
+        self.recorder.listen_to_steps_on(batch, (dataloader_idx, batch_idx))
+
     def end_evaluation_batch(self, batch_idx: int, dataloader_idx: int) -> None:
         trainer = self._trainer
         padding = find_padding(internals.evaluation_loaders(trainer)[dataloader_idx], batch_idx)
@@ -154,63 +170,54 @@ class MonitorRun:
                 f"This validation pass was resumed after {skipped} batches, so its report covers "
                 "only a part of the rows, as `num_samples` shows. The next pass is whole again."
             )
-        checksum = None if self._prober is None else weights_checksum(trainer.lightning_module)
-        self._evaluation = _Evaluation(self.recorder.snapshot_head(), checksum, has_begun=True)
+        evaluation = self._evaluation
+        evaluation.head, evaluation.has_begun = self.recorder.snapshot_head(), True
+        if self._prober is not None:
+            evaluation.checksum = weights_checksum(trainer.lightning_module)
 
     def end_evaluation(self) -> None:
+        self._fit_linear_probes()
         count = len(internals.evaluation_loaders(self._trainer))
         sources = map(self._evaluation_source, range(count))
         found = {source: self.recorder.drain(source) for source in sources}
         if self._trainer.sanity_checking:
             return
         head = self.recorder.share_head(self._evaluation.head)
-        for source, moments in found.items():
-            self._report(source, moments, head)
+        for source, totals in found.items():
+            self.reporter.report(source, totals, head)
         if self._probe_is_due or self._trainer.state.fn == "validate":
-            self._report_probe([moments[HEAD] for moments in found.values() if HEAD in moments])
+            validation = [totals[HEAD].sample for totals in found.values() if HEAD in totals]
+            self._report_probe(validation, self._evaluation.probe_pass)
+        self._evaluation = _Evaluation()
 
     def _evaluation_source(self, dataloader_idx: int) -> str:
         stage = "test" if self._trainer.testing else "val"
         return f"{stage}/dataloader_{dataloader_idx}" if dataloader_idx else stage
 
+    def _fit_linear_probes(self) -> None:
+        """Once in a validation pass. A rank with no batches joins the others at its end."""
+        evaluation = self._evaluation
+        if self._linear_probes and self._trainer.validating and not evaluation.has_fitted:
+            evaluation.has_fitted = True
+            evaluation.probe_pass = self._linear_probes.fit(self._prober)
+
     def _report_train(self) -> None:
-        partial = {f"{self._settings.name}_train/partial": float(self._train_is_partial)}
+        extras = {HEAD: {"partial": float(self._train_is_partial)}}
         self._train_is_due = self._train_is_partial = False
         found = self.recorder.drain("train")
-        self._report("train", found, self.recorder.snapshot_head(), extras=partial)
+        if self._linear_probes and self._settings.every_n_steps is not None:
+            self._linear_probes.last_interval = found
+        self.reporter.report("train", found, self.recorder.snapshot_head(), extras=extras)
 
-    def _report_probe(self, validation: Sequence[Moments] = ()) -> None:
-        """Run the probe. `validation` is its holdout, if it came from the very same weights."""
+    def _report_probe(self, validation: Sequence[Sums] = (), done: ProbePass | None = None) -> None:
+        """`validation` is the probe's holdout, if it came from the very same weights."""
         self._probe_is_due = False
         if self._prober is None:
             return
-        found, changed = self._prober.run(self._evaluation.checksum if validation else None)
+        found, head, checksum = done or self._prober.run(with_checksum=bool(validation))
+        changed = self._evaluation.checksum not in (None, checksum)
         if validation and internals.on_any_rank(self._trainer, changed):
             validation = ()
-        holdout = reduce(Moments.merge, validation, Moments.empty())
-        self._report("probe", found, self.recorder.snapshot_head(), holdout)
-
-    def _report(
-        self,
-        source: str,
-        found: dict[str, Moments],
-        head: Head | None,
-        holdout: Moments | None = None,
-        extras: dict[str, float] | None = None,
-    ) -> None:
-        self.recorder.explain_missing(source, found)
-        ridge, centered = self._settings.ridge, self._settings.centered
-        kernels = {}
-        unit_head = found.pop(UNIT_HEAD, None)
-        for key, moments in found.items():
-            place = self.recorder.source_of(key)
-            if key == HEAD:
-                kernel = FeatureKernel(moments, head, holdout, ridge, centered, unit_head, place)
-            else:
-                unit = moments if self._settings.watched.normalize else None
-                kernel = FeatureKernel(moments, None, None, ridge, centered, unit, place)
-            kernels[f"{source}/{key}" if key else source] = kernel
-        self._latest.update(kernels)
-        if kernels:
-            prefixed = {f"{self._settings.name}_{key}": kernel for key, kernel in kernels.items()}
-            self.publisher.publish(prefixed, extras or {})
+        holdout = reduce(Sums.merge, validation, Sums.empty())
+        extras = None if self._drift is None else self._drift.measure()
+        self.reporter.report("probe", found, head, holdout=holdout, extras=extras)

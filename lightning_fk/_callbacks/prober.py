@@ -1,15 +1,19 @@
 """Run the probe through the model, the way that a validation batch goes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
+import torch
+from torch import Tensor
 
 from lightning_fk._callbacks import internals
 from lightning_fk._callbacks.recorder import Recorder
 from lightning_fk._capture.isolation import (
+    checksum_of,
     eval_mode,
     fixed_randomness,
     overrides_train,
@@ -17,10 +21,19 @@ from lightning_fk._capture.isolation import (
     weights_checksum,
 )
 from lightning_fk._capture.probe import draw_indices, forward_on_inputs, shard
-from lightning_fk._math.moments import Moments
+from lightning_fk._capture.snapshot import Snapshot
+from lightning_fk._math.head import Head
+from lightning_fk._math.kernel import Source
+from lightning_fk._math.tally import Totals
 from lightning_fk._messages import Warner
 
-ProbeForward = Callable[[Any, Any], object]
+ProbeForward = Callable[[Any, Any], Any]
+
+
+class ProbePass(NamedTuple):
+    found: dict[str, Totals]  # over all ranks
+    head: Head | None
+    checksum: int | None  # of this rank's weights
 
 
 class Prober:
@@ -55,6 +68,7 @@ class Prober:
         self._probe = probe
         self._forward = forward or forward_on_inputs
         self._was_tried = False
+        self.may_have_labels = recorder.watched.targets is not False
         with fixed_randomness(trainer.strategy.root_device):
             # A sampler's own generator may differ between the ranks, so rank 0 decides.
             self._indices = trainer.strategy.broadcast(draw_indices(probe))
@@ -70,17 +84,40 @@ class Prober:
             self._was_tried = True
             with self._isolated():
                 self._feed(islice(shard(self._probe, self._indices, rank=0, ranks=1), 1))
-            self._recorder.explain_missing("probe", self._recorder.drain("probe"))
+            found = self._recorder.drain("probe")
+            self._recorder.explain_missing("probe", found)
+            self.may_have_labels = any(totals.labelled for totals in found.values())
 
-    def run(self, checksum: int | None) -> tuple[dict[str, Moments], bool]:
-        """The moments over all ranks, and whether this rank's weights differed from `checksum`."""
+    def run(self, *, with_checksum: bool) -> ProbePass:
         trainer = self._trainer
         with self._isolated():
-            changed = checksum is not None and checksum != weights_checksum(
-                trainer.lightning_module
-            )
+            checksum = weights_checksum(trainer.lightning_module) if with_checksum else None
             self._feed(shard(self._probe, self._indices, trainer.global_rank, trainer.world_size))
-        return self._recorder.drain("probe"), changed
+        found = self._recorder.drain("probe")
+        self.may_have_labels = any(totals.labelled for totals in found.values())
+        return ProbePass(found, self._recorder.snapshot_head(), checksum)
+
+    def snapshot(self, max_rows: int, batches: int | None = None) -> Snapshot:
+        """The first rows, from `batches` batches or as many as it takes. All ranks must call.
+
+        Each rank runs them all, so that the rows do not depend on the number of ranks.
+        """
+        recorder, checksum, done = self._recorder, 0, 0
+        parts: dict[Source, list[Tensor]] = defaultdict(list)
+        with self._isolated():
+            for batch in islice(shard(self._probe, self._indices, rank=0, ranks=1), batches):
+                checksum = checksum_of([batch], checksum)
+                self._run_model(batch, done)
+                done += 1
+                for key, calls in recorder.take().items():
+                    for call in calls:
+                        kept = parts[recorder.module_of(key)]
+                        room = max_rows - _count_rows(kept)
+                        kept.append(call.kept().flatten(end_dim=-2)[:room].to("cpu", copy=True))
+                if batches is None and min(map(_count_rows, parts.values()), default=0) == max_rows:
+                    break
+        features = {module: torch.cat(kept) for module, kept in parts.items()}
+        return Snapshot(self._trainer.global_step, done, checksum, features)
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -95,9 +132,16 @@ class Prober:
 
     def _feed(self, batches: Iterable[Any]) -> None:
         for index, batch in enumerate(batches):
-            batch = internals.transfer_batch(self._trainer, batch)
-            self._recorder.listen_to_steps_on(batch, (index,))
-            self._recorder.listen_to = "everything"
-            with self._trainer.precision_plugin.val_step_context():
-                self._forward(self._trainer.lightning_module, batch)
+            self._run_model(batch, index)
             self._recorder.accumulate("probe")
+
+    def _run_model(self, batch: Any, index: int) -> None:
+        batch = internals.transfer_batch(self._trainer, batch)
+        self._recorder.listen_to_steps_on(batch, (index,))
+        self._recorder.listen_to = "everything"
+        with self._trainer.precision_plugin.val_step_context():
+            self._forward(self._trainer.lightning_module, batch)
+
+
+def _count_rows(parts: list[Tensor]) -> int:
+    return sum(map(len, parts))

@@ -1,71 +1,88 @@
-"""Send results to a Trainer's loggers."""
+"""Send results to a Trainer's loggers. With no collective here, a failure leaves none waiting."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pytorch_lightning as pl
-from pytorch_lightning.utilities import rank_zero_info
 
 from lightning_fk._callbacks import internals
 from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._messages import Warner
-from lightning_fk._reporting.figures import SpectrumHistory, can_draw, draw_spectra
-from lightning_fk._reporting.histogram import write_histogram
+from lightning_fk._reporting import board, figures
+from lightning_fk._reporting.board import prefix_of
+from lightning_fk._reporting.gallery import Gallery
+
+# A run has one layout, the last written. So for each logger, this keeps the (source, layer, name)
+# that each monitor has logged, in `fit` and since.
+_CHARTED: WeakKeyDictionary[Any, dict[str, dict[tuple[str, str, str], None]]] = WeakKeyDictionary()
 
 
 class Publisher:
-    """Gives scalars to every logger, and histograms and pictures to TensorBoard."""
+    """Gives scalars to every logger, and all else to TensorBoard.
 
-    def __init__(
-        self, trainer: pl.Trainer, num_eigenvalues: int, figures: bool, warn: Warner
-    ) -> None:
+    Results come by layer, where the head's is "", and are logged as SOURCE/LAYER/NAME.
+    """
+
+    def __init__(self, trainer: pl.Trainer, name: str, draws: bool, warn: Warner) -> None:
         self._trainer = trainer
-        self._num_eigenvalues = num_eigenvalues
-        self._figures = figures
+        self._name = name
         self._warn = warn
-        self._histories: dict[str, SpectrumHistory] = defaultdict(SpectrumHistory)
+        self._gallery = Gallery() if draws else None
 
-    def publish(self, kernels: dict[str, FeatureKernel], extras: dict[str, float]) -> None:
-        """Log each kernel under its key, as KEY/NAME, and `extras` as they are.
+    def log(self, source: str, scalars: Mapping[str, Mapping[str, float]]) -> None:
+        values = {
+            f"{prefix_of(source, layer)}/{name}": value
+            for layer, named in scalars.items()
+            for name, value in named.items()
+        }
+        internals.log_scalars(self._trainer, values, self._warn)
+        logged = dict.fromkeys(
+            (source, layer, name) for layer in scalars for name in scalars[layer]
+        )
+        with self._warn.instead_of_failing("Writing the layout"):
+            for logger, writer in self._boards():
+                monitors = _CHARTED.setdefault(logger, {})
+                if not logged.keys() <= monitors.setdefault(self._name, {}).keys():
+                    monitors[self._name] |= logged
+                    layouts = (board.layout(*monitor).items() for monitor in monitors.items())
+                    writer.add_custom_scalars(dict(item for items in layouts for item in items))
 
-        There is no collective here, so a failure on one rank leaves no other waiting.
-        """
-        scalars = dict(extras)
-        for prefix, kernel in kernels.items():
-            summary = None
-            with self._warn.instead_of_failing(f"Computing {prefix}"):
-                summary = kernel.summary()
-            if summary is None:
-                continue
-            leading = kernel.eigenvalues[: self._num_eigenvalues].tolist()
-            summary |= {f"eigenvalue_{i}": value for i, value in enumerate(leading, start=1)}
-            scalars |= {f"{prefix}/{name}": value for name, value in summary.items()}
-            if self._trainer.is_global_zero:
-                self._warn.nonfinite_rows(int(summary["nonfinite_rows"]), prefix)
-                with self._warn.instead_of_failing("Writing a histogram"):
-                    self._keep_spectrum(prefix, kernel)
-        internals.log_scalars(self._trainer, scalars, self._warn)
+    def show(
+        self, source: str, kernels: Mapping[str, FeatureKernel], *, draws: bool, has_norms: bool
+    ) -> None:
+        """Write histograms, and if `draws`, pictures as time allows."""
+        step = internals.logging_step(self._trainer)
+        with self._warn.instead_of_failing("Writing a histogram"):
+            for _, writer in self._boards():
+                for layer, kernel in kernels.items():
+                    tag = f"{prefix_of(source, layer)}/spectrum"
+                    board.write_histogram(writer, tag, kernel, step)
+        with self._warn.instead_of_failing("Drawing a picture"):
+            if draws and self._gallery is not None and self._boards():
+                if figures.can_draw():
+                    self._gallery.add(source, kernels, step, has_norms=has_norms)
+                    self.draw(is_last=False)
+                else:
+                    self._warn.inform(figures.HOW_TO_DRAW)
 
-    def draw(self) -> None:
-        """Write one picture of each spectrum's course."""
-        if self._histories and not can_draw():
-            rank_zero_info("lightning_fk: install matplotlib to get pictures of the spectrum.")
-            return
-        for prefix, history in self._histories.items():
-            last_step, _ = history.spectra[-1]
-            with self._warn.instead_of_failing("Drawing the spectrum"):
-                figure = draw_spectra(prefix, history.spectra)
-                for writer in self._writers():
-                    writer.add_figure(f"{prefix}/spectrum_plot", figure, last_step, close=False)
+    def draw(self, *, is_last: bool) -> None:
+        for tag, step, plot in self._gallery.due(is_last=is_last) if self._gallery else ():
+            with self._warn.instead_of_failing("Drawing a picture"):
+                pixels = figures.render(plot)
+                for _, writer in self._boards():
+                    writer.add_image(tag, pixels, step, dataformats="HWC")
+                    writer.flush()
 
-    def _keep_spectrum(self, prefix: str, kernel: FeatureKernel) -> None:
-        step, writers = internals.logging_step(self._trainer), self._writers()
-        if self._figures and writers and kernel.eigenvalues[0] > 0:
-            self._histories[prefix].add(step, kernel.eigenvalues)
-        for writer in writers:
-            write_histogram(writer, f"{prefix}/spectrum", kernel, step)
+    def alert(self, messages: list[str]) -> None:
+        step = internals.logging_step(self._trainer)
+        with self._warn.instead_of_failing("Writing an alert"):
+            for _, writer in self._boards():
+                board.write_text(writer, f"{self._name}_alerts", messages, step)
+        self._warn("\n".join(messages))
 
-    def _writers(self) -> list[Any]:
-        """TensorBoard's writers, told by a method: the two Lightning packages share no classes."""
-        experiments = (getattr(logger, "experiment", None) for logger in self._trainer.loggers)
-        return [writer for writer in experiments if hasattr(type(writer), "add_histogram")]
+    def _boards(self) -> list[tuple[Any, Any]]:
+        """TensorBoard's (logger, writer), told by a method: the two Lightnings share no class."""
+        loggers = self._trainer.loggers if self._trainer.is_global_zero else []
+        pairs = ((logger, getattr(logger, "experiment", None)) for logger in loggers)
+        return [pair for pair in pairs if hasattr(type(pair[1]), "add_histogram")]

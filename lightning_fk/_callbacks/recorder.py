@@ -1,13 +1,12 @@
 """The taps on one model, and the moments that they feed, for the length of one run."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import pytorch_lightning as pl
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from lightning_fk._callbacks import internals
 from lightning_fk._capture.features import may_be_channels_first, read_as_tokens
@@ -17,21 +16,23 @@ from lightning_fk._capture.heads import (
     snapshot_head,
     why_weights_are_unknown,
 )
+from lightning_fk._capture.isolation import has_lazy_weights
 from lightning_fk._capture.modules import matches, named_layers
 from lightning_fk._capture.padding import Padding
 from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
 from lightning_fk._capture.tap import Tap
+from lightning_fk._capture.targets import TargetFunction, TargetPicker
 from lightning_fk._math.distributed import share_head
 from lightning_fk._math.head import Head
 from lightning_fk._math.kernel import Source
-from lightning_fk._math.moments import Moments, check_affordable, unit_length
+from lightning_fk._math.labels import LabelStream
+from lightning_fk._math.moments import check_affordable, float64_device
+from lightning_fk._math.supervised import LinearProbe
+from lightning_fk._math.tally import Tally, Totals
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
-from lightning_fk._metrics.metrics import MomentStream
 
 # Results are keyed by the name of a layer. No layer has this one.
 HEAD = ""
-# Under `normalize`, the head's norms still need its input as it is, so there are two streams.
-UNIT_HEAD = "."
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Watched:
     max_rows: int | None
     max_width: int | None
     normalize: bool
+    targets: TargetFunction | Literal[False] | None
+    ignore_index: int | None
+    max_classes: int
 
     def transform_of(self, layer: str) -> Callable[[Any], Tensor] | None:
         fitting = (f for pattern, f in self.transforms.items() if matches(pattern, layer))
@@ -60,11 +64,15 @@ class Recorder:
         self._device = trainer.strategy.root_device
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
         self._is_distributed = trainer.world_size > 1
-        self._watched = watched
+        self.watched = watched
         self._warn = warn
         self._warn_on_rank_zero = warn.only_if(trainer.is_global_zero)
         self._picker = RowPicker(model, watched.mask, watched.max_rows, self._warn_on_rank_zero)
-        self._streams: dict[tuple[str, str], MomentStream] = defaultdict(self._new_stream)
+        self._targets = TargetPicker(model, watched.targets, watched.ignore_index)
+        self._tallies: dict[tuple[str, str], Tally] = {}
+        # By layer, to be scored on the validation rows.
+        self.linear_probes: dict[str, LinearProbe] = {}
+        self.trains_on_views = False  # whether a module has run twice in a training step
         self.listen_to: Literal["steps", "everything", "nothing"] = "nothing"
 
         # Every name is resolved before the first hook goes on, so that an error leaves none.
@@ -99,6 +107,7 @@ class Recorder:
                 reads_input=False,
                 transform=watched.transform_of(name),
             )
+        self.keys = [*layers, *([] if self.head is None else [HEAD])]
 
     def remove_hooks(self) -> None:
         for tap in self._taps.values():
@@ -107,42 +116,73 @@ class Recorder:
     def listen_to_steps_on(self, batch: Any, place: tuple[int, ...]) -> None:
         """Start a batch. `place` tells it from the others of its source."""
         self._picker.look_at(batch, (self._trainer.global_rank, *place))
+        self._targets.look_at(batch)
         self.listen_to = "steps"
 
-    def accumulate(self, source: str, padding: Padding | None = None) -> None:
-        """End a batch, and add to `source` all that the taps have heard in it."""
+    def take(self) -> dict[str, list[Rows]]:
+        """End a batch, and return all that the taps have heard in it."""
         self.listen_to = "nothing"
+        heard = {}
         for key, tap in self._taps.items():
             calls = [self._picker.masked(tap.name, features) for features in tap.take()]
             where = f"The features of {tap.name!r}"
-            check_affordable(tap.width.value, self._watched.max_width, where)
+            check_affordable(tap.width.value, self.watched.max_width, where)
             if key in self._unclear and any(call.features.ndim == 3 for call in calls):
                 self._warn_on_rank_zero(read_as_tokens(key))
-            if padding is not None:
-                calls = [self._without_repeat(call, padding, tap.name, source) for call in calls]
-            for features, keep in self._picker.capped(calls):
-                if key == HEAD or not self._watched.normalize:
-                    self._streams[source, key].update(features, keep)
-                if self._watched.normalize:
-                    self._streams[source, key or UNIT_HEAD].update(unit_length(features), keep)
+            heard[key] = [
+                Rows(features, keep, self._targets.paired_with(features, len(calls)))
+                for features, keep, _ in calls
+            ]
+        return heard
 
-    def drain(self, source: str) -> dict[str, Moments]:
-        """The moments of `source` over all ranks, for each module that ran in it. Resets them."""
-        keys = [*self._taps, UNIT_HEAD] if self._watched.normalize else self._taps
-        pooled = {key: self._streams[source, key].drain() for key in keys}
-        return {key: moments for key, moments in pooled.items() if moments.width}
+    def accumulate(self, source: str, padding: Padding | None = None) -> None:
+        """End a batch, and add it to `source`."""
+        for key, calls in self.take().items():
+            self.trains_on_views |= source == "train" and len(calls) > 1
+            if padding is not None:
+                name = self._taps[key].name
+                calls = [self._without_repeat(call, padding, name, source) for call in calls]
+            for call in self._picker.capped(calls):
+                self._tally(source, key).add(*call)
+
+    def totals(self, source: str) -> dict[str, Totals]:
+        """Those of `source` so far over all ranks, for each module that ran in it."""
+        device = float64_device(self._device) if self._is_distributed else None
+        pooled = {key: self._tally(source, key).totals(device) for key in self.keys}
+        return {key: totals for key, totals in pooled.items() if totals.sample.width}
+
+    def drain(self, source: str) -> dict[str, Totals]:
+        """The `totals`, after which `source` starts afresh."""
+        found = self.totals(source)
+        for key in self.keys:
+            del self._tallies[source, key]
+        return found
+
+    def own_totals(self, source: str, key: str) -> Totals:
+        """Of this rank's rows so far."""
+        return self._tally(source, key).totals()
+
+    def count_outputs(self) -> int | None:
+        """How many outputs the head has, or if none is watched, the one that would be guessed."""
+        head = self.head
+        with suppress(ValueError):
+            head = head or named_head(self._model, guess_head(self._model, self._device))
+        return getattr(head, "out_features", getattr(head, "out_channels", None))
+
+    def module_of(self, key: str) -> Source:
+        return Source(self._taps[key].name, reads_input=key == HEAD)
 
     def source_of(self, key: str) -> Source | None:
         """Where to read these features again, unless a transform made them."""
-        if key != HEAD and self._watched.transform_of(key) is not None:
+        if key != HEAD and self.watched.transform_of(key) is not None:
             return None
-        return Source(self._taps[key].name, reads_input=key == HEAD)
+        return self.module_of(key)
 
     def snapshot_head(self) -> Head | None:
         """The head's weights as they are now, or None if they are not known (yet)."""
         if self.head is None or why_weights_are_unknown(self.head):
             return None
-        if any(map(is_lazy, self.head.parameters())):
+        if has_lazy_weights(self.head):
             return None
         return snapshot_head(self.head)
 
@@ -159,7 +199,7 @@ class Recorder:
                     "not run by the first report either, training will stop with an error."
                 )
 
-    def explain_missing(self, source: str, found: dict[str, Moments]) -> None:
+    def explain_missing(self, source: str, found: Container[str]) -> None:
         """Raise for a named module that has never run; warn of any other that `found` lacks."""
         for key, tap in self._taps.items():
             if key in found:
@@ -185,7 +225,7 @@ class Recorder:
     def _without_repeat(self, call: Rows, padding: Padding, name: str, source: str) -> Rows:
         features = padding.strip(call.features)
         if features is not None:
-            return Rows(features, None if call.keep is None else call.keep[: len(features)])
+            return call.first(len(features))
         self._warn(
             f"DistributedSampler repeats one sample on this rank, and its rows at {name!r} cannot "
             f"be told from the others, so they count twice in {source!r}. Use a data set whose "
@@ -196,12 +236,19 @@ class Recorder:
 
     def _is_named(self, key: str) -> bool:
         """Whether the user named this very module, and not a pattern or none."""
-        return self._watched.head is not None if key == HEAD else key in self._watched.layers
+        return self.watched.head is not None if key == HEAD else key in self.watched.layers
 
     def _is_listening(self) -> bool:
         if self.listen_to == "steps":
             return internals.in_step(self._model)
         return self.listen_to == "everything"
 
-    def _new_stream(self) -> MomentStream:
-        return MomentStream(sync_on_compute=self._is_distributed).to(self._device)
+    def _tally(self, source: str, key: str) -> Tally:
+        if (source, key) not in self._tallies:
+            watched, labels = self.watched, None
+            if watched.targets is not False:
+                to_score = self.linear_probes.get(key) if source.startswith("val") else None
+                labels = LabelStream(watched.max_classes, to_score)
+            tally = Tally(normalize=watched.normalize, has_head=key == HEAD, labels=labels)
+            self._tallies[source, key] = tally
+        return self._tallies[source, key]

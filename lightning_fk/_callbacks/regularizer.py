@@ -17,9 +17,10 @@ from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
 from lightning_fk._callbacks.site import Reading
 from lightning_fk._capture.heads import attached_head, why_weights_are_unknown
 from lightning_fk._capture.rows import MaskFunction
+from lightning_fk._math.batch import Batch
 from lightning_fk._math.head import Head
 from lightning_fk._math.moments import DEFAULT_MAX_WIDTH
-from lightning_fk._math.penalties import PENALTIES, Batch, Penalty, check_exponent, power_law
+from lightning_fk._math.penalties import PENALTIES, Penalty, check_exponent, power_law
 
 
 class SpectralRegularizer(Shaper):
@@ -97,13 +98,13 @@ class SpectralRegularizer(Shaper):
             )
 
     def _push(self, run: ShapingRun, reading: Reading) -> Push:
-        head = self._read_head(run) if self._uses_head else None
-        value = self._formula(Batch(reading.moments, self._centered, head))
+        batch = reading.batch.with_head(self._read_head(run)) if self._uses_head else reading.batch
+        value = self._formula(batch)
         steps = self._warmup_steps(run.trainer)
         weight = self._weight * (min(1.0, run.trainer.global_step / steps) if steps else 1.0)
-        head_norm = 1.0 if head is None else head.weight.detach().float().norm().item()
+        head_norm = batch.head_norm.item() if self._uses_head else 1.0
         excess = value if self._floor is None else (value - self._floor).relu()
-        return Push(reading, weight * excess, value.item(), weight, head_norm**2)
+        return Push(reading, weight * excess, value.item(), weight, head_norm * head_norm)
 
     def _value_and_weight(self, pushes: list[Push]) -> tuple[float, float]:
         return sum(push.value for push in pushes), pushes[0].weight

@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from lightning_fk._callbacks import internals
 from lightning_fk._callbacks.arguments import check_row_options, checked_layers
 from lightning_fk._callbacks.shaped_step import ShapedStep
-from lightning_fk._callbacks.site import Reading, Site
+from lightning_fk._callbacks.site import GradientNorms, Reading, Site, gradient_norms
 from lightning_fk._capture.features import may_be_channels_first
 from lightning_fk._capture.heads import guess_head, named_head
 from lightning_fk._capture.modules import named_layers
 from lightning_fk._capture.rows import MaskFunction, RowPicker
-from lightning_fk._math.differentiable import has_overflowed, not_a_number
 from lightning_fk._messages import Warner
 
 # A module may be skipped in some steps, as in multi-task training, but not in this many.
@@ -36,8 +35,8 @@ class Push(NamedTuple):
     weight: float
     # A penalty on the head can silence the network through either factor.
     squared_head_norm: float = 1.0
-    # Called after a batch that did not overflow, with the norm of the task's gradient.
-    learn: Callable[[float], None] | None = None
+    # Called after a batch that did not overflow.
+    learn: Callable[[GradientNorms], None] | None = None
 
 
 @dataclass
@@ -164,10 +163,10 @@ class Shaper(internals.Callback, ABC):
         assert run is not None
         pushes = []
         for site in run.sites:
-            reading = site.read(run.picker, self._max_width)
-            if has_overflowed(reading.moments):
+            reading = site.read(run.picker, self._max_width, self._centered)
+            if reading.batch.has_overflowed:
                 return self._give_up_batch(run, reading)
-            if reading.moments.num_samples:
+            if reading.batch.count:
                 pushes.append(self._push(run, reading))
                 if not math.isfinite(pushes[-1].value):
                     return self._give_up_batch(run, reading)
@@ -179,7 +178,7 @@ class Shaper(internals.Callback, ABC):
 
     def _give_up_batch(self, run: ShapingRun, reading: Reading) -> list[Tensor]:
         if internals.skips_overflow(run.trainer):
-            return [not_a_number(reading.moments)]
+            return [reading.batch.not_a_number()]
         # With no GradScaler to skip the step, a NaN of ours would reach the weights.
         reading.site.warn(
             f"{self} left out a batch, since the features of {reading.site.name!r} or their "
@@ -189,18 +188,18 @@ class Shaper(internals.Callback, ABC):
 
     def _conclude(self, run: ShapingRun, pushes: list[Push]) -> None:
         """Learn from the batch and log it."""
-        norms = [push.reading.gradient_norms() for push in pushes]
+        norms = gradient_norms([push.reading for push in pushes])
         value, weight = self._value_and_weight(pushes)
         scalars = {"value": value, "weight": weight}
-        if all(math.isfinite(own + task) for own, task in norms):
-            if ratios := [own / task for own, task in norms if task]:
+        if all(math.isfinite(norm.own + norm.task) for norm in norms):
+            if ratios := [norm.own / norm.task for norm in norms if norm.task]:
                 scalars["grad_ratio"] = max(ratios)
-            for push, (_, task) in zip(pushes, norms, strict=True):
+            for push, norm in zip(pushes, norms, strict=True):
                 if push.learn is not None:
-                    push.learn(task)
+                    push.learn(norm)
         for push in pushes:
             site = push.reading.site
-            if site.has_died(push.reading.moments, push.squared_head_norm):
+            if site.has_died(push.reading.batch, push.squared_head_norm):
                 site.warn(
                     f"The features of {site.name!r} have died under {self}: what they pass on "
                     f"no longer varies with the input. {self._remedy_for_dead_features(push)}",

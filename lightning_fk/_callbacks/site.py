@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pytorch_lightning as pl
 import torch
@@ -15,9 +14,9 @@ from lightning_fk._callbacks import internals
 from lightning_fk._capture.features import read_as_tokens
 from lightning_fk._capture.live_tap import LiveTap
 from lightning_fk._capture.rows import RowPicker
-from lightning_fk._math.differentiable import batch_moments
-from lightning_fk._math.distributed import sum_floats
-from lightning_fk._math.moments import Moments, as_rows, check_affordable, float64_device
+from lightning_fk._math.batch import Batch
+from lightning_fk._math.distributed import sum_over_ranks
+from lightning_fk._math.moments import as_rows, check_affordable, float64_device
 from lightning_fk._messages import NEVER_RAN_REMEDY
 
 # Features have died when their total variance stays under this share of its peak, and of 1, for a
@@ -26,29 +25,45 @@ _DEAD_SHARE = 1e-4
 _DEAD_BATCHES = 3
 
 
-@dataclass
+class GradientNorms(NamedTuple):
+    """At one module's features on all ranks, for the loss of the joined batch."""
+
+    own: float  # of the term that was added
+    task: float
+    slope: float  # of a controller's log statistic
+
+
 class Reading:
     """The features of one module in one step, and then the gradients that reached them."""
 
-    site: Site
-    rows: Tensor  # this rank's, (n, d) in float64
-    moments: Moments  # of all ranks, differentiable in `rows`
-    _own_gradients: list[Tensor] = field(default_factory=list)
-    _own_square: Tensor | float = 0.0
-    _task_square: Tensor | float = 0.0
+    def __init__(self, site: Site, batch: Batch) -> None:
+        self.site = site
+        self.batch = batch
+        # This rank's part of the squared `GradientNorms`. They stay on the device until all are in.
+        self.squares = torch.zeros(3, dtype=torch.float64, device=site.device)
+        self._own_gradients: list[Tensor] = []
 
     def listen_to_backward(self) -> None:
-        # The hook must not refer to `rows`: garbage collection cannot see a cycle through a graph.
-        self.rows.register_hook(self._own_gradients.append)
+        # The hook must not hold the rows: garbage collection cannot see a cycle through a graph.
+        self.batch.own_rows.register_hook(self._own_gradients.append)
+
+    def note_slope(self, slope: Tensor) -> None:
+        self.squares[2] = slope.square().sum()
 
     def note_backward(self, loss_scale: Tensor | float) -> None:
-        scale = float(loss_scale) ** 2
-        self._own_square = sum(part.detach().square().sum() for part in self._own_gradients) / scale
-        self._task_square = self.site.tap.squared_gradient() / scale
+        self.squares[0] = sum(part.detach().square().sum() for part in self._own_gradients)
+        # DDP has yet to divide the task's gradient by the number of ranks.
+        self.squares[1] = self.site.tap.squared_gradient() / self.site.ranks**2
+        scale = torch.as_tensor(loss_scale).to(self.site.device).double().reshape(())
+        self.squares[:2] /= scale.square()
 
-    def gradient_norms(self) -> list[float]:
-        """The norms of our gradient and the task's, at the features of all ranks."""
-        return self.site.joined_norms(self._own_square, self._task_square)
+
+def gradient_norms(readings: list[Reading]) -> list[GradientNorms]:
+    """Those of each of `readings`, by one all-reduce. All ranks must call."""
+    squares = torch.stack([reading.squares for reading in readings])
+    if (group := readings[0].site.group) is not None:
+        squares = sum_over_ranks(squares, group)
+    return [GradientNorms(*norms) for norms in squares.sqrt().tolist()]
 
 
 class Site:
@@ -65,14 +80,17 @@ class Site:
         self.name = name
         self.tap = tap
         self._trainer = trainer
-        self._device = float64_device(trainer.strategy.root_device)
+        self.device = float64_device(trainer.strategy.root_device)
+        self.ranks = trainer.world_size
+        # A process group can outlive its Trainer, so its mere existence is no reason to pool.
+        self.group = dist.group.WORLD if self.ranks > 1 else None
         self._owner = owner
         self.warn = warn
         self._is_unclear = is_unclear
         self._peak_variance = 0.0
         self._dead_batches = 0
 
-    def read(self, picker: RowPicker, max_width: int | None) -> Reading:
+    def read(self, picker: RowPicker, max_width: int | None, centered: bool) -> Reading:
         """The calls of this step, pooled. All ranks must call, whether or not the module ran."""
         if self._is_unclear and any(features.ndim == 3 for features in self.tap.features):
             self.warn(read_as_tokens(self.name))
@@ -82,16 +100,8 @@ class Site:
             calls = [picker.masked(self.name, features) for features in self.tap.features]
             rows = torch.cat([as_rows(call.kept()) for call in picker.capped(calls)])
         else:
-            rows = torch.zeros(0, 0, dtype=torch.float64, device=self._device, requires_grad=True)
-        # A process group can outlive its Trainer, so its mere existence is no reason to pool.
-        group = dist.group.WORLD if self._trainer.world_size > 1 else None
-        return Reading(self, rows, batch_moments(rows, group))
-
-    def joined_norms(self, *squares: Tensor | float) -> list[float]:
-        """Norms of gradients of the joined batch's loss, given each rank's own squared norms."""
-        ranks = self._trainer.world_size
-        totals = sum_floats(squares, self._device) if ranks > 1 else map(float, squares)
-        return [math.sqrt(total) / ranks for total in totals]
+            rows = torch.zeros(0, 0, dtype=torch.float64, device=self.device, requires_grad=True)
+        return Reading(self, Batch.of(rows, centered, self.group))
 
     def check_after_backward(self) -> None:
         self.tap.stop()
@@ -116,10 +126,10 @@ class Site:
                 f"`training_step`. {NEVER_RAN_REMEDY}"
             )
 
-    def has_died(self, moments: Moments, factor: float) -> bool:
+    def has_died(self, batch: Batch, factor: float) -> bool:
         """Given each batch in turn, whether `factor` × the features' variance has faded away."""
-        if moments.num_samples > 1:
-            variance = factor * float(moments.scatter.detach().trace() / moments.num_samples)
+        if batch.count > 1:
+            variance = factor * batch.variance
             self._peak_variance = max(self._peak_variance, variance)
             is_dead = variance < _DEAD_SHARE * min(self._peak_variance, 1.0)
             self._dead_batches = self._dead_batches + 1 if is_dead else 0

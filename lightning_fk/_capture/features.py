@@ -37,7 +37,8 @@ def head_features(head: nn.Module, inputs: Tensor) -> Tensor:
     """The head's input with the features last. A convolution has one row for each position."""
     if isinstance(head, CONVOLUTIONS):
         inputs = inputs.movedim(-1 - len(head.kernel_size), -1)
-    return torch.atleast_2d(dense(inputs))  # type: ignore[no-any-return]
+    inputs = dense(inputs)
+    return inputs if inputs.ndim > 1 else inputs[None]
 
 
 def first_tensor(name: str, output: Any) -> Tensor:

@@ -2,13 +2,14 @@
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from itertools import chain
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 
@@ -76,9 +77,34 @@ def weights_checksum(model: nn.Module) -> int:
 
     The step count cannot tell: weight averaging swaps other weights in for validation.
     """
-    checksum = 0
-    for tensor in chain(model.parameters(), model.buffers()):
-        if not is_lazy(tensor) and tensor.layout == torch.strided and tensor.numel():
-            raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-            checksum = zlib.crc32(raw.numpy().data, checksum)
+    return checksum_of(chain(model.parameters(), model.buffers()))
+
+
+def checksum_of(items: Iterable[object], checksum: int = 0) -> int:
+    """A CRC of the tensors, arrays, numbers and strings among `items`, continuing `checksum`."""
+    for item in items:
+        if isinstance(item, str | int | float):
+            checksum = zlib.crc32(repr(item).encode(), checksum)
+        elif isinstance(item, np.ndarray) and item.dtype != object:
+            checksum = zlib.crc32(item.tobytes(), checksum)
+        elif isinstance(item, Mapping):
+            checksum = checksum_of(item.values(), checksum)
+        elif isinstance(item, list | tuple):
+            checksum = checksum_of(item, checksum)
+        elif is_dataclass(item):
+            checksum = checksum_of([getattr(item, f.name) for f in fields(item)], checksum)
+        elif isinstance(item, Tensor) and _is_plain(item):
+            raw = item.detach().cpu().reshape(-1).resolve_conj().resolve_neg()
+            if raw.stride() != (1,):  # `contiguous` would leave the stride of one element alone.
+                raw = raw.clone(memory_format=torch.contiguous_format)
+            checksum = zlib.crc32(raw.view(torch.uint8).numpy().data, checksum)
     return checksum
+
+
+def has_lazy_weights(model: nn.Module) -> bool:
+    return any(map(is_lazy, chain(model.parameters(), model.buffers())))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = not is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.numel() > 0

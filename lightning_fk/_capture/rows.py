@@ -9,7 +9,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-MaskFunction = Callable[[Any], Tensor | None]
+# To a tensor or None. Given that type, LightningCLI would refuse a function with no annotations.
+MaskFunction = Callable[[Any], Any]
+
+_LEAVES = frozenset([Tensor, str, bytes, int, float, bool])
 
 
 class Rows(NamedTuple):
@@ -17,6 +20,7 @@ class Rows(NamedTuple):
 
     features: Tensor
     keep: Tensor | None  # (..., 1) of bool, or None for all
+    targets: Tensor | None = None  # labels (...), or floats (..., k)
 
     def flat(self) -> tuple[Tensor, Tensor]:
         """The features (n, d) and a mask (n, 1)."""
@@ -24,6 +28,10 @@ class Rows(NamedTuple):
         if self.keep is None:
             return features, features.new_ones(len(features), 1, dtype=torch.bool)
         return features, self.keep.flatten(end_dim=-2)
+
+    def first(self, count: int) -> Rows:
+        """Those of the first `count` samples."""
+        return Rows(*(None if part is None else part[:count] for part in self))  # type: ignore[arg-type]
 
     def kept(self) -> Tensor:
         return self.features if self.keep is None else self.features[self.keep[..., 0]]
@@ -44,8 +52,7 @@ class RowPicker:
         self._warn = warn
         configs = (vars(module).get("config") for module in model.modules())
         self._has_two_sequences = any(getattr(c, "is_encoder_decoder", False) for c in configs)
-        layouts = (vars(module).get("batch_first") for module in model.modules())
-        self._may_put_time_first = any(batch_first is False for batch_first in layouts)
+        self._may_put_time_first = may_put_time_first(model)
         self._masks: list[Tensor] = []
         self._seed = 0
 
@@ -94,8 +101,10 @@ class RowPicker:
 
     def capped(self, calls: list[Rows]) -> list[Rows]:
         """At most `max_rows` of the rows that count in `calls`, drawn evenly."""
+        if self._max_rows is None:
+            return calls
         total = sum(call.features.shape[:-1].numel() for call in calls)
-        if self._max_rows is None or total <= self._max_rows:
+        if total <= self._max_rows:
             return calls
         features, keep = map(torch.cat, zip(*(call.flat() for call in calls), strict=True))
         lots = torch.rand(
@@ -104,12 +113,27 @@ class RowPicker:
             device="cpu",
             dtype=torch.float32,
         )
-        chosen = (lots.to(keep.device) + 2 * keep[:, 0]).topk(self._max_rows).indices
-        return [Rows(features[chosen], keep[chosen])]
+        lots = lots.to(keep.device, non_blocking=keep.is_cuda)
+        chosen = (lots + 2 * keep[:, 0]).topk(self._max_rows).indices
+        targets = [
+            call.targets.flatten(end_dim=call.features.ndim - 2).to(keep.device)
+            for call in calls
+            if call.targets is not None
+        ]
+        paired = torch.cat(targets)[chosen] if len(targets) == len(calls) else None
+        return [Rows(features[chosen], keep[chosen], paired)]
+
+
+def may_put_time_first(model: nn.Module) -> bool:
+    return any(vars(module).get("batch_first") is False for module in model.modules())
 
 
 def _attention_masks(batch: Any) -> list[Tensor]:
     """Each tensor in `batch` whose key or attribute has "attention_mask" in it."""
+    if type(batch) in (list, tuple):
+        return [
+            mask for part in batch if type(part) not in _LEAVES for mask in _attention_masks(part)
+        ]
     if hasattr(batch, "_asdict"):
         batch = batch._asdict()
     elif is_dataclass(batch):
@@ -121,5 +145,5 @@ def _attention_masks(batch: Any) -> list[Tensor]:
         masks = [mask for mask in own if isinstance(mask, Tensor) and mask.ndim > 1]
         return masks + _attention_masks(list(batch.values()))
     if isinstance(batch, Sequence) and not isinstance(batch, str | bytes):
-        return [mask for part in batch for mask in _attention_masks(part)]
+        return _attention_masks(list(batch))
     return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_fk._capture.features import (
@@ -37,7 +38,7 @@ class Tap(Hook):
         self._listening = listening
         self._reads_input = reads_input
         self._transform = transform
-        self._calls: list[Tensor] = []
+        self._calls: list[tuple[Tensor, bool]] = []
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
@@ -52,9 +53,13 @@ class Tap(Hook):
         else:
             features = layer_features(module, first_tensor(self.name, output).detach())
         # A later in-place activation would overwrite a mere view.
-        self._calls.append(features.detach().clone())
+        self._calls.append((features.detach().clone(), torch.compiler.is_compiling()))
 
     def take(self) -> list[Tensor]:
         """The features (batch, ..., d) of each call since the last `take`."""
         calls, self._calls = self._calls, []
-        return [self.width.checked(features) for features in calls]
+        # A compiled graph may return a view of a larger tensor, or memory that it will reuse.
+        return [
+            self.width.checked(features.clone() if is_from_graph else features)
+            for features, is_from_graph in calls
+        ]

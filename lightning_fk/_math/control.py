@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss
 
+from lightning_fk._math import blas
+from lightning_fk._math.batch import Batch
+from lightning_fk._math.leading import top_eigenvector
 from lightning_fk._math.moments import Moments
-from lightning_fk._math.spectrum import SUMMARIES, eigenvalues
+from lightning_fk._math.spectrum import effective_rank, zero_noise
 
 _LEAST_DECAY = 0.8
 _GRADIENT_DECAY = 0.9
@@ -27,20 +29,26 @@ _LIMIT_GROWTH = 1.01
 
 
 class Target(NamedTuple):
-    statistic: str  # a key of SUMMARIES
+    """A cap on λ₁, or else an effective rank."""
+
     value: float
     is_cap: bool
 
-    def measure(self, moments: Moments, centered: bool) -> Tensor:
-        return SUMMARIES[self.statistic](eigenvalues(moments.second_moment(centered=centered)))
+    def measure(self, moments: Moments, rows: Tensor, centered: bool) -> tuple[float, Tensor]:
+        """The statistic s of `moments`, and ∂log s/∂φᵢ for `rows` (n, d) that have just joined.
 
-    def distance(self, measured: Tensor) -> Tensor:
-        """log(measured/target), or 0 if no feature is left to act on."""
-        return torch.where(measured > 0, measured / self.value, 1.0).log()
+        That is 2·G(φᵢ − μ)/N for N rows in all, with G = ∂log s/∂C, and no μ unless `centered`.
+        G = V·diag(g)·Vᵀ is applied to the rows factor by factor, and never formed.
+        """
+        statistic = _op_norm if self.is_cap else _effective_rank
+        measured, vectors, slopes = statistic(moments.second_moment(centered=centered))
+        rows = rows - moments.mean if centered else rows
+        return measured.item(), (rows @ vectors * (2 * slopes / moments.num_samples)) @ vectors.T
 
-    def error(self, measured: Tensor) -> Tensor:
-        """The `distance`, but not below 0 for a cap."""
-        return self.distance(measured).clamp(min=0 if self.is_cap else -math.inf)
+    def error(self, measured: float) -> float:
+        """log(measured/target), but not below 0 for a cap, and 0 if no feature is left."""
+        error = math.log(measured) - math.log(self.value) if measured > 0 else 0.0
+        return max(error, 0.0) if self.is_cap else error
 
     def factor_off(self, measured: float) -> float:
         """By what factor `measured` misses the target. At most 1 under a cap."""
@@ -75,23 +83,24 @@ class Feedback(NamedTuple):
         """The factor that gives the gradient of the log statistic the size of the task's."""
         return self.task_gradient / self.statistic_gradient if self.statistic_gradient else 0.0
 
-    def loss(self, error: Tensor) -> Tensor:
+    def loss(self, error: float) -> float:
         """A parabola in the error, continued as a straight line beyond the limit."""
-        push = _STIFFNESS * error
-        return self.gain * huber_loss(push, torch.zeros_like(push), delta=self.limit) / _STIFFNESS
+        push = _STIFFNESS * abs(error)
+        limited = min(push, self.limit)
+        return self.gain * limited * (push - limited / 2) / _STIFFNESS
 
     def weight(self, error: float) -> float:
         """The slope of `loss`, and so the weight on the log statistic."""
         return self.gain * max(-self.limit, min(_STIFFNESS * error, self.limit))
 
-    def moments_with(self, batch: Moments, target: Target) -> Moments:
-        """The average once `batch` has joined it, differentiable in the batch."""
-        decay = max(_LEAST_DECAY, math.exp(-int(batch.num_samples) / target.memory))
+    def moments_with(self, batch: Batch, target: Target) -> Moments:
+        """The average once `batch` has joined it."""
+        decay = max(_LEAST_DECAY, math.exp(-batch.count / target.memory))
         past = self.moments.to(batch.mean.device)
         past = past._replace(
             num_samples=decay * past.num_samples.double(), scatter=decay * past.scatter
         )
-        return past.merge(batch)
+        return past.merge(batch.moments())
 
     def updated(
         self, target: Target, moments: Moments, error: float, task: float, statistic: float
@@ -99,7 +108,7 @@ class Feedback(NamedTuple):
         """The next state, given `moments_with`, its error, and the batch's two gradient norms."""
         limit = self.limit * _LIMIT_GROWTH ** (1 if _STIFFNESS * abs(error) > self.limit else -1)
         return Feedback(
-            Moments(*(part.detach() for part in moments)),
+            moments,
             _GRADIENT_DECAY * self.task_gradient + task,
             _GRADIENT_DECAY * self.statistic_gradient + statistic,
             max(_LEAST_LIMIT, min(limit, target.most_push)),
@@ -123,3 +132,18 @@ class Feedback(NamedTuple):
             scatter=data["scatter"],
         )
         return cls(moments, data["task_gradient"], data["statistic_gradient"], data["limit"])
+
+
+def _op_norm(moment: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """λ₁, its eigenvector (d, 1), and ∂log λ₁/∂λ₁."""
+    vector = top_eigenvector(moment)
+    value = vector @ moment @ vector
+    return value, vector[:, None], torch.where(value > 0, 1 / value, 0.0)
+
+
+def _effective_rank(moment: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rank r, the eigenvectors (d, d), and ∂log r/∂λᵢ = −log(r·λᵢ/Σλ)/Σλ, or 0 where λᵢ is."""
+    ascending, vectors = blas.eigh(moment)
+    spectrum = zero_noise(ascending.flip(0)).flip(0)
+    rank, total = effective_rank(spectrum), spectrum.sum()
+    return rank, vectors, torch.where(spectrum > 0, -(rank * spectrum / total).log() / total, 0.0)

@@ -9,7 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_fk._math.head import Head
-from lightning_fk._math.moments import Moments, refined_mean
+from lightning_fk._math.moments import refined_mean
+from lightning_fk._math.sums import Sums
+from lightning_fk._math.triangle import plus_products
 
 
 def gather_integers(
@@ -18,38 +20,36 @@ def gather_integers(
     """The `values` of every rank, as a (ranks, len(values)) tensor."""
     table = torch.zeros(dist.get_world_size(group), len(values), dtype=torch.int64)
     table[dist.get_rank(group)] = torch.tensor(values)
-    return _sum(table.to(device), group)
+    return sum_over_ranks(table.to(device), group)
 
 
-def sum_floats(values: Sequence[Tensor | float], device: torch.device) -> list[float]:
-    """Each of `values`, summed over the world."""
-    local = torch.tensor([float(value) for value in values], dtype=torch.float64, device=device)
-    return _sum(local, None).tolist()
-
-
-def pool_moments(
-    local: Moments, device: torch.device, group: dist.ProcessGroup | None = None
-) -> Moments:
-    """The moments of the rows of all ranks, by four all-reduces of which one is d×d."""
-    own = [local.width, int(local.num_samples), int(local.nonfinite_rows)]
-    widths, counts, nonfinite_rows = gather_integers(own, device, group).T
-    known_widths = sorted(set(widths.tolist()) - {0})
-    if len(known_widths) > 1:
+def common_width(widths: Sequence[int]) -> int:
+    """The width of the ranks that know theirs, or 0 if none does."""
+    if len(known_widths := sorted(set(widths) - {0})) > 1:
         raise ValueError(
             f"The feature width differs between ranks: {known_widths}. "
             "Measure the same layer of the same model on every rank."
         )
-    if not known_widths:
+    return max(widths)
+
+
+def pool_sums(local: Sums, device: torch.device, group: dist.ProcessGroup | None = None) -> Sums:
+    """The sums of the rows of all ranks, by four all-reduces of which one is half of d×d."""
+    own = [local.width, int(local.num_samples), int(local.nonfinite_rows)]
+    widths, counts, nonfinite_rows = gather_integers(own, device, group).T
+    if not (width := common_width(widths.tolist())):
         return local
-    local = local.to(device) if local.width else Moments.empty(known_widths[0], device)
+    local = local.to(device) if local.width else Sums.empty(width, device)
 
     count = counts.sum()
     mean = refined_mean(
-        lambda centre: _sum(local.num_samples * (local.mean - centre), group), count, local.mean
+        lambda centre: sum_over_ranks(local.num_samples * (local.mean - centre), group),
+        count,
+        local.mean,
     )
-    offset = local.mean - mean
-    scatter = _sum(local.scatter.addr(local.num_samples * offset, offset), group)
-    return Moments(count, nonfinite_rows.sum(), mean, scatter)
+    offset = local.num_samples.double().sqrt() * (local.mean - mean)
+    triangle = sum_over_ranks(plus_products(local.triangle, offset[None]), group)
+    return Sums(count, nonfinite_rows.sum(), mean, triangle)
 
 
 def share_head(
@@ -66,13 +66,15 @@ def share_head(
     matrix = torch.zeros(outputs, width + has_bias, dtype=torch.float64, device=device)
     if local is not None and dist.get_rank(group) == owners[0]:
         torch.cat(list(local.blocks(device)), out=matrix)
-    matrix = _sum(matrix, group)
+    matrix = sum_over_ranks(matrix, group)
     return local or Head(matrix[:, :width], matrix[:, width] if has_bias else None)
 
 
-def _sum(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+def sum_over_ranks(tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """The sum of every rank's `tensor`, which it may overwrite."""
     # gloo writes from a thread of its own, where a tensor made in inference mode is read-only.
     with torch.inference_mode(False):
         tensor = tensor.clone() if tensor.is_inference() else tensor
+        tensor = tensor.contiguous()  # The ranks must agree on the order in memory.
         dist.all_reduce(tensor, group=group)
     return tensor

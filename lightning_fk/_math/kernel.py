@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
@@ -10,17 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._math import spectrum, storage
+from lightning_fk._math import spectrum, storage, summaries
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
 from lightning_fk._math.moments import (
     DEFAULT_MAX_WIDTH,
-    Moments,
     affordable,
     as_rows,
     check_width,
     unit_length,
 )
 from lightning_fk._math.norms import HeadNorms, decompose, head_norms
+from lightning_fk._math.sums import Sums
 from lightning_fk._messages import Warner
 
 
@@ -46,12 +47,12 @@ class FeatureKernel:
     2.5
     """
 
-    _sample: Moments
+    _sample: Sums
     _head: Head | None = None
-    _holdout: Moments | None = None
+    _holdout: Sums | None = None
     _ridge: Ridge = field(default_factory=Ridge)
     centered: bool = False
-    _unit: Moments | None = None  # of the rows φ/‖φ‖, if the spectrum is theirs
+    _unit: Sums | None = None  # of the rows φ/‖φ‖, if the spectrum is theirs
     _source: Source | None = None
 
     @classmethod
@@ -76,15 +77,15 @@ class FeatureKernel:
         """
         if weight is None and (bias is not None or holdout is not None):
             raise ValueError("`bias` and `holdout` belong to a head. Pass its `weight` too.")
-        sample = Moments.of(affordable(features, max_width))
+        sample = Sums.of(affordable(features, max_width))
         head = None if weight is None else Head.of(weight, bias, sample.width).snapshot()
-        held_out = None if holdout is None else Moments.of(affordable(holdout, max_width))
+        held_out = None if holdout is None else Sums.of(affordable(holdout, max_width))
         left_out = int(sample.nonfinite_rows)
         if held_out is not None:
             check_width(held_out.width, sample.width)
             left_out += int(held_out.nonfinite_rows)
         Warner().nonfinite_rows(left_out, "`from_features`")
-        unit = Moments.of(unit_length(features)) if normalize else None
+        unit = Sums.of(unit_length(features)) if normalize else None
         return cls(sample, head, held_out, Ridge(ridge, relative_ridge), centered, unit)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -116,7 +117,7 @@ class FeatureKernel:
             return cls(
                 sample,
                 stored["head"] and Head.of(**stored["head"], width=width),
-                (holdout or Moments.empty()) if stored["counts_holdout"] else None,
+                (holdout or Sums.empty()) if stored["counts_holdout"] else None,
                 Ridge(stored["ridge"], stored["relative_ridge"]),
                 stored["centered"],
                 unit,
@@ -167,16 +168,14 @@ class FeatureKernel:
         rows = rows - self._origin.to(rows.device)
         return torch.unflatten(rows @ self._whitening.to(rows.device), 0, features.shape[:-1])
 
-    def summary(self) -> dict[str, float]:
-        """The scalars that the monitor logs, by name, apart from the single eigenvalues."""
-        scalars = {name: of(self._eigenvalues) for name, of in spectrum.SUMMARIES.items()}
-        if self._head is not None:
-            scalars |= self._norms.scalars
-        scalars["num_samples"] = self._sample.num_samples
-        scalars["nonfinite_rows"] = self._sample.nonfinite_rows
-        if self._holdout is not None:
-            scalars["holdout_samples"] = self._holdout.num_samples
-        return {name: float(value) for name, value in scalars.items()}
+    def summary(self, metrics: summaries.Metrics = None) -> dict[str, float]:
+        """The counts of rows, and the scalars that `metrics` picks, as for the monitor.
+
+        Those that need labels are not among them. "all" picks all others.
+        """
+        selection = summaries.Selection.of(metrics, self._available)
+        own = {name: summaries.call(name, f, self) for name, f in selection.functions.items()}
+        return self._scalars(selection.names) | own | self._counts
 
     def __repr__(self) -> str:
         summary = self.summary()
@@ -190,13 +189,44 @@ class FeatureKernel:
         return f"FeatureKernel({', '.join(parts)})"
 
     @property
+    def _available(self) -> tuple[str, ...]:
+        return summaries.OF_FEATURES + (() if self._head is None else summaries.OF_HEAD)
+
+    def _scalars(self, names: Sequence[str]) -> dict[str, float]:
+        """Those of `names` that this kernel has."""
+        return {name: float(self._scalar(name)) for name in names if name in self._available}
+
+    def _scalar(self, name: str) -> Tensor:
+        if name in summaries.OF_HEAD:
+            return self._norms.scalars[name]
+        if name == "dead_units":
+            return spectrum.dead_units(self._rows.variances())
+        if name == "saturation":
+            centred = self if self.centered else FeatureKernel(self._rows, centered=True)
+            return spectrum.saturation(centred._eigenvalues)
+        return spectrum.SUMMARIES[name](self._eigenvalues)
+
+    @property
+    def _counts(self) -> dict[str, float]:
+        sample = self._sample
+        counts = {"num_samples": sample.num_samples, "nonfinite_rows": sample.nonfinite_rows}
+        if self._holdout is not None:
+            counts["holdout_samples"] = self._holdout.num_samples
+        return {name: float(count) for name, count in counts.items()}
+
+    @property
+    def _rows(self) -> Sums:
+        """Those that the spectrum is of."""
+        return self._unit or self._sample
+
+    @property
     def _origin(self) -> Tensor:
         """The (d,) point that the spectrum is taken around."""
-        mean = (self._unit or self._sample).mean
+        mean = self._rows.mean
         return mean if self.centered else torch.zeros_like(mean)
 
     def _second_moment(self) -> Tensor:
-        return (self._unit or self._sample).second_moment(centered=self.centered)
+        return self._rows.second_moment(centered=self.centered)
 
     @cached_property
     def _eigenvalues(self) -> Tensor:

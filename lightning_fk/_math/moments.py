@@ -24,32 +24,10 @@ class Moments(NamedTuple):
     scatter: Tensor  # (d, d)
 
     @classmethod
-    def empty(cls, width: int = 0, device: torch.device | None = None) -> Moments:
-        """The moments of no rows. A width of 0 means that it is not known yet."""
-        zero = torch.zeros((), dtype=torch.int64, device=device)
-        mean = torch.zeros(width, dtype=torch.float64, device=device)
-        return cls(zero, zero, mean, mean.new_zeros(width, width))
-
-    @classmethod
-    def of(cls, features: Tensor, keep: Tensor | None = None) -> Moments:
-        """The moments of the rows of `features` (..., d) for which `keep` (..., 1) holds.
-
-        Rows with NaN or inf are left out and counted.
-        """
-        rows = as_rows(features).detach()
-        finite, offered = rows.isfinite().all(dim=1, keepdim=True), len(rows)
-        if keep is not None:
-            keep = keep.reshape(-1, 1).to(rows.device)
-            finite, offered = finite & keep, keep.sum()  # type: ignore[assignment]
-        count = finite.sum()
-
-        def deviations(centre: Tensor) -> Tensor:
-            # Indexing by the mask would make the host wait for a GPU.
-            return torch.where(finite, rows - centre, 0.0)
-
-        mean = refined_mean(lambda centre: deviations(centre).sum(dim=0), count, rows)
-        centred = deviations(mean)
-        return cls(count, offered - count, mean, centred.T @ centred)
+    def empty(cls) -> Moments:
+        """The moments of no rows, with a width of 0 since it is not known yet."""
+        zero, mean = torch.zeros((), dtype=torch.int64), torch.zeros(0, dtype=torch.float64)
+        return cls(zero, zero, mean, mean.new_zeros(0, 0))
 
     @property
     def width(self) -> int:
@@ -76,13 +54,6 @@ class Moments(NamedTuple):
         covariance = self.scatter / self.num_samples
         return covariance if centered else covariance.addr_(self.mean, self.mean)
 
-    def with_constant_feature(self) -> Moments:
-        """The moments of the rows (φᵢ, 1), which is how a bias enters."""
-        pad = torch.nn.functional.pad
-        return self._replace(
-            mean=pad(self.mean, (0, 1), value=1.0), scatter=pad(self.scatter, (0, 1, 0, 1))
-        )
-
 
 def refined_mean(sum_deviations: Callable[[Tensor], Tensor], count: Tensor, like: Tensor) -> Tensor:
     """The mean (d,) of `count` rows, given the function c ↦ Σ(φᵢ − c).
@@ -98,6 +69,11 @@ def refined_mean(sum_deviations: Callable[[Tensor], Tensor], count: Tensor, like
 
 def as_rows(features: Tensor) -> Tensor:
     """`features` (..., d) as float64 rows (n, d). Autocast leaves float64 products alone."""
+    return flat_rows(features).double()
+
+
+def flat_rows(features: Tensor) -> Tensor:
+    """`features` (..., d) as rows (n, d) of their own dtype, on a device that has float64."""
     if not isinstance(features, Tensor) or features.is_complex():
         found = features.dtype if isinstance(features, Tensor) else type(features).__name__
         raise TypeError(
@@ -109,7 +85,8 @@ def as_rows(features: Tensor) -> Tensor:
             f"Features must have shape (rows, d) with d ≥ 1, but got {tuple(features.shape)}. "
             "Use `features[None]` for one row, or `features[:, None]` for one feature."
         )
-    return features.flatten(end_dim=-2).to(float64_device(features.device)).double()
+    rows = features if features.ndim == 2 else features.flatten(end_dim=-2)
+    return rows if rows.is_cpu else rows.to(float64_device(rows.device))
 
 
 def unit_length(features: Tensor) -> Tensor:

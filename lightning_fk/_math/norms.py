@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from lightning_fk._math.head import Head, Ridge
-from lightning_fk._math.moments import Moments
-from lightning_fk._math.spectrum import eigenpairs
+from lightning_fk._math.spectrum import eigenpairs, ratio
+from lightning_fk._math.sums import Sums
 
 
 class HeadNorms(NamedTuple):
     per_output: Tensor  # (k,) ‖ŵ‖₂ for each output
     scalars: dict[str, Tensor]  # by logged name
+    eigenvalues: Tensor  # of S, with the constant feature if the head has a bias
+    energy: Tensor  # ‖Wvⱼ‖² for the eigenvector of each
 
 
-def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | None) -> HeadNorms:
+def head_norms(sample: Sums, head: Head, ridge: Ridge, holdout: Sums | None) -> HeadNorms:
     """Project `head` on `sample`. With T = S + S_holdout, P the projection on its range, and
     r = Pw − ŵ, and with squares summed over outputs:
 
@@ -40,17 +42,20 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
     lost = torch.where(s_values == 0, 1.0, rho / (s_values + rho))
 
     # Along each eigenvector of T, summed over outputs: w², (w − ŵ)², and w² − ŵ².
-    whole, missed, shortfall = s_values.new_zeros(3, len(s_values))
+    whole, missed, shortfall, energy = s_values.new_zeros(4, len(s_values))
     norms = []
     for block in head.blocks(s_values.device):
         w = block @ s_vectors
-        norms.append((w * kept).norm(dim=1))
-        r = w * lost
+        squares = w.square()
+        norms.append((squares @ kept.square()).sqrt())
+        energy += squares.sum(dim=0)
         if s_to_t is not None:
-            w, r = w @ s_to_t, r @ s_to_t
-        whole += w.square().sum(dim=0)
-        missed += r.square().sum(dim=0)
-        shortfall += (r * (2 * w - r)).sum(dim=0)
+            w, r = w @ s_to_t, w * lost @ s_to_t
+            whole += w.square().sum(dim=0)
+            missed += r.square().sum(dim=0)
+            shortfall += (r * (2 * w - r)).sum(dim=0)
+    if s_to_t is None:
+        whole, missed, shortfall = energy, energy * lost.square(), energy * lost * (2 - lost)
 
     per_output = torch.cat(norms)
     rkhs_norm = per_output.norm()
@@ -60,22 +65,18 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
         {
             "rkhs_norm": rkhs_norm,
             "rademacher": rkhs_norm * s_values.sum().sqrt() / sample.num_samples,
-            "norm_gap": _ratio(shortfall[span].sum().abs(), whole[span].sum().sqrt() + rkhs_norm),
+            "norm_gap": ratio(shortfall[span].sum().abs(), whole[span].sum().sqrt() + rkhs_norm),
             "norm_residual": missed[span].sum().sqrt(),
             "norm_bound": (missed * (t_values[0] / t_values))[span].sum().sqrt(),
             "gram_op_norm": t_values[0],
-            "head_outside_span": _ratio(whole[~span].sum(), whole.sum()).sqrt(),
+            "head_outside_span": ratio(whole[~span].sum(), whole.sum()).sqrt(),
         },
+        s_values,
+        energy,
     )
 
 
-def decompose(moments: Moments, head: Head) -> tuple[Tensor, Tensor]:
+def decompose(sums: Sums, head: Head) -> tuple[Tensor, Tensor]:
     """The eigenpairs of Σφᵢφᵢᵀ, with the constant feature if the head has a bias."""
-    if head.bias is not None:
-        moments = moments.with_constant_feature()
-    values, vectors = eigenpairs(moments.second_moment())
-    return values * moments.num_samples, vectors
-
-
-def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
-    return torch.where(denominator == 0, 0.0, numerator / denominator)
+    values, vectors = eigenpairs(sums.second_moment(with_constant=head.bias is not None))
+    return values * sums.num_samples, vectors

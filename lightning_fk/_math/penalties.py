@@ -1,4 +1,7 @@
-"""Each penalty as a function of a batch's moments. `lightning_fk.penalties` has the formulas."""
+"""Each penalty as a function of a batch that has at least one row, and has not overflowed.
+
+`lightning_fk.penalties` has the formulas.
+"""
 
 from __future__ import annotations
 
@@ -9,66 +12,67 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head
-from lightning_fk._math.moments import Moments
-from lightning_fk._math.spectrum import eigenvalues
+from lightning_fk._math.batch import Batch
+from lightning_fk._math.differentiable import with_slope
+from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
+from lightning_fk._math.leading import top_eigenvector
+from lightning_fk._math.spectrum import zero_noise
 
 _ISOTROPY_FLOOR = 0.01
 _POWER_LAW_FLOOR = 1e-9
 
 
-class Batch(NamedTuple):
-    """What a penalty is a function of. It has at least one row, and all are finite."""
-
-    moments: Moments
-    centered: bool
-    head: Head | None = None
-
-    def second_moment(self) -> Tensor:
-        return self.moments.second_moment(centered=self.centered)
-
-
 def op_norm(batch: Batch) -> Tensor:
-    return eigenvalues(batch.second_moment())[0]
+    moment = batch.smaller_moment()
+    vector = top_eigenvector(moment)
+    # The quotient is stationary in the vector, which therefore needs no gradient.
+    return vector @ moment @ vector
 
 
 def trace(batch: Batch) -> Tensor:
-    return batch.second_moment().trace() / batch.moments.width
+    return batch.trace() / batch.width
 
 
 def rkhs_norm(batch: Batch) -> Tensor:
     assert batch.head is not None
-    moments = batch.moments if batch.head.bias is None else batch.moments.with_constant_feature()
-    moment = moments.second_moment(centered=batch.centered)
-    ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.diagonal().mean())
-    projection = torch.cholesky_solve(moment, torch.linalg.cholesky(_shifted(moment, ridge)))
+    blocks = batch.head.blocks(batch.mean.device)
+    batch = batch if batch.head.bias is None else batch.with_constant_feature()
+    moment = batch.smaller_moment()
+    ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.trace() / batch.width)
+    root = torch.linalg.cholesky(_shifted(moment, ridge))
+    if batch.is_wide:
+        # The dual form: bᵀKb/n with b = (K + ρI)⁻¹Fw, where K = FFᵀ/n.
+        duals = (torch.cholesky_solve(batch.factor @ block.T, root) for block in blocks)
+        return torch.stack([(b * (moment @ b)).sum() for b in duals]).sum() / batch.count
+    projection = torch.cholesky_solve(moment, root)
     # Applied from this side, the solver's error is orthogonal to ŵ and barely moves its norm.
-    blocks = batch.head.blocks(moment.device)
     return torch.stack([(projection @ block.T).square().sum() for block in blocks]).sum()
 
 
 def rademacher(batch: Batch) -> Tensor:
-    return _head_norm(batch) * _root(batch.second_moment().trace())
+    return batch.head_norm * _root(batch.trace())
 
 
 def capacity(batch: Batch) -> Tensor:
-    return _head_norm(batch) * _root(op_norm(batch))
+    return batch.head_norm * _root(op_norm(batch))
 
 
 def isotropy(batch: Batch) -> Tensor:
-    moment = batch.second_moment()
-    factor, failed = torch.linalg.cholesky_ex(_shifted(moment, _ISOTROPY_FLOOR))
+    moment = batch.smaller_moment()
+    root, failed = torch.linalg.cholesky_ex(_shifted(moment.detach(), _ISOTROPY_FLOOR))
     if failed:  # The features are so large that rounding swamps the floor.
-        log_det = (eigenvalues(moment) + _ISOTROPY_FLOOR).log().sum()
+        log_det = (_spectrum(moment, batch.width) + _ISOTROPY_FLOOR).log().sum()
     else:
-        log_det = 2 * factor.diagonal().log().sum()
-    return (moment.trace() - log_det) / len(moment)
+        log_det = with_slope(2 * root.diagonal().log().sum(), moment, torch.cholesky_inverse(root))
+        log_det = log_det + (batch.width - len(moment)) * math.log(_ISOTROPY_FLOOR)
+    return (moment.trace() - log_det) / batch.width
 
 
 def power_law(batch: Batch, alpha: float = 1.0) -> Tensor:
-    spectrum = eigenvalues(batch.second_moment())
-    spectrum = spectrum[: max(int(batch.moments.num_samples) - batch.centered, 1)]
+    spectrum = _spectrum(batch.smaller_moment(), batch.width)
+    spectrum = spectrum[: max(batch.count - batch.centered, 1)]
     index = torch.arange(1, len(spectrum) + 1).to(spectrum)
     height = (spectrum / _or_one(spectrum.sum()) + _POWER_LAW_FLOOR).log() + alpha * index.log()
     # Each decade counts alike. Otherwise the tail, which a batch estimates worst, would decide.
@@ -107,11 +111,9 @@ def as_loss(value: Tensor, like: Tensor) -> Tensor:
     return value.to(torch.promote_types(like.dtype, torch.float32)).to(like.device)
 
 
-def _head_norm(batch: Batch) -> Tensor:
-    assert batch.head is not None
-    weight = batch.head.weight.to(batch.moments.mean.device)
-    norm: Tensor = torch.linalg.vector_norm(weight, dtype=torch.float64)
-    return norm
+def _spectrum(moment: Tensor, width: int) -> Tensor:
+    """The `width` eigenvalues of C, descending, given its `smaller_moment`."""
+    return zero_noise(pad(torch.linalg.eigvalsh(moment).flip(0), (0, width - len(moment))))
 
 
 def _shifted(matrix: Tensor, shift: Tensor | float) -> Tensor:

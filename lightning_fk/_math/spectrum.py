@@ -5,19 +5,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_fk._math import blas
+
 
 def eigenvalues(matrix: Tensor) -> Tensor:
     """The (d,) eigenvalues of a positive semidefinite matrix, descending; NaN if not finite."""
-    if not matrix.isfinite().all():
+    if not _is_finite(matrix):
         return matrix.new_full(matrix.shape[:1], torch.nan)
-    return zero_noise(torch.linalg.eigvalsh(matrix).flip(0))
+    return zero_noise(blas.eigvalsh(matrix).flip(0))
 
 
 def eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The `eigenvalues`, and their eigenvectors as the columns of a (d, d) matrix."""
-    if not matrix.isfinite().all():
+    if not _is_finite(matrix):
         return eigenvalues(matrix), torch.full_like(matrix, torch.nan)
-    values, vectors = torch.linalg.eigh(matrix)
+    values, vectors = blas.eigh(matrix, spare_memory=True)
     return zero_noise(values.flip(0)), vectors.flip(1)
 
 
@@ -46,9 +48,74 @@ def rankme(spectrum: Tensor) -> Tensor:
     return effective_rank(spectrum.sqrt())
 
 
+def stable_rank(spectrum: Tensor) -> Tensor:
+    """Σλ/λ₁."""
+    return ratio(spectrum.sum(), spectrum[0])
+
+
+def participation_ratio(spectrum: Tensor) -> Tensor:
+    """(Σλ)²/Σλ²."""
+    shares = ratio(spectrum, spectrum[0])
+    return ratio(shares.sum().square(), shares.square().sum())
+
+
+def srank(spectrum: Tensor) -> Tensor:
+    """How many singular values √λ hold 99% of their sum."""
+    return _count_holding_most(spectrum.sqrt())
+
+
+def saturation(centred_spectrum: Tensor) -> Tensor:
+    """The share of the d directions that holds 99% of the variance."""
+    return _count_holding_most(centred_spectrum) / len(centred_spectrum)
+
+
+def dead_units(variances: Tensor) -> Tensor:
+    """The share of the features that do not vary, by the cutoff for zero on their variances."""
+    is_dead = zero_noise(variances.sort(descending=True).values) == 0
+    return torch.where(variances.isfinite().all(), is_dead.double().mean(), torch.nan)
+
+
+def power_law_fit(spectrum: Tensor) -> tuple[Tensor, Tensor]:
+    """α and R² of the line log λᵢ = c − α·log i through the λᵢ > 0; NaN for fewer than two.
+
+    It is fitted by least squares with weights 1/i, so that each decade counts alike.
+    """
+    heights = spectrum[spectrum > 0].log()
+    if len(heights) < 2:
+        return spectrum.new_full((), torch.nan), spectrum.new_full((), torch.nan)
+    index = torch.arange(1, len(heights) + 1).to(heights)
+    weights = index.reciprocal() / index.reciprocal().sum()
+    x, y = (values - weights @ values for values in (index.log(), heights))
+    xx, xy, yy = weights @ (x * x), weights @ (x * y), weights @ (y * y)
+    # A flat spectrum is a perfect line, whatever its rounding.
+    return -xy / xx, torch.where(yy < 1e-24, 1.0, xy.square() / (xx * yy))
+
+
+def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """0 where the denominator is."""
+    return torch.where(denominator == 0, 0.0, numerator / denominator)
+
+
+def _is_finite(matrix: Tensor) -> bool:
+    # With no d×d mask. Unlike a sum, the extremes cannot overflow.
+    return all(extreme.isfinite() for extreme in matrix.aminmax())
+
+
+def _count_holding_most(descending: Tensor) -> Tensor:
+    sums = descending.cumsum(dim=0)
+    # Rounding must not decide where a flat spectrum meets 99% exactly.
+    count = (sums < (0.99 - 1e-12) * sums[-1]).sum() + 1
+    return torch.where(sums[-1] > 0, count.double(), sums[-1])
+
+
 SUMMARIES: dict[str, Callable[[Tensor], Tensor]] = {
     "op_norm": torch.max,
     "trace": torch.sum,
     "effective_rank": effective_rank,
     "rankme": rankme,
+    "stable_rank": stable_rank,
+    "participation_ratio": participation_ratio,
+    "srank": srank,
+    "power_law_alpha": lambda spectrum: power_law_fit(spectrum)[0],
+    "power_law_r2": lambda spectrum: power_law_fit(spectrum)[1],
 }

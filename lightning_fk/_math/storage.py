@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from lightning_fk._math.moments import Moments
+from lightning_fk._math.sums import Sums
+from lightning_fk._messages import check_format_version
 
 _KIND = "lightning_fk.FeatureKernel"
 _FORMAT_VERSION = 1
@@ -36,11 +38,7 @@ def read(path: str | PathLike[str]) -> dict[str, Any]:
             raise damaged(path, error) from error
     if not isinstance(content, dict) or content.get("kind") != _KIND:
         raise ValueError(f"{path} holds no FeatureKernel. Load a file that `save` wrote.")
-    if content.get("version") != _FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {content.get('version')!r}, but this release reads "
-            f"version {_FORMAT_VERSION}. Upgrade lightning_fk."
-        )
+    check_format_version(path, content.get("version"), _FORMAT_VERSION)
     return content
 
 
@@ -51,16 +49,17 @@ def damaged(path: str | PathLike[str], error: Exception) -> ValueError:
     )
 
 
-def pack(moments: Moments | None) -> dict[str, Any] | None:
-    if moments is None or not moments.width:
+def pack(sums: Sums | None) -> dict[str, Any] | None:
+    """The whole matrix is stored, so that files do not depend on how a triangle is laid out."""
+    if sums is None or not sums.width:
         return None
-    return moments.to(torch.device("cpu"))._asdict()
+    return sums.to(torch.device("cpu")).moments()._asdict()
 
 
-def unpack(stored: dict[str, Any] | None, width: int) -> Moments | None:
+def unpack(stored: dict[str, Any] | None, width: int) -> Sums | None:
     if stored is None:
         return None
     moments = Moments(**stored)
     if [part.shape for part in moments] != [(), (), (width,), (width, width)]:
         raise ValueError("the shapes do not agree")
-    return moments
+    return Sums.packing(moments)

@@ -11,24 +11,29 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_fk._math.distributed import pool_moments, share_head
+from lightning_fk._math.distributed import pool_sums, share_head
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
+from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._math.moments import (
     DEFAULT_MAX_WIDTH,
     Moments,
     affordable,
     check_affordable,
     check_width,
+    flat_rows,
     float64_device,
+    unit_length,
 )
 from lightning_fk._math.norms import HeadNorms, head_norms
-from lightning_fk._messages import Warner
+from lightning_fk._math.sums import Sums
+from lightning_fk._messages import Warner, check_format_version
+from lightning_fk._metrics.state import FIELDS, State
 
 _FORMAT_VERSION = 1
 
 
 class MomentMetric(Metric):
-    """A Metric whose state is one `Moments` for each name in `_parts`.
+    """A Metric whose state is one `State` for each name in `_parts`.
 
     A MetricCollection shares state between metrics whose states have the same names and close
     values after one batch. So subclasses must differ in state names if they differ in `update`.
@@ -63,8 +68,9 @@ class MomentMetric(Metric):
         self.max_width = max_width
         self._warn = Warner()
         for part in self._parts:
-            for name, default in Moments.empty()._asdict().items():
+            for name, default in Sums.empty()._asdict().items():
                 self.add_state(f"{part}_{name}", default)
+            self.add_state(f"{part}_waiting", [])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch to the state, and return the value of that batch alone."""
@@ -75,57 +81,89 @@ class MomentMetric(Metric):
         batch.reset()
         batch._to_sync = self.dist_sync_on_step
         batch.update(*args, **kwargs)
-        self._reduce_states(batch.metric_state)
+        self._reduce_states(batch._copy_state_dict())
         self._forward_cache = batch.compute()
         return self._forward_cache
+
+    def reset(self) -> None:
+        # The inherited method empties lists in place, and others may share them.
+        for part in self._parts:
+            setattr(self, f"{part}_waiting", [])
+        super().reset()
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot `compute()`, or `val`: one result or a list of them. Returns (figure, axes)."""
+        return self._plot(val, ax)
 
     def state_dict(  # type: ignore[override]
         self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        """Empty unless `persistent(True)` was called, and then with a format version."""
+        """Empty unless `persistent(True)` was called; then whole `Moments`, and a version."""
         state = super().state_dict(destination, prefix, keep_vars)
         if any(self._persistent.values()):
+            for part in self._parts:
+                for name in FIELDS:
+                    del state[f"{prefix}{part}_{name}"]
+                moments = self._sums(part).moments()._asdict()
+                state.update({f"{prefix}{part}_{name}": value for name, value in moments.items()})
             state[f"{prefix}format_version"] = torch.tensor(_FORMAT_VERSION)
         return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         version = int(state_dict.pop(f"{prefix}format_version", _FORMAT_VERSION))
-        if version != _FORMAT_VERSION:
-            raise ValueError(
-                f"The stored state of {type(self).__name__} has format version {version}, but this "
-                f"release reads version {_FORMAT_VERSION}. Upgrade lightning_fk."
-            )
+        check_format_version(f"The stored state of {type(self).__name__}", version, _FORMAT_VERSION)
         has_state = any(prefix + name in state_dict for name in self._defaults)
+        for part in self._parts if has_state else ():
+            self._store(_pop_stored(state_dict, prefix + part), part)
         super()._load_from_state_dict(state_dict, prefix, *args)
         if has_state:
             self._computed, self._update_count = None, max(self._update_count, 1)
 
-    def _moments(self, part: str = "sample") -> Moments:
-        return _read(self.metric_state, part)
+    def _sums(self, part: str = "sample") -> Sums:
+        """Of all rows so far, after which none waits."""
+        sums = _read(vars(self), part).total()
+        self._store(sums, part)
+        return sums
 
-    def _store(self, moments: Moments, part: str = "sample") -> None:
-        for name, value in moments._asdict().items():
-            setattr(self, f"{part}_{name}", value)
+    def _store(self, sums: Sums, part: str, waiting: Sequence[Tensor] = ()) -> None:
+        # Module's `__setattr__` would cost more than the rest of an update.
+        vars(self).update(zip(_state_names(part), [*sums, list(waiting)], strict=True))
 
-    def _add(self, batch: Moments, part: str = "sample") -> None:
-        width = self.num_features or max(self._moments(other).width for other in self._parts)
-        if width and batch.width:
-            check_width(batch.width, width)
-        self._store(self._moments(part).merge(batch), part)
+    def _checked_rows(self, features: Tensor) -> Tensor:
+        rows = flat_rows(affordable(features, self.max_width))
+        self._check_width(rows.shape[1])
+        return rows.detach()
+
+    def _check_width(self, found: int) -> None:
+        width = self.num_features or max(
+            vars(self)[f"{part}_mean"].shape[0] for part in self._parts
+        )
+        if width and found:
+            check_width(found, width)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _add(self, rows: Tensor, part: str) -> None:
+        sums, waiting = _read(vars(self), part).plus(rows)
+        self._store(sums, part, waiting)
 
     def _warn_of_nonfinite_rows(self) -> None:
-        count = sum(int(self._moments(part).nonfinite_rows) for part in self._parts)
+        count = sum(int(self._sums(part).nonfinite_rows) for part in self._parts)
         self._warn.nonfinite_rows(count, type(self).__name__)
 
     @property
     def _sync_device(self) -> torch.device:
         """Where the features were, or on a rank that saw none, where the Metric was put."""
-        seen = [moments for moments in map(self._moments, self._parts) if moments.width]
+        seen = [sums for sums in map(self._sums, self._parts) if sums.width]
         return seen[0].mean.device if seen else float64_device(self.device)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         for part in self._parts:
-            self._add(_read(incoming_state, part), part)
+            if f"{part}_scatter" in incoming_state:  # It is a `state_dict`.
+                incoming = _pop_stored(dict(incoming_state), part)
+            else:
+                incoming = _read(incoming_state, part).total()
+            self._check_width(incoming.width)
+            self._store(self._sums(part).merge(incoming), part)
         self._update_count += 1
         self._computed = None
 
@@ -133,10 +171,12 @@ class MomentMetric(Metric):
         # The inherited all-gather takes ranks × d² memory, and aborts on a rank with no rows.
         device, group = self._sync_device, process_group or self.process_group
         for part in self._parts:
-            self._store(pool_moments(self._moments(part), device, group), part)
+            self._store(pool_sums(self._sums(part), device, group), part)
 
     def _copy_state_dict(self) -> dict[str, Any]:
         # No state is changed in place, so a reference is as safe as a copy.
+        for part in self._parts:
+            self._sums(part)  # Or each holder would add the waiting rows again.
         return self.metric_state
 
     def _apply(
@@ -144,8 +184,9 @@ class MomentMetric(Metric):
     ) -> MomentMetric:
         """Follow the owning module to another device, but never to another dtype."""
         self._device = fn(torch.zeros(1, device=self.device)).device
-        for name in self._defaults:
-            setattr(self, name, getattr(self, name).to(float64_device(self._device)))
+        for name, state in self._copy_state_dict().items():
+            if isinstance(state, Tensor):
+                setattr(self, name, state.to(float64_device(self._device)))
         return self
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
@@ -195,17 +236,18 @@ class HeadMetric(MomentMetric):
             self.bias = torch.empty(0) if head.bias is None else head.bias
 
     def _add_batch(self, features: Tensor, weight: Tensor, bias: Tensor | None, part: str) -> None:
-        batch = Moments.of(affordable(features, self.max_width))
-        head = Head.of(weight, bias, batch.width)
-        self._add(batch, part)
+        rows = self._checked_rows(features)
+        head = Head.of(weight, bias, rows.shape[1])
+        self._add(rows, part)
         self._store_head(head)
 
-    def _norms(self, holdout: Moments | None = None) -> HeadNorms | None:
+    def _norms(self) -> HeadNorms | None:
         """The norms of the head, or None if no batch of the sample has been seen."""
         self._warn_of_nonfinite_rows()
-        if self._head is None or not self._moments().width:
+        if self._head is None or not self._sums().width:
             return None
-        return head_norms(self._moments(), self._head, self._ridge, holdout)
+        holdout = self._sums("holdout") if "holdout" in self._parts else None
+        return head_norms(self._sums(), self._head, self._ridge, holdout)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         super()._reduce_states(incoming_state)
@@ -218,5 +260,48 @@ class HeadMetric(MomentMetric):
         self._store_head(share_head(self._head, self._sync_device, group))
 
 
-def _read(state: dict[str, Any], part: str) -> Moments:
-    return Moments(*(state[f"{part}_{name}"] for name in Moments._fields))
+class SpectrumMetric(MomentMetric):
+    """A MomentMetric of the features alone."""
+
+    def __init__(
+        self,
+        *,
+        centered: bool = False,
+        normalize: bool = False,
+        num_features: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._parts = ("unit",) if normalize else ("sample",)
+        super().__init__(num_features=num_features, **kwargs)
+        self.centered = centered
+        self.normalize = normalize
+
+    def update(self, features: Tensor, *, holdout: bool = False) -> None:
+        """Add `features` (..., d), one row for each leading index.
+
+        Rows marked `holdout` are skipped: they are for a bound in the same collection.
+        """
+        if not holdout:
+            rows = self._checked_rows(features)
+            self._add(unit_length(rows) if self.normalize else rows, *self._parts)
+
+    def _kernel(self) -> FeatureKernel | None:
+        """The result, or None if no batch has been seen."""
+        self._warn_of_nonfinite_rows()
+        sums = self._sums(*self._parts)
+        unit = sums if self.normalize else None
+        return FeatureKernel(sums, centered=self.centered, _unit=unit) if sums.width else None
+
+
+def _read(states: dict[str, Any], part: str) -> State:
+    *sums, waiting = (states[name] for name in _state_names(part))
+    return State(Sums(*sums), waiting)
+
+
+def _pop_stored(state_dict: dict[str, Any], part: str) -> Sums:
+    return Sums.packing(Moments(*(state_dict.pop(f"{part}_{name}") for name in Moments._fields)))
+
+
+@functools.cache
+def _state_names(part: str) -> list[str]:
+    return [f"{part}_{name}" for name in FIELDS]

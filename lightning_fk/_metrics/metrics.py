@@ -1,17 +1,18 @@
 """The Metrics. Equation numbers are those of Marshall (2023)."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import Moments, affordable, unit_length
-from lightning_fk._metrics.base import HeadMetric, MomentMetric
+from lightning_fk._math.summaries import OF_FEATURES, Metrics, Selection, call
+from lightning_fk._metrics.base import HeadMetric, SpectrumMetric
+from lightning_fk._reporting.figures import new_axes, plot_spectra
 
 
-class FeatureKernelSpectrum(MomentMetric):
+class FeatureKernelSpectrum(SpectrumMetric):
     """The eigenvalues of K/n, where Kᵢⱼ = ⟨φ(xᵢ), φ(xⱼ)⟩: (d,), descending, float64.
 
     Args:
@@ -28,38 +29,53 @@ class FeatureKernelSpectrum(MomentMetric):
     [2.0, 0.5]
     """
 
-    def __init__(
-        self,
-        *,
-        centered: bool = False,
-        normalize: bool = False,
-        num_features: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self._parts = ("unit",) if normalize else ("sample",)
-        super().__init__(num_features=num_features, **kwargs)
-        self.centered = centered
-        self.normalize = normalize
-
-    def update(self, features: Tensor, *, holdout: bool = False) -> None:
-        """Add `features` (..., d), one row for each leading index.
-
-        Rows marked `holdout` are skipped: they are for a bound in the same collection.
-        """
-        if not holdout:
-            rows = affordable(features, self.max_width)
-            self._add(Moments.of(unit_length(rows) if self.normalize else rows), *self._parts)
-
     def compute(self) -> Tensor:
-        self._warn_of_nonfinite_rows()
-        sample = self._moments(*self._parts)
-        if not sample.width:
-            return _undefined(self.num_features or 0)
-        return FeatureKernel(sample, centered=self.centered).eigenvalues
+        kernel = self._kernel()
+        return _undefined(self.num_features or 0) if kernel is None else kernel.eigenvalues
+
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
+        """Plot `compute()` or `val` on log axes; of a list, the last with the others faded.
+
+        Returns (figure, axes).
+        """
+        val = self.compute() if val is None else val
+        spectra = [val] if isinstance(val, Tensor) else val
+        ax = new_axes() if ax is None else ax
+        plot_spectra(ax, list(enumerate(spectra)))
+        return ax.figure, ax
 
     @property
     def _returns_vector(self) -> bool:
         return True
+
+
+class FeatureKernelSummary(SpectrumMetric):
+    """Named summaries of the features, such as their ranks, as a dict of float64 scalars.
+
+    Args:
+        metrics: As in `FeatureKernelMonitor`, less the names that need a head or labels.
+        kwargs: Those of `FeatureKernelSpectrum`.
+
+    >>> summary = FeatureKernelSummary(["stable_rank", "dead_units"])
+    >>> summary.update(torch.tensor([[2.0, 0.0], [0.0, 1.0]] * 4))
+    >>> {name: value.item() for name, value in summary.compute().items()}
+    {'stable_rank': 1.25, 'dead_units': 0.0}
+    """
+
+    def __init__(self, metrics: Metrics = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._selection = Selection.of(metrics, OF_FEATURES)
+
+    def compute(self) -> dict[str, Tensor]:
+        kernel, selection = self._kernel(), self._selection
+        if kernel is None:
+            return {name: _undefined() for name in (*selection.names, *selection.functions)}
+        rows, width = kernel.num_samples, kernel.num_features
+        selection.warn_of_few_rows(rows, width, type(self).__name__, self._warn)
+        values = kernel._scalars(selection.names)
+        values |= {name: call(name, f, kernel) for name, f in selection.functions.items()}
+        like = kernel._sample.mean
+        return {name: like.new_tensor(value) for name, value in values.items()}
 
 
 class RKHSNorm(HeadMetric):
@@ -138,25 +154,8 @@ class OperatorNormBound(HeadMetric):
         self._add_batch(features, weight, bias, "holdout" if holdout else "sample")
 
     def compute(self) -> Tensor:
-        norms = self._norms(self._moments("holdout"))
+        norms = self._norms()
         return _undefined() if norms is None else norms.scalars["norm_bound"]
-
-
-class MomentStream(MomentMetric):
-    """The monitor's accumulator, one for each source and module."""
-
-    def update(self, features: Tensor, keep: Tensor | None) -> None:
-        self._add(Moments.of(features, keep))
-
-    def compute(self) -> Moments:
-        return self._moments()
-
-    def drain(self) -> Moments:
-        """The moments of all ranks since the last call. Works on a rank that has no rows."""
-        with self.sync_context(should_sync=self.sync_on_compute):
-            moments = self._moments()
-        self.reset()
-        return moments
 
 
 def _undefined(*shape: int) -> Tensor:

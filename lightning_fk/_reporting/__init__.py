@@ -1,1 +1,1 @@
-"""Layer 4: turning results into histograms and pictures."""
+"""Turning results into alerts, pictures and what TensorBoard shows."""

@@ -1,66 +1,102 @@
-"""The picture of the spectrum over a run. Needs matplotlib, the `plot` extra."""
+"""Pictures of results. They need matplotlib, the `plot` extra."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
 
-_MOST_EARLIER_SPECTRA = 12
+HOW_TO_DRAW = "Pictures need matplotlib. Run `pip install matplotlib`, or install the `plot` extra."
+_MOST_NAMED_LAYERS = 24
 
 
 def can_draw() -> bool:
     return find_spec("matplotlib") is not None
 
 
-class SpectrumHistory:
-    """The latest spectrum, and a bounded number of earlier ones at even intervals."""
+def new_axes() -> Axes:
+    """On a figure of pyplot's, so that a user can show it."""
+    if not can_draw():
+        raise ModuleNotFoundError(HOW_TO_DRAW)
+    from matplotlib import pyplot
 
-    def __init__(self) -> None:
-        self._earlier: list[tuple[int, Tensor]] = []
-        self._latest: tuple[int, Tensor] | None = None
-        self._added = 0
-        self._interval = 1
-
-    def add(self, step: int, eigenvalues: Tensor) -> None:
-        if self._latest is not None and (self._added - 1) % self._interval == 0:
-            self._earlier.append(self._latest)
-            if len(self._earlier) > _MOST_EARLIER_SPECTRA:
-                self._earlier = self._earlier[::2]
-                self._interval *= 2
-        self._latest = (step, eigenvalues.cpu())
-        self._added += 1
-
-    @property
-    def spectra(self) -> list[tuple[int, Tensor]]:
-        """(step, eigenvalues), oldest first."""
-        return [] if self._latest is None else [*self._earlier, self._latest]
+    return pyplot.subplots()[1]
 
 
-def draw_spectra(title: str, spectra: list[tuple[int, Tensor]]) -> Figure:
-    """λᵢ against i on log axes, for the last of `spectra`, with the others faded behind it."""
+def render(plot: Callable[[Axes], None]) -> Any:
+    """The pixels (height, width, 3) of what `plot` draws."""
     # Not pyplot, whose current figure and backend belong to the user.
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5, 3.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
+    # TensorBoard shows a picture about 330 pixels wide, so the figure is small and its text large.
+    figure = Figure(figsize=(4, 3), dpi=150)
+    canvas: Any = FigureCanvasAgg(figure)
+    # Fixed margins, since a layout engine would draw everything twice.
+    plot(figure.add_axes((0.19, 0.16, 0.78, 0.8)))
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+def plot_spectra(axes: Axes, spectra: Sequence[tuple[int, Tensor]]) -> None:
+    """λᵢ against i on log axes, for the last (step, eigenvalues), with the others faded behind."""
     for position, (step, eigenvalues) in enumerate(spectra, start=1):
-        positive = eigenvalues[eigenvalues > 0].numpy()
+        positive = eigenvalues[eigenvalues > 0].cpu().numpy()
         is_last = position == len(spectra)
-        axes.loglog(
+        axes.plot(
             range(1, len(positive) + 1),
             positive,
-            color="tab:blue" if is_last else "black",
-            alpha=1.0 if is_last else 0.1 + 0.3 * position / len(spectra),
+            color="tab:blue" if is_last else "gray",
+            alpha=1.0 if is_last else 0.2 + 0.5 * position / len(spectra),
             linewidth=1.8 if is_last else 0.8,
             marker="." if is_last else "",
             label=f"step {step}" if is_last or position == 1 else None,
         )
     axes.set(xlabel="index", ylabel="eigenvalue of K/n")
-    axes.set_title(title, parse_math=False)
-    axes.legend(frameon=False, loc="lower left")
-    return figure
+    if any(eigenvalues[0] > 0 for _, eigenvalues in spectra):
+        _use_log_scale(axes, "x")
+        _use_log_scale(axes, "y")
+    if len(spectra) > 1:
+        axes.legend(frameon=False, loc="lower left")
+
+
+def plot_head_energy(axes: Axes, eigenvalues: Tensor, energy: Tensor) -> None:
+    """The share of the head's weights, Σ‖Wvⱼ‖², and of its output, Σλⱼ‖Wvⱼ‖², up to each j."""
+    for label, parts in (("output", eigenvalues * energy), ("weights", energy)):
+        shares = (parts.cumsum(dim=0) / parts.sum()).cpu().numpy()
+        axes.plot(range(1, len(shares) + 1), shares, marker=".", label=label)
+    _use_log_scale(axes, "x")
+    axes.set(xlabel="leading eigendirections", ylabel="share of the head's energy", ylim=(0, 1.04))
+    axes.legend(frameon=False, loc="best")
+
+
+def plot_depth(axes: Axes, ranks: Mapping[str, tuple[float, float]]) -> None:
+    """The (effective rank, RankMe) of each named layer, from top to bottom."""
+    places = range(len(ranks))
+    for column, label in enumerate(("effective_rank", "rankme")):
+        axes.plot([pair[column] for pair in ranks.values()], places, marker="o", label=label)
+    named = places[:: -(-len(ranks) // _MOST_NAMED_LAYERS)]
+    names = [name if len(name) <= 20 else f"…{name[-19:]}" for name in ranks]
+    size = 9 if len(named) <= 12 else 6
+    axes.set_yticks(named, [names[i] for i in named], parse_math=False, usetex=False, size=size)
+    axes.set_position((0.42, 0.16, 0.55, 0.74))
+    axes.set(xlabel="rank", xlim=(0, None), ylim=(len(ranks) - 0.5, -0.5))
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.2, 1), ncols=2, borderpad=0)
+
+
+def _use_log_scale(axes: Axes, name: str) -> None:
+    """With plain labels and no minor ticks, which would take most of the time to draw."""
+    from matplotlib import ticker
+
+    axes.set(**{f"{name}scale": "log"})
+    axis = getattr(axes, f"{name}axis")
+    low, high = axis.get_data_interval()
+    axis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 200 * low else (1, 2, 5)))
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axis.set_minor_locator(ticker.NullLocator())

@@ -1,0 +1,146 @@
+"""The sums that rows with targets need beyond their moments. They stream and pool exactly."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_fk._math.distributed import gather_integers, pool_sums, sum_over_ranks
+from lightning_fk._math.sums import PIECE_SIZE, Sums, is_known_finite
+from lightning_fk._math.supervised import LinearProbe, Paired
+
+DEFAULT_MAX_CLASSES = 1000
+
+
+class ClassSums(NamedTuple):
+    counts: Tensor  # (c,) the rows of each label
+    sums: Tensor  # (c, d) their sum
+    over_limit: Tensor  # () rows whose label is too high to be held
+    correct: Tensor  # () rows that a linear probe got right
+
+    @classmethod
+    def empty(cls, width: int, device: torch.device) -> ClassSums:
+        zero = torch.zeros((), dtype=torch.int64, device=device)
+        sums = torch.zeros(1, width, dtype=torch.float64, device=device)
+        return cls(zero.new_zeros(1), sums, zero, zero)
+
+    def plus(
+        self, features: Tensor, labels: Tensor, max_classes: int, probe: LinearProbe | None
+    ) -> ClassSums:
+        """With `features` (n, d) and `labels` (n,), less negative labels and rows not finite."""
+        rows, counted = features.double(), labels >= 0
+        if not (is_known_finite(rows.sum()) and counted.all()):
+            counted &= rows.isfinite().all(dim=1)
+            rows = torch.where(counted[:, None], rows, 0.0)
+        # Asking a GPU for the highest label would make its host wait.
+        size = min(int(labels.max()) + 1, max_classes) if labels.is_cpu else max_classes
+        counts, sums, over_limit, correct = self.widened(size)
+        if probe is not None and probe.classes is not None:
+            correct = correct + (counted & (probe.classify(rows) == labels)).sum()
+        places = labels.clamp(0, len(counts) - 1)
+        return ClassSums(
+            counts.index_add(0, places, counted.long()),
+            sums.index_add(0, places, rows),
+            over_limit + (counted & (labels >= max_classes)).sum(),
+            correct,
+        )
+
+    def widened(self, size: int) -> ClassSums:
+        """With room for at least `size` labels."""
+        if (more := size - len(self.counts)) <= 0:
+            return self
+        return self._replace(
+            counts=pad(self.counts, (0, more)), sums=pad(self.sums, (0, 0, 0, more))
+        )
+
+    def pooled(self, size: int) -> ClassSums:
+        """Over all ranks, none of which has rows with a label of `size` or more."""
+        counts, sums, over_limit, correct = self.widened(size)
+        integers = sum_over_ranks(torch.cat([counts[:size], over_limit[None], correct[None]]))
+        return ClassSums(integers[:-2], sum_over_ranks(sums[:size].clone()), *integers[-2:])
+
+
+class Labelled(NamedTuple):
+    """All that is known of one module's rows with targets, over all ranks."""
+
+    rows: Sums  # φ for classes, and (φ, y) for regression
+    width: int
+    classes: ClassSums | None
+
+    def paired(self) -> Paired:
+        if self.classes is None:
+            return Paired.of_joint(self.rows.moments(), self.width)
+        return Paired.of_classes(self.rows.moments(), self.classes.counts, self.classes.sums)
+
+
+class LabelStream:
+    """Follows the `Sums` of all rows, and shares them for as long as every row has had a class."""
+
+    def __init__(self, max_classes: int, probe: LinearProbe | None) -> None:
+        self._max_classes = max_classes
+        self._probe = probe
+        self._own_rows: Sums | None = None
+        self._joint = Sums.empty()
+        self._classes: ClassSums | None = None
+
+    def add(self, rows: Tensor, keep: Tensor | None, targets: Tensor | None, so_far: Sums) -> None:
+        """Add `rows` (n, d) where `keep` (n,) holds. They are not yet in `so_far`.
+
+        `targets` are int64 labels (n,), of which negative ones are ignored, or floats (n, k).
+        """
+        if not len(rows):
+            return
+        keep = None if keep is None else keep.to(rows.device)
+        if targets is not None and not targets.is_floating_point():
+            self._add_classes(rows, keep, targets.to(rows.device), so_far)
+            return
+        self._own_rows = self._own_rows or so_far
+        if targets is not None:
+            self._add_joint(rows, keep, targets.to(rows.device))
+
+    def result(self, local: Sums, pooled: Sums, device: torch.device | None) -> Labelled | None:
+        """Given this rank's and everyone's sums of all rows. With a `device`, all ranks call."""
+        classes, joint, rows = self._classes, self._joint, self._own_rows or local
+        size = (
+            0 if classes is None or not classes.counts.any() else classes.counts.nonzero().max() + 1
+        )
+        state = [int(size), joint.width, int(self._own_rows is not None)]
+        if device is not None:
+            state = gather_integers(state, device).amax(dim=0).tolist()
+        size, is_regression, has_own_rows = state
+        if size:
+            classes = classes or ClassSums.empty(pooled.width, pooled.mean.device)
+            classes = classes if device is None else classes.pooled(size)
+            if not has_own_rows:
+                return Labelled(pooled, pooled.width, classes)
+        elif is_regression:
+            rows, classes = joint, None
+        else:
+            return None
+        rows = rows if device is None else pool_sums(rows, device)
+        return Labelled(rows, pooled.width, classes) if rows.num_samples else None
+
+    def _add_classes(self, rows: Tensor, keep: Tensor | None, labels: Tensor, so_far: Sums) -> None:
+        # Asking a GPU whether any label is ignored would make its host wait.
+        shares_rows = self._own_rows is None and labels.is_cpu and labels.min() >= 0
+        if keep is not None:
+            labels = torch.where(keep, labels, -1)
+        if not shares_rows:
+            self._own_rows = (self._own_rows or so_far).plus(rows, labels >= 0)
+        classes = self._classes or ClassSums.empty(rows.shape[1], rows.device)
+        step = max(1, PIECE_SIZE // max(rows.shape[1], self._max_classes))
+        for piece, its_labels in zip(rows.split(step), labels.split(step), strict=True):
+            classes = classes.plus(piece, its_labels, self._max_classes, self._probe)
+        self._classes = classes
+
+    def _add_joint(self, rows: Tensor, keep: Tensor | None, values: Tensor) -> None:
+        if (expected := self._joint.width - rows.shape[1]) > 0 and expected != values.shape[1]:
+            raise ValueError(
+                f"`targets` gave {values.shape[1]} values for each row, but {expected} before. "
+                "Return the same number for every batch, or None for a batch of another task."
+            )
+        joint = torch.cat([rows.double(), values.double()], dim=1)
+        self._joint = self._joint.plus(joint, keep)

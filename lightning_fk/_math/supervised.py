@@ -1,0 +1,110 @@
+"""How well features serve their targets, from the joint moments of the two."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fk._math.moments import Moments
+from lightning_fk._math.spectrum import ratio, zero_noise
+
+# Against the mean eigenvalue of the scatter, so that the features' scale does not matter.
+_RELATIVE_RIDGE = 1e-3
+
+
+class Paired(NamedTuple):
+    """The moments of rows φᵢ with targets yᵢ (k,). A class is a one-hot target."""
+
+    features: Moments
+    target_mean: Tensor  # (k,)
+    target_trace: Tensor  # of the targets' scatter, which is not kept since k can be a vocabulary
+    target_norm: Tensor  # its Frobenius norm
+    cross: Tensor  # (k, d), Σ(yᵢ − ȳ)(φᵢ − μ)ᵀ
+    classes: Tensor | None  # (k,) the labels that occur, or None for regression
+
+    @classmethod
+    def of_classes(cls, features: Moments, counts: Tensor, sums: Tensor) -> Paired:
+        """From the `counts` (c,) and `sums` (c, d) of each label's rows."""
+        classes = counts.nonzero()[:, 0]
+        counts = counts[classes].double()
+        shares = counts / counts.sum()
+        cross = sums[classes].addr(counts, features.mean, alpha=-1)
+        # The scatter is n·(diag(p) − ppᵀ).
+        diagonal, squares = shares * (1 - shares), shares.square()
+        norm = (diagonal @ diagonal + squares @ (squares.sum() - squares)).sqrt()
+        n = counts.sum()
+        return cls(features, shares, n * diagonal.sum(), n * norm, cross, classes)
+
+    @classmethod
+    def of_joint(cls, joint: Moments, width: int) -> Paired:
+        """From the moments of the rows (φᵢ, yᵢ), where φ has `width` entries."""
+        mean, scatter = joint.mean, joint.scatter
+        features = joint._replace(mean=mean[:width], scatter=scatter[:width, :width])
+        targets, cross = scatter[width:, width:], scatter[width:, :width]
+        return cls(features, mean[width:], targets.trace(), targets.norm(), cross, None)
+
+
+def alignment(paired: Paired) -> Tensor:
+    """⟨K, L⟩/(‖K‖·‖L‖) for the centred Gram matrices of features and targets; 0 if either is 0."""
+    norms = paired.features.scatter.norm() * paired.target_norm
+    return ratio(paired.cross.square().sum(), norms)
+
+
+def chance_alignment(paired: Paired) -> Tensor:
+    """The mean `alignment` over all orders of the targets, tr K·tr L/((n − 1)·‖K‖·‖L‖)."""
+    n, scatter = paired.features.num_samples, paired.features.scatter
+    traces = scatter.trace() * paired.target_trace
+    return ratio(traces, (n - 1) * scatter.norm() * paired.target_norm)
+
+
+def nc1(paired: Paired) -> Tensor:
+    """tr(Σ_W Σ_B⁺)/C over the C classes that occur; NaN if their means are all the same.
+
+    Σ_W is the mean over rows of (φᵢ − μ_c)(φᵢ − μ_c)ᵀ, and Σ_B the covariance of the class means,
+    each class counting once.
+    """
+    n, scatter = paired.features.num_samples, paired.features.scatter
+    counts = n * paired.target_mean
+    offsets = paired.cross / counts[:, None]
+    _, singular, axes = torch.linalg.svd(offsets - offsets.mean(dim=0), full_matrices=False)
+    # Class means that differ by rounding alone do not differ.
+    noise = 1e-26 * (paired.features.mean.square().sum() + scatter.trace() / n)
+    between = zero_noise(singular.square()) / len(counts)
+    is_real = (between > 0) & (between[0] > noise) & (scatter.trace() > 0)
+    axes, between = axes[is_real], between[is_real]
+    within = (axes @ scatter * axes).sum(dim=1) - counts @ (offsets @ axes.T).square()
+    value = (within.clamp(min=0) / n / between).sum() / len(counts)
+    return torch.where(is_real.any(), value, torch.nan)
+
+
+class LinearProbe(NamedTuple):
+    """The minimiser of Σ‖yᵢ − Wφᵢ − b‖² + ρ‖W‖², with ρ = 10⁻³ × Σ‖φᵢ − μ‖²/d."""
+
+    weight: Tensor  # (k, d)
+    bias: Tensor  # (k,)
+    classes: Tensor | None
+
+    @classmethod
+    def fit(cls, paired: Paired) -> LinearProbe:
+        matrix = paired.features.scatter.clone()
+        ridge = _RELATIVE_RIDGE * matrix.diagonal().mean()
+        matrix.diagonal().add_(ridge)
+        weight = torch.zeros_like(paired.cross)
+        if ridge != 0:
+            weight = torch.cholesky_solve(paired.cross.T, torch.linalg.cholesky(matrix)).T
+        return cls(weight, paired.target_mean - weight @ paired.features.mean, paired.classes)
+
+    def classify(self, rows: Tensor) -> Tensor:
+        """The (n,) labels of float64 `rows` (n, d)."""
+        assert self.classes is not None
+        return self.classes[torch.addmm(self.bias, rows, self.weight.T).argmax(dim=1)]
+
+    def r_squared(self, paired: Paired) -> Tensor:
+        """1 − Σ‖yᵢ − Wφᵢ − b‖²/Σ‖yᵢ − ȳ‖² on other rows; NaN if their targets do not vary."""
+        features, total = paired.features, paired.target_trace
+        offset = paired.target_mean - self.weight @ features.mean - self.bias
+        explained = (self.weight * (2 * paired.cross - self.weight @ features.scatter)).sum()
+        explained = explained - features.num_samples * offset.square().sum()
+        return torch.where(total == 0, torch.nan, explained / total)
