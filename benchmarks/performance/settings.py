@@ -1,0 +1,44 @@
+"""How large each measurement is."""
+
+from typing import NamedTuple
+
+BATCH = 128
+
+
+class Epoch(NamedTuple):
+    train_batches: int
+    val_batches: int
+
+
+class Settings(NamedTuple):
+    rows: int = 10_000
+    widths: tuple[int, ...] = (512, 2048)
+    # Quick comparisons get more repeats, to fill these seconds; each shaping row gets a quarter.
+    least_repeats: int = 3
+    seconds_per_comparison: float = 20.0
+    row_factors: tuple[int, ...] = (10, 100)
+    wide_width: int = 8192
+    mlp_epoch: Epoch = Epoch(200, 33)
+    mlp_pairs: int = 41
+    resnet_epoch: Epoch = Epoch(50, 10)
+    gpt_epoch: Epoch = Epoch(40, 8)
+    shaping_resnet_steps: int = 8
+    shaping_steps: int = 25
+    cuda_epoch: Epoch = Epoch(500, 50)
+    alternatives_python: str = ".venv-alternatives/bin/python"
+
+
+SMALL = Settings(
+    rows=300,
+    widths=(32, 64),
+    least_repeats=1,
+    seconds_per_comparison=0.0,
+    wide_width=256,
+    mlp_epoch=Epoch(3, 1),
+    mlp_pairs=2,
+    resnet_epoch=Epoch(2, 1),
+    gpt_epoch=Epoch(2, 1),
+    shaping_resnet_steps=2,
+    shaping_steps=2,
+    cuda_epoch=Epoch(3, 1),
+)

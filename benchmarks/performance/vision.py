@@ -1,0 +1,42 @@
+"""torchvision's ResNets, with their 1,000 classes, on random images."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torchvision.models import get_model
+
+from benchmarks.performance import shaping
+from benchmarks.performance.overhead import accelerator_rows, own_work_row
+from benchmarks.performance.settings import BATCH, Epoch, Settings
+from benchmarks.performance.table import Row
+from benchmarks.performance.training import Workload, ready_batches
+
+
+def resnet(depth: int, pixels: int, epoch: Epoch, device: str = "cpu") -> Workload:
+    def batch() -> tuple[Tensor, Tensor]:
+        images = torch.randn(BATCH, 3, pixels, pixels, device=device)
+        return images, torch.randint(1000, (BATCH,), device=device)
+
+    return Workload(
+        f"ResNet-{depth}, {pixels} px, batch {BATCH}",
+        partial(get_model, f"resnet{depth}"),
+        *(ready_batches(batch, count) for count in epoch),
+        device=device,
+    )
+
+
+def resnet18_rows(settings: Settings) -> Iterator[Row]:
+    yield own_work_row(resnet(18, 64, settings.resnet_epoch), 0.01)
+
+
+def shaping_rows(settings: Settings) -> Iterator[Row]:
+    epoch = Epoch(shaping.WARM_UP_STEPS + settings.shaping_resnet_steps, 0)
+    yield from shaping.rows(replace(resnet(18, 64, epoch), val=None), "fc", settings)
+
+
+def resnet50_rows(settings: Settings) -> Iterator[Row]:
+    workload = resnet(50, 224, settings.cuda_epoch, "cuda")
+    yield from accelerator_rows(workload, settings.least_repeats)
