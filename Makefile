@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
+ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
+# The environment that holds an interpreter, if it is one that this file builds.
+environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: demo test test-pretrained lint setup
+.PHONY: benchmark demo test test-browser screenshot test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -10,8 +14,18 @@ demo: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
+test-browser: .venv/.browser
+	$(BIN)/python -m pytest -m browser
+
+screenshot: .venv/.browser
+	$(BIN)/python -m scripts.screenshot docs/images/dashboard.png
+
 test-pretrained: .venv-pretrained/.ready
 	.venv-pretrained/bin/python -m pytest -m pretrained
+
+# For example: make benchmark ARGS="spectrum mlp", or ARGS="--device cuda"
+benchmark: $(call environment_of,$(BENCHMARK_PYTHON) $(ALTERNATIVES_PYTHON))
+	$(BENCHMARK_PYTHON) -m benchmarks.performance --alternatives-python $(ALTERNATIVES_PYTHON) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,7 +39,18 @@ $(READY): pyproject.toml constraints-dev.txt
 	$(BIN)/python -m pip install --quiet -c constraints-dev.txt -e ".[examples,test,lint]"
 	touch $@
 
+.venv/.browser: $(READY)
+	$(BIN)/python -m pip install --quiet -c constraints-dev.txt -e ".[browser]"
+	touch $@
+
 .venv-pretrained/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-pretrained
 	.venv-pretrained/bin/python -m pip install --quiet -e ".[test,pretrained]"
+	touch $@
+
+# reptrix asks for torchvision, which it never imports and which would bring another torch.
+.venv-alternatives/.ready: pyproject.toml constraints-dev.txt
+	$(PYTHON) -m venv .venv-alternatives
+	.venv-alternatives/bin/python -m pip install --quiet -c constraints-dev.txt -e ".[examples]" pandas
+	.venv-alternatives/bin/python -m pip install --quiet --no-deps reptrix==0.1.0 delve==0.1.50
 	touch $@
