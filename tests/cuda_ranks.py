@@ -11,7 +11,8 @@ from torchmetrics import MetricCollection
 
 import lightning_fk as fk
 from tests import launched
-from tests.handwritten import NAMES, WITH_HEAD
+from tests.handwritten import NAMES
+from tests.test_penalties import call
 
 
 def features_and_head(rows, width=48, dtype=torch.float32):
@@ -39,17 +40,12 @@ def metric_values(features, weight, bias, device):
     return {name: value.cpu() for name, value in metrics.compute().items()}
 
 
-def penalty_value(name, features, weight, bias):
-    head = (weight, bias) if name == "rkhs_norm" else (weight,) if name in WITH_HEAD else ()
-    return getattr(fk.penalties, name)(features, *head)
-
-
 def pooled_values(device, rank=0, ranks=1):
     """What the Metrics and the penalties give when the rows are dealt out to the ranks."""
     features, weight, bias = features_and_head(5000, dtype=torch.float64)
     features = features[rank::ranks]
     on_device = [tensor.to(device) for tensor in (features, weight, bias)]
-    penalties = {name: penalty_value(name, *on_device).cpu() for name in NAMES}
+    penalties = {name: call(name, *on_device).cpu() for name in NAMES}
     return metric_values(features, weight, bias, device) | penalties
 
 

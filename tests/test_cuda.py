@@ -14,11 +14,13 @@ from torch import nn
 import lightning_fk as fk
 from benchmarks.performance.own_work import is_per_batch, metered
 from tests import launched
-from tests.cuda_ranks import features_and_head, metric_values, penalty_value, pooled_values
+from tests.cuda_ranks import features_and_head, metric_values, pooled_values
+from tests.ddp_settings import floats
 from tests.handwritten import NAMES, assert_same_weights
 from tests.models import PROBE, Net, fit, loader, trained
 from tests.processes import run_python
 from tests.reference import assert_matches
+from tests.test_penalties import call
 
 DEVICE = os.environ.get("FK_TEST_DEVICE", "cuda")
 ON_DEVICE = {"accelerator": DEVICE, "devices": 1}
@@ -49,10 +51,6 @@ MODES = {
 }
 
 
-def floats(trainer):
-    return {name: value.item() for name, value in trainer.callback_metrics.items()}
-
-
 def assert_same_values(found, expected):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
@@ -79,7 +77,7 @@ def test_penalties_give_the_cpus_values_and_gradients(name, rows, mode):
     def value_and_gradients(device, context):
         inputs = [tensor.to(device).requires_grad_() for tensor in features_and_head(rows)]
         with context:
-            value = penalty_value(name, *inputs)
+            value = call(name, *inputs)
             value.backward()
         return [value.detach().cpu(), *(x.grad.cpu() for x in inputs if x.grad is not None)]
 

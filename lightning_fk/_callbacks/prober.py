@@ -84,18 +84,14 @@ class Prober:
             self._was_tried = True
             with self._isolated():
                 self._feed(islice(shard(self._probe, self._indices, rank=0, ranks=1), 1))
-            found = self._recorder.drain("probe")
-            self._recorder.explain_missing("probe", found)
-            self.may_have_labels = any(totals.labelled for totals in found.values())
+            self._recorder.explain_missing("probe", self._drain())
 
     def run(self, *, with_checksum: bool) -> ProbePass:
         trainer = self._trainer
         with self._isolated():
             checksum = weights_checksum(trainer.lightning_module) if with_checksum else None
             self._feed(shard(self._probe, self._indices, trainer.global_rank, trainer.world_size))
-        found = self._recorder.drain("probe")
-        self.may_have_labels = any(totals.labelled for totals in found.values())
-        return ProbePass(found, self._recorder.snapshot_head(), checksum)
+        return ProbePass(self._drain(), self._recorder.snapshot_head(), checksum)
 
     def snapshot(self, max_rows: int, batches: int | None = None) -> Snapshot:
         """The first rows, from `batches` batches or as many as it takes. All ranks must call.
@@ -134,6 +130,11 @@ class Prober:
         for index, batch in enumerate(batches):
             self._run_model(batch, index)
             self._recorder.accumulate("probe")
+
+    def _drain(self) -> dict[str, Totals]:
+        found = self._recorder.drain("probe")
+        self.may_have_labels = any(totals.labelled for totals in found.values())
+        return found
 
     def _run_model(self, batch: Any, index: int) -> None:
         batch = internals.transfer_batch(self._trainer, batch)

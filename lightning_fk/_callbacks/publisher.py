@@ -10,7 +10,6 @@ from lightning_fk._callbacks import internals
 from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._messages import Warner
 from lightning_fk._reporting import board, figures
-from lightning_fk._reporting.board import prefix_of
 from lightning_fk._reporting.gallery import Gallery
 
 # A run has one layout, the last written. So for each logger, this keeps the (source, layer, name)
@@ -32,7 +31,7 @@ class Publisher:
 
     def log(self, source: str, scalars: Mapping[str, Mapping[str, float]]) -> None:
         values = {
-            f"{prefix_of(source, layer)}/{name}": value
+            board.tag_of(source, layer, name): value
             for layer, named in scalars.items()
             for name, value in named.items()
         }
@@ -56,7 +55,7 @@ class Publisher:
         with self._warn.instead_of_failing("Writing a histogram"):
             for _, writer in self._boards():
                 for layer, kernel in kernels.items():
-                    tag = f"{prefix_of(source, layer)}/spectrum"
+                    tag = board.tag_of(source, layer, "spectrum")
                     board.write_histogram(writer, tag, kernel, step)
         with self._warn.instead_of_failing("Drawing a picture"):
             if draws and self._gallery is not None and self._boards():

@@ -173,9 +173,7 @@ class FeatureKernel:
 
         Those that need labels are not among them. "all" picks all others.
         """
-        selection = summaries.Selection.of(metrics, self._available)
-        own = {name: summaries.call(name, f, self) for name, f in selection.functions.items()}
-        return self._scalars(selection.names) | own | self._counts
+        return self._selected(summaries.Selection.of(metrics, self._available)) | self._counts
 
     def __repr__(self) -> str:
         summary = self.summary()
@@ -191,6 +189,11 @@ class FeatureKernel:
     @property
     def _available(self) -> tuple[str, ...]:
         return summaries.OF_FEATURES + (() if self._head is None else summaries.OF_HEAD)
+
+    def _selected(self, selection: summaries.Selection) -> dict[str, float]:
+        """The named scalars, and the values of the user's functions."""
+        own = {name: summaries.call(name, f, self) for name, f in selection.functions.items()}
+        return self._scalars(selection.names) | own
 
     def _scalars(self, names: Sequence[str]) -> dict[str, float]:
         """Those of `names` that this kernel has."""

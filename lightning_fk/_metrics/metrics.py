@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
-from lightning_fk._math.summaries import OF_FEATURES, Metrics, Selection, call
+from lightning_fk._math.summaries import OF_FEATURES, Metrics, Selection
 from lightning_fk._metrics.base import HeadMetric, SpectrumMetric
 from lightning_fk._reporting.figures import new_axes, plot_spectra
 
@@ -72,10 +72,8 @@ class FeatureKernelSummary(SpectrumMetric):
             return {name: _undefined() for name in (*selection.names, *selection.functions)}
         rows, width = kernel.num_samples, kernel.num_features
         selection.warn_of_few_rows(rows, width, type(self).__name__, self._warn)
-        values = kernel._scalars(selection.names)
-        values |= {name: call(name, f, kernel) for name, f in selection.functions.items()}
         like = kernel._sample.mean
-        return {name: like.new_tensor(value) for name, value in values.items()}
+        return {name: like.new_tensor(value) for name, value in kernel._selected(selection).items()}
 
 
 class RKHSNorm(HeadMetric):

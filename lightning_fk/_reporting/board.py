@@ -24,6 +24,10 @@ def prefix_of(source: str, layer: str) -> str:
     return f"{source}/{layer}" if layer else source
 
 
+def tag_of(source: str, layer: str, name: str) -> str:
+    return f"{prefix_of(source, layer)}/{name}"
+
+
 def write_histogram(writer: Any, tag: str, kernel: FeatureKernel, step: int) -> None:
     """Write log₁₀ λ of the positive eigenvalues, if there are any."""
     eigenvalues = kernel.eigenvalues.cpu().numpy()
@@ -46,7 +50,7 @@ def layout(monitor: str, logged: Collection[tuple[str, str, str]]) -> Layout:
 
     def chart(section: str, title: str, lines: list[tuple[str, str, str]]) -> None:
         # TensorBoard reads these as patterns, which a layer's name must not be.
-        tags = sorted("/".join(filter(None, line)) for line in lines if line in logged)
+        tags = sorted(tag_of(*line) for line in lines if line in logged)
         if tags:
             charts = sections.setdefault(f"{monitor}: {section}", {})
             charts[title] = "Multiline", [f"^{re.escape(tag)}$" for tag in tags]
