@@ -9,14 +9,14 @@ from lightning_fk._analysis.extraction import feature_kernel
 from lightning_fk._callbacks.controller import SpectrumController
 from lightning_fk._callbacks.monitor import FeatureKernelMonitor
 from lightning_fk._callbacks.regularizer import SpectralRegularizer
-from lightning_fk._math.gram import mercer
-from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._metrics.metrics import (
     FeatureKernelSpectrum,
     FeatureKernelSummary,
     OperatorNormBound,
     RKHSNorm,
 )
+from lightning_fk._stats.gram import mercer
+from lightning_fk._stats.kernel import FeatureKernel
 
 __all__ = [
     "FeatureKernel",

@@ -13,8 +13,8 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_fk._math.head import Head
-from lightning_fk._math.moments import as_rows
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.rows import as_rows
 
 __all__ = ["eigenspace_error", "eigenspace_sample_size", "eigenvalue_radius", "margin_bound"]
 

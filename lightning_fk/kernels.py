@@ -14,8 +14,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from lightning_fk._math.gram import KernelFunction, ridge_regression
-from lightning_fk._math.moments import as_rows
+from lightning_fk._stats.gram import KernelFunction, ridge_regression
+from lightning_fk._stats.rows import as_rows
 
 __all__ = [
     "ArcCosine",

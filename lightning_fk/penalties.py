@@ -15,16 +15,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Literal, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from lightning_fk._math import penalties as _formulas
-from lightning_fk._math.batch import Batch
-from lightning_fk._math.head import Head
-from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, affordable, as_rows
+from lightning_fk._shaping import penalties as _formulas
+from lightning_fk._shaping.batch import Batch
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.ranks import ProcessGroup, Ranks
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH, affordable, as_rows
 
 __all__ = [
     "capacity",
@@ -37,14 +36,12 @@ __all__ = [
     "trace",
 ]
 
-_Group: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
-
 
 def second_moment(
     features: Tensor,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """C itself, (d, d) in float64, for a penalty of your own.
@@ -61,7 +58,7 @@ def op_norm(
     features: Tensor,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """λ₁, the operator norm of C.
@@ -76,7 +73,7 @@ def trace(
     features: Tensor,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """tr C / d, the mean square of a feature. The monitor's `trace` is not divided by d.
@@ -93,7 +90,7 @@ def rkhs_norm(
     bias: Tensor | None = None,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """‖f̂‖² = ‖W·C(C + ρI)⁻¹‖²_F (eq. 2.11, 4.4), the **square** of the monitor's `rkhs_norm`.
@@ -118,7 +115,7 @@ def rademacher(
     weight: Tensor,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """‖W‖_F·√(tr C) for the head's `weight` (k, d): the bound of Theorem 2.5.1, times √n.
@@ -140,7 +137,7 @@ def capacity(
     weight: Tensor,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """‖W‖_F·√λ₁ for the head's `weight` (k, d). Trading scale between the two leaves it alone.
@@ -157,7 +154,7 @@ def isotropy(
     features: Tensor,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """(tr C − log det(C + 0.01·I)) / d, which is least, 0.99, when every λ is 0.99.
@@ -173,7 +170,7 @@ def power_law(
     alpha: float = 1.0,
     *,
     centered: bool = False,
-    process_group: _Group = None,
+    process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
     """The mean squared distance of log λᵢ from the nearest line of slope −alpha against log i.
@@ -193,7 +190,7 @@ def _evaluate(
     formula: Callable[[Batch], Tensor],
     features: Tensor,
     centered: bool,
-    process_group: _Group,
+    process_group: ProcessGroup,
     weight_and_bias: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
     batch = _batch(features, centered, process_group)
@@ -208,7 +205,6 @@ def _evaluate(
     return _formulas.as_loss(value, features)
 
 
-def _batch(features: Tensor, centered: bool, process_group: _Group) -> Batch:
-    if process_group is False or not (dist.is_available() and dist.is_initialized()):
-        return Batch.of(as_rows(features), centered)
-    return Batch.of(as_rows(features), centered, process_group or dist.group.WORLD)
+def _batch(features: Tensor, centered: bool, process_group: ProcessGroup) -> Batch:
+    rows = as_rows(features)
+    return Batch.of(rows, centered, Ranks.of(process_group, rows.device))

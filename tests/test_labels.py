@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 import lightning_fk as fk
-from lightning_fk._math.sums import Sums
-from lightning_fk._math.supervised import Paired, alignment, chance_alignment
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.supervised import Paired, alignment, chance_alignment
 from tests.dense import cka, with_labels
 from tests.models import Net, fit, loader, make_trainer
 from tests.reference import assert_matches, close
@@ -132,14 +132,14 @@ def test_a_probe_that_lacks_classes():
 def test_a_vocabulary_of_classes_takes_no_square_matrix():
     """One would have 200,000² entries. With two equal rows in each class, L = 2·I on the pairs."""
     counts, x = torch.full((200_000,), 2), torch.randn(200_000, 1, dtype=torch.float64)
-    paired = Paired.of_classes(Sums.of(x.repeat(2, 1)).moments(), counts, 2 * x)
+    paired = Paired.of_classes(Moments.of(x.repeat(2, 1)), counts, 2 * x)
     assert alignment(paired).item() == close(199_999**-0.5)
 
 
 def test_chance_alignment_is_the_mean_over_all_orders():
     x, y = (part[:5] for part in amounts(5, 1))
     mean = sum(cka(x, y[list(order)] - y.mean(dim=0)) for order in permutations(range(5))) / 120
-    paired = Paired.of_joint(Sums.of(torch.cat([x, y], dim=1)).moments(), 4)
+    paired = Paired.of_joint(Moments.of(torch.cat([x, y], dim=1)), 4)
     assert chance_alignment(paired).item() == close(mean)
 
 

@@ -10,9 +10,11 @@ from torch.testing import assert_close
 from torchmetrics import MetricCollection
 
 import lightning_fk as fk
-from lightning_fk._math.labels import LabelStream
-from lightning_fk._math.supervised import LinearProbe, nc1
-from lightning_fk._math.tally import Tally
+from lightning_fk._stats.accumulator import Accumulator
+from lightning_fk._stats.kernel import decomposition_of
+from lightning_fk._stats.labels import LabelAccumulator
+from lightning_fk._stats.rows import Rows
+from lightning_fk._stats.supervised import LinearProbe, nc1
 from tests import dense
 from tests.reference import close
 from tests.test_labels import TRAIN, VAL, check, run, spoilt
@@ -106,7 +108,7 @@ def test_an_update_that_fails_loses_nothing():
         metric.update(batch)
     with pytest.raises(RuntimeError, match=r"[Ss]parse"):
         metric.update(rows[:9].to_sparse())
-    no_memory = mock.patch("lightning_fk._math.triangle.plus_products", side_effect=MemoryError)
+    no_memory = mock.patch("lightning_fk._stats.triangle.plus_products", side_effect=MemoryError)
     with no_memory, pytest.raises(MemoryError):
         metric.update(rows[:9])
     assert_spectrum_of(metric, rows)
@@ -123,17 +125,17 @@ def test_waiting_batches_keep_their_own_precision():
 
 def test_the_monitor_joins_batches_of_changing_kinds():
     """Masks, labels and dtypes come and go, within chunks and across them."""
-    tally = Tally(normalize=False, has_head=True, labels=LabelStream(10, None))
+    accumulator = Accumulator(normalize=False, keeps_raw=True, labels=LabelAccumulator(10, None))
     counted, labelled = [], []
     for i in range(40):
         rows = torch.randn(50, 3, 4).to(torch.float32 if i % 11 else torch.float16)
-        keep = torch.rand(50, 3, 1) < 0.7 if i > 30 else None
+        keep = torch.rand(50, 3) < 0.7 if i > 30 else None
         labels = torch.randint(-1 if i > 20 else 0, 3, (50, 3)) if i != 25 else None
-        tally.add(rows, keep, labels)
-        chosen = torch.ones(50, 3, dtype=torch.bool) if keep is None else keep[..., 0]
+        accumulator.add(Rows(rows, keep, labels))
+        chosen = torch.ones(50, 3, dtype=torch.bool) if keep is None else keep
         counted.append(rows[chosen].double())
         labelled.append(torch.full((len(counted[-1]),), -1) if labels is None else labels[chosen])
-    sample, _, with_classes = tally.totals()
+    sample, _, with_classes = accumulator.totals()
     rows, labels = torch.cat(counted), torch.cat(labelled)
     assert_close(sample.second_moment(), rows.T @ rows / len(rows), rtol=1e-9, atol=0)
     assert nc1(with_classes.paired()).item() == close(
@@ -143,7 +145,7 @@ def test_the_monitor_joins_batches_of_changing_kinds():
 
 def test_a_wide_kernel_is_held_in_about_half_a_matrix_and_saved_whole():
     kernel = fk.FeatureKernel.from_features(torch.randn(9, 2048))
-    assert kernel._sample.triangle.numel() == 0.625 * 2048**2
+    assert decomposition_of(kernel).sample.triangle.numel() == 0.625 * 2048**2
     features = torch.randn(9, 600, dtype=torch.float64)
     fk.FeatureKernel.from_features(features).save("kernel.pt")
     assert_close(torch.load("kernel.pt")["sample"]["scatter"], 9 * features.T.cov(correction=0))
@@ -166,10 +168,10 @@ def test_adding_a_batch_reads_no_value_back(targets, is_masked):
     """A tensor on the meta device has no values, so any read would raise."""
     with torch.device("meta"):
         probe = LinearProbe(torch.zeros(3, 600).double(), torch.zeros(3).double(), torch.arange(3))
-        features, keep = torch.zeros(400, 600), torch.ones(400, 1, dtype=torch.bool)
+        features, keep = torch.zeros(400, 600), torch.ones(400, dtype=torch.bool)
         values = torch.zeros((400,) if targets == torch.int64 else (400, 2), dtype=targets)
-    tally = Tally(normalize=True, has_head=True, labels=LabelStream(1000, probe))
+    accumulator = Accumulator(normalize=True, keeps_raw=True, labels=LabelAccumulator(1000, probe))
     for _ in range(12):
-        tally.add(features, keep if is_masked else None, values)
+        accumulator.add(Rows(features, keep if is_masked else None, values))
     with pytest.raises(RuntimeError, match="meta"):
-        tally._sums.num_samples.item()
+        accumulator.moments.num_samples.item()

@@ -25,17 +25,19 @@ from lightning_fk._capture.isolation import eval_mode, fixed_randomness, scratch
 from lightning_fk._capture.modules import named_module
 from lightning_fk._capture.padding import sampler_of
 from lightning_fk._capture.probe import draw_indices, forward_on_inputs, shard
-from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
+from lightning_fk._capture.rows import MaskFunction, RowPicker
 from lightning_fk._capture.tap import Tap
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Ridge
-from lightning_fk._math.kernel import FeatureKernel, Source
-from lightning_fk._math.moments import (
+from lightning_fk._messages import Warner
+from lightning_fk._stats.accumulator import Accumulator
+from lightning_fk._stats.decomposition import Decomposition, Location
+from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
+    Rows,
     affordable,
     check_width,
 )
-from lightning_fk._math.tally import Tally
-from lightning_fk._messages import Warner
 
 Forward = Callable[[Any, Any], object]
 default_forward = partial(forward_on_inputs, argument="forward")
@@ -70,13 +72,13 @@ def feature_kernel(
     if head is not None and layer is not None:
         raise ValueError("A kernel has one source. Pass `head=` or `layer=`, but not both.")
     checked_ridge, warn = Ridge(ridge, relative_ridge), Warner()
-    source = Source(layer or head or guess_head(model, _device_of(model)), layer is None)
+    source = Location(layer or head or guess_head(model, _device_of(model)), layer is None)
     module = module_of(model, source)
 
-    tally = Tally(normalize=normalize, has_head=True)
+    tally = Accumulator(normalize=normalize, keeps_raw=True)
     with closing(_rows(model, loader, source, forward, mask, progress)) as calls:
         for features, keep, _ in calls:
-            tally.add(affordable(features, max_width), keep, None)
+            tally.add(Rows(affordable(features, max_width), keep))
     sample, unit, _ = tally.totals()
     warn.nonfinite_rows(int(sample.nonfinite_rows), "`feature_kernel`")
 
@@ -85,7 +87,9 @@ def feature_kernel(
         warn(f"The head {source.name!r} {reason}. The kernel has a spectrum, but no norms.")
     elif source.reads_input:
         weights = snapshot_head(module)
-    return FeatureKernel(sample, weights, None, checked_ridge, centered, unit, source)
+    return FeatureKernel(
+        Decomposition(sample, weights, None, checked_ridge, centered, unit, source)
+    )
 
 
 def features_of(
@@ -108,16 +112,16 @@ def features_of(
             "Pass one with `shuffle=False`."
         )
     with closing(_rows(model, loader, source_of(kernel), forward, mask, progress)) as calls:
-        features = torch.cat([call.kept().flatten(end_dim=-2).cpu() for call in calls])
+        features = torch.cat([call.kept().cpu() for call in calls])
     check_width(features.shape[1], kernel.num_features)
     return features
 
 
-def source_of(kernel: FeatureKernel) -> Source:
-    return kernel._source or Source("", reads_input=False)
+def source_of(kernel: FeatureKernel) -> Location:
+    return decomposition_of(kernel).location or Location("", reads_input=False)
 
 
-def module_of(model: nn.Module, source: Source) -> nn.Module:
+def module_of(model: nn.Module, source: Location) -> nn.Module:
     if source.reads_input:
         return named_head(model, source.name)
     return named_module(model, source.name, "layer") if source.name else model
@@ -126,7 +130,7 @@ def module_of(model: nn.Module, source: Source) -> nn.Module:
 def _rows(
     model: nn.Module,
     loader: Iterable[Any],
-    source: Source,
+    source: Location,
     forward: Forward | None,
     mask: MaskFunction | Literal[False] | None,
     progress: bool,

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._analysis.mercer_features import checked_count
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import as_rows
+from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.rows import as_rows
 
 # Mercer features have mean square 1, so this only settles directions that the rows leave open.
 _RIDGE_PER_ROW = 1e-6
@@ -57,36 +58,38 @@ def truncated_head(kernel: FeatureKernel, first: int) -> nn.Linear:
 
     If the kernel is centred, the features' mean passes through whole.
     """
-    head = kernel._required_head
+    inside = decomposition_of(kernel)
+    head = inside.required_head
     if kernel.normalized:
         raise ValueError(
             "The directions of a normalised kernel are not those of the head's input. "
             "Use a kernel with `normalize=False`."
         )
-    weight, offset = _around_origin(kernel)
-    directions = kernel._directions[:, : checked_count(kernel, "first", first)]
+    weight, offset = _around_origin(inside)
+    directions = inside.directions[:, : checked_count(kernel, "first", first)]
     weight = weight @ directions @ directions.T
     linear = nn.Linear(kernel.num_features, len(weight), device="meta")
     linear.weight = nn.Parameter(weight.to(head.weight))
-    linear.bias = nn.Parameter((offset - weight @ kernel._origin).to(head.weight))
+    linear.bias = nn.Parameter((offset - weight @ inside.origin).to(head.weight))
     return linear
 
 
 def _head_curve(kernel: FeatureKernel, u: Tensor, labels: Tensor, classes: int) -> Tensor | None:
-    outputs = 0 if kernel._head is None or kernel.normalized else len(kernel._head.weight)
+    inside = decomposition_of(kernel)
+    outputs = 0 if inside.head is None or kernel.normalized else len(inside.head.weight)
     if not outputs or classes > max(outputs, 2):
         return None
-    weight, offset = _around_origin(kernel)
+    weight, offset = _around_origin(inside)
     if outputs == 1:  # The sign of one logit is its comparison with a logit of 0.
         weight, offset = nn.functional.pad(weight, (0, 0, 1, 0)), nn.functional.pad(offset, (1, 0))
-    loadings = (weight @ kernel._directions * kernel.eigenvalues[: kernel.rank].sqrt()).T
+    loadings = (weight @ inside.directions * kernel.eigenvalues[: kernel.rank].sqrt()).T
     names = torch.arange(len(offset), device=labels.device)
     return _accuracies(offset.to(u), u.T, loadings.to(u), names, labels)
 
 
-def _around_origin(kernel: FeatureKernel) -> tuple[Tensor, Tensor]:
+def _around_origin(inside: Decomposition) -> tuple[Tensor, Tensor]:
     """The head's weight (k, d), and its output (k,) at the kernel's origin, in float64."""
-    origin, head = kernel._origin, kernel._required_head
+    origin, head = inside.origin, inside.required_head
     weight = head.weight.to(origin)
     return weight, weight @ origin + (0 if head.bias is None else head.bias.to(origin))
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from lightning_fk._analysis.extraction import module_of, source_of
 from lightning_fk._capture.features import first_tensor, head_features, layer_features
 from lightning_fk._capture.isolation import eval_mode, scratch_buffers
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import as_rows, check_width, float64_device, unit_length
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.rows import as_rows, check_width, float64_device, unit_length
 
 
 class MercerFeatures(nn.Module):
@@ -52,8 +52,8 @@ class MercerFeatures(nn.Module):
         # As buffers, these would be rounded by `.float()` or `.half()`, which the weakest features
         # do not survive. Copies are ordinary tensors even if the kernel is from inference mode.
         with torch.inference_mode(False):
-            self._origin = kernel._origin.clone()
-            self._whitening = kernel._whitening[:, columns].clone()
+            self._origin = decomposition_of(kernel).origin.clone()
+            self._whitening = decomposition_of(kernel).whitening[:, columns].clone()
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"origin": self._origin, "whitening": self._whitening, "normalize": self._normalize}

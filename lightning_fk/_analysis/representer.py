@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from lightning_fk._analysis.mercer_features import check_how_many
-from lightning_fk._math.head import Ridge
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import as_rows, check_width
 from lightning_fk._messages import Warner
+from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.head import Ridge
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.rows import as_rows, check_width
 
 
 def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
@@ -23,8 +24,9 @@ def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
 
     That is their part of (K + ρI)⁻¹Fᵀw, with no n×n matrix. It means nothing for other rows.
     """
-    blocks = kernel._required_head.blocks(kernel._origin.device)
-    solved = _solved(kernel, _rows(kernel, features))
+    inside = decomposition_of(kernel)
+    blocks = inside.required_head.blocks(inside.origin.device)
+    solved = _solved(inside, _rows(inside, features))
     return torch.cat([solved @ block.T for block in blocks], dim=1)
 
 
@@ -47,7 +49,8 @@ def influential_samples(
     `query` is the features (d,) of the input z, and `output` is by default the head's largest
     there. Over the whole sample the contributions sum to f̂(z).
     """
-    head, z = kernel._required_head, _rows(kernel, torch.atleast_2d(query))
+    inside = decomposition_of(kernel)
+    head, z = inside.required_head, _rows(inside, torch.atleast_2d(query))
     if len(z) != 1:
         raise ValueError(f"`query` has {len(z)} rows. Pass the features (d,) of one input.")
     weights = torch.cat(list(head.blocks(z.device)))
@@ -55,13 +58,13 @@ def influential_samples(
     if not 0 <= output < len(weights):
         raise ValueError(f"There is no output {output}. Pass one from 0 to {len(weights) - 1}.")
     check_how_many(count)
-    rows = _rows(kernel, features)
-    if len(rows) != kernel.num_samples + kernel._sample.nonfinite_rows:
+    rows = _rows(inside, features)
+    if len(rows) != kernel.num_samples + inside.sample.nonfinite_rows:
         Warner()(
             f"`features` has {len(rows)} rows, but the kernel's sample had {kernel.num_samples}. "
             "Only rows of that sample have a contribution: collect them with its loader and mask."
         )
-    contributions = (rows @ _solved(kernel, weights[output])) * (rows @ z[0])
+    contributions = (rows @ _solved(inside, weights[output])) * (rows @ z[0])
     indices = contributions.abs().nan_to_num(-1).argsort(descending=True, stable=True)[:count]
     return Influence(indices, contributions[indices], output)
 
@@ -73,24 +76,25 @@ def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor
     >>> norm_path(kernel, [1, 3]).tolist()
     [10.0, 5.0]
     """
-    values, vectors = kernel._head_basis
+    inside = decomposition_of(kernel)
+    values, vectors = inside.head_basis
     rho = torch.as_tensor(ridges, dtype=torch.float64).to(values.device)
     for ridge in rho.flatten().tolist():
         Ridge(absolute=ridge)
-    blocks = kernel._required_head.blocks(values.device)
+    blocks = inside.required_head.blocks(values.device)
     energy = torch.stack([(block @ vectors).square().sum(dim=0) for block in blocks]).sum(dim=0)
     return ((values / (values + rho[..., None])).square() @ energy).sqrt()
 
 
-def _solved(kernel: FeatureKernel, rows: Tensor) -> Tensor:
+def _solved(inside: Decomposition, rows: Tensor) -> Tensor:
     """`rows` times (S + ρI)⁻¹, on the sample's span. Outside it, 1/ρ would magnify rounding."""
-    values, vectors = kernel._head_basis
-    inverse = torch.where(values == 0, 0.0, 1 / (values + kernel._ridge.given(values)))
+    values, vectors = inside.head_basis
+    inverse = torch.where(values == 0, 0.0, 1 / (values + inside.ridge.given(values)))
     return (rows @ vectors * inverse) @ vectors.T
 
 
-def _rows(kernel: FeatureKernel, features: Tensor) -> Tensor:
-    rows = as_rows(features).detach().to(kernel._origin.device)
-    check_width(rows.shape[1], kernel.num_features)
-    has_bias = kernel._required_head.bias is not None
+def _rows(inside: Decomposition, features: Tensor) -> Tensor:
+    rows = as_rows(features).detach().to(inside.origin.device)
+    check_width(rows.shape[1], inside.sample.width)
+    has_bias = inside.required_head.bias is not None
     return torch.nn.functional.pad(rows, (0, 1), value=1.0) if has_bias else rows

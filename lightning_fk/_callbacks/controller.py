@@ -12,10 +12,11 @@ from lightning_fk._callbacks.arguments import is_finite_number
 from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
 from lightning_fk._callbacks.site import GradientNorms, Reading, Site
 from lightning_fk._capture.rows import MaskFunction
-from lightning_fk._math.control import Feedback, Target
-from lightning_fk._math.differentiable import with_slope
-from lightning_fk._math.moments import DEFAULT_MAX_WIDTH, Moments
 from lightning_fk._messages import check_format_version
+from lightning_fk._shaping.control import Feedback, Target
+from lightning_fk._shaping.differentiable import with_slope
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 
 _FORMAT_VERSION = 1
 # A target counts as missed once the statistic has been this far off for this many batches on end.

@@ -13,8 +13,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 
-from lightning_fk._math.distributed import gather_integers
 from lightning_fk._messages import Warner
+from lightning_fk._stats.ranks import Ranks
 
 # `pytorch_lightning` and `lightning.pytorch` are separate copies, and each Trainer accepts only
 # subclasses of its own Callback.
@@ -152,21 +152,23 @@ def _set_up_and_compare(kind: str, loop: Any) -> None:
     compare_emptiness(loop.trainer, kind, is_empty)
 
 
+def ranks_of(trainer: pl.Trainer) -> Ranks:
+    # A process group can outlive its Trainer, so its mere existence is no reason to pool.
+    return Ranks.of(None if trainer.world_size > 1 else False, trainer.strategy.root_device)
+
+
 def on_any_rank(trainer: pl.Trainer, condition: bool) -> bool:
     """All ranks must call."""
-    if trainer.world_size == 1:
-        return condition
-    return bool(gather_integers([int(condition)], trainer.strategy.root_device).any())
+    return ranks_of(trainer).any(condition)
 
 
 def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
     """Raise on all ranks if the `kind` loader is empty on only some of them."""
-    if trainer.world_size == 1:
-        return
-    empty = gather_integers([int(is_empty)], trainer.strategy.root_device).flatten()
-    if empty.any() and not empty.all():
+    (flags,) = ranks_of(trainer).gather(int(is_empty))
+    if any(flags) and not all(flags):
+        empty = [rank for rank, flag in enumerate(flags) if flag]
         raise RuntimeError(
-            f"The {kind} loader is empty on rank {empty.nonzero().flatten().tolist()} but not "
+            f"The {kind} loader is empty on rank {empty} but not "
             "on the others, which would wait for ever. Give every rank at least one batch, "
             "as Lightning's DistributedSampler does; its padding is not counted."
         )

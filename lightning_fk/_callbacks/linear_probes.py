@@ -11,9 +11,9 @@ from lightning_fk._callbacks.prober import ProbePass, Prober
 from lightning_fk._callbacks.recorder import Recorder
 from lightning_fk._callbacks.reporter import Reporter
 from lightning_fk._capture.isolation import has_lazy_weights
-from lightning_fk._math.supervised import LinearProbe
-from lightning_fk._math.tally import Totals
 from lightning_fk._messages import Warner
+from lightning_fk._stats.accumulator import Totals
+from lightning_fk._stats.supervised import LinearProbe
 
 # A fit on the training rows spans moving weights anyway, so a smaller change does it no harm.
 _SAME_WEIGHTS = 0.01

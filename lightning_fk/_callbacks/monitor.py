@@ -24,11 +24,11 @@ from lightning_fk._capture.probe import check_probe
 from lightning_fk._capture.rows import MaskFunction
 from lightning_fk._capture.snapshot import Snapshot
 from lightning_fk._capture.targets import TargetFunction
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Ridge
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.labels import DEFAULT_MAX_CLASSES
-from lightning_fk._math.moments import DEFAULT_MAX_WIDTH
-from lightning_fk._math.summaries import OF_FEATURES, OF_HEAD, OF_LABELS, Metrics, Selection
+from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
+from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD, OF_LABELS, Metrics, Selection
 
 Transform = Callable[[Any], Any]  # As loose as MaskFunction, for LightningCLI.
 

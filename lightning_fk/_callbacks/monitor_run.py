@@ -16,9 +16,9 @@ from lightning_fk._callbacks.recorder import HEAD, Recorder, Watched
 from lightning_fk._callbacks.reporter import Memory, Reported, Reporter
 from lightning_fk._capture.isolation import weights_checksum
 from lightning_fk._capture.padding import find_padding
-from lightning_fk._math.head import Head
-from lightning_fk._math.summaries import OF_LINEAR_PROBE
-from lightning_fk._math.sums import Sums
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.summaries import OF_LINEAR_PROBE
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,9 @@ class MonitorRun:
             self._linear_probes.last_interval = found
         self.reporter.report("train", found, self.recorder.snapshot_head(), extras=extras)
 
-    def _report_probe(self, validation: Sequence[Sums] = (), done: ProbePass | None = None) -> None:
+    def _report_probe(
+        self, validation: Sequence[Moments] = (), done: ProbePass | None = None
+    ) -> None:
         """`validation` is the probe's holdout, if it came from the very same weights."""
         self._probe_is_due = False
         if self._prober is None:
@@ -218,6 +220,6 @@ class MonitorRun:
         changed = self._evaluation.checksum not in (None, checksum)
         if validation and internals.on_any_rank(self._trainer, changed):
             validation = ()
-        holdout = reduce(Sums.merge, validation, Sums.empty())
+        holdout = reduce(Moments.merge, validation, Moments.empty())
         extras = None if self._drift is None else self._drift.measure()
         self.reporter.report("probe", found, head, holdout=holdout, extras=extras)

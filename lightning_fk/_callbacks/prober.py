@@ -22,10 +22,10 @@ from lightning_fk._capture.isolation import (
 )
 from lightning_fk._capture.probe import draw_indices, forward_on_inputs, shard
 from lightning_fk._capture.snapshot import Snapshot
-from lightning_fk._math.head import Head
-from lightning_fk._math.kernel import Source
-from lightning_fk._math.tally import Totals
 from lightning_fk._messages import Warner
+from lightning_fk._stats.accumulator import Totals
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.head import Head
 
 ProbeForward = Callable[[Any, Any], Any]
 
@@ -99,7 +99,7 @@ class Prober:
         Each rank runs them all, so that the rows do not depend on the number of ranks.
         """
         recorder, checksum, done = self._recorder, 0, 0
-        parts: dict[Source, list[Tensor]] = defaultdict(list)
+        parts: dict[Location, list[Tensor]] = defaultdict(list)
         with self._isolated():
             for batch in islice(shard(self._probe, self._indices, rank=0, ranks=1), batches):
                 checksum = checksum_of([batch], checksum)
@@ -109,7 +109,7 @@ class Prober:
                     for call in calls:
                         kept = parts[recorder.module_of(key)]
                         room = max_rows - _count_rows(kept)
-                        kept.append(call.kept().flatten(end_dim=-2)[:room].to("cpu", copy=True))
+                        kept.append(call.kept()[:room].to("cpu", copy=True))
                 if batches is None and min(map(_count_rows, parts.values()), default=0) == max_rows:
                     break
         features = {module: torch.cat(kept) for module, kept in parts.items()}

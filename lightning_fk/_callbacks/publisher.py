@@ -6,11 +6,12 @@ from weakref import WeakKeyDictionary
 
 import pytorch_lightning as pl
 
+from lightning_fk import _figures as figures
 from lightning_fk._callbacks import internals
-from lightning_fk._math.kernel import FeatureKernel
 from lightning_fk._messages import Warner
-from lightning_fk._reporting import board, figures
+from lightning_fk._reporting import board
 from lightning_fk._reporting.gallery import Gallery
+from lightning_fk._stats.kernel import FeatureKernel
 
 # A run has one layout, the last written. So for each logger, this keeps the (source, layer, name)
 # that each monitor has logged, in `fit` and since.

@@ -19,17 +19,16 @@ from lightning_fk._capture.heads import (
 from lightning_fk._capture.isolation import has_lazy_weights
 from lightning_fk._capture.modules import matches, named_layers
 from lightning_fk._capture.padding import Padding
-from lightning_fk._capture.rows import MaskFunction, RowPicker, Rows
+from lightning_fk._capture.rows import MaskFunction, RowPicker
 from lightning_fk._capture.tap import Tap
 from lightning_fk._capture.targets import TargetFunction, TargetPicker
-from lightning_fk._math.distributed import share_head
-from lightning_fk._math.head import Head
-from lightning_fk._math.kernel import Source
-from lightning_fk._math.labels import LabelStream
-from lightning_fk._math.moments import check_affordable, float64_device
-from lightning_fk._math.supervised import LinearProbe
-from lightning_fk._math.tally import Tally, Totals
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
+from lightning_fk._stats.accumulator import Accumulator, Totals
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.head import Head, share_head
+from lightning_fk._stats.labels import LabelAccumulator
+from lightning_fk._stats.rows import Rows, check_affordable
+from lightning_fk._stats.supervised import LinearProbe
 
 # Results are keyed by the name of a layer. No layer has this one.
 HEAD = ""
@@ -63,13 +62,13 @@ class Recorder:
         self._model = model = trainer.lightning_module
         self._device = trainer.strategy.root_device
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
-        self._is_distributed = trainer.world_size > 1
+        self._ranks = internals.ranks_of(trainer)
         self.watched = watched
         self._warn = warn
         self._warn_on_rank_zero = warn.only_if(trainer.is_global_zero)
         self._picker = RowPicker(model, watched.mask, watched.max_rows, self._warn_on_rank_zero)
         self._targets = TargetPicker(model, watched.targets, watched.ignore_index)
-        self._tallies: dict[tuple[str, str], Tally] = {}
+        self._tallies: dict[tuple[str, str], Accumulator] = {}
         # By layer, to be scored on the validation rows.
         self.linear_probes: dict[str, LinearProbe] = {}
         self.trains_on_views = False  # whether a module has run twice in a training step
@@ -143,12 +142,11 @@ class Recorder:
                 name = self._taps[key].name
                 calls = [self._without_repeat(call, padding, name, source) for call in calls]
             for call in self._picker.capped(calls):
-                self._tally(source, key).add(*call)
+                self._tally(source, key).add(call)
 
     def totals(self, source: str) -> dict[str, Totals]:
         """Those of `source` so far over all ranks, for each module that ran in it."""
-        device = float64_device(self._device) if self._is_distributed else None
-        pooled = {key: self._tally(source, key).totals(device) for key in self.keys}
+        pooled = {key: self._tally(source, key).totals(self._ranks) for key in self.keys}
         return {key: totals for key, totals in pooled.items() if totals.sample.width}
 
     def drain(self, source: str) -> dict[str, Totals]:
@@ -169,10 +167,10 @@ class Recorder:
             head = head or named_head(self._model, guess_head(self._model, self._device))
         return getattr(head, "out_features", getattr(head, "out_channels", None))
 
-    def module_of(self, key: str) -> Source:
-        return Source(self._taps[key].name, reads_input=key == HEAD)
+    def module_of(self, key: str) -> Location:
+        return Location(self._taps[key].name, reads_input=key == HEAD)
 
-    def source_of(self, key: str) -> Source | None:
+    def source_of(self, key: str) -> Location | None:
         """Where to read these features again, unless a transform made them."""
         if key != HEAD and self.watched.transform_of(key) is not None:
             return None
@@ -188,7 +186,7 @@ class Recorder:
 
     def share_head(self, head: Head | None) -> Head | None:
         """`head`, or on a rank that took no snapshot, that of another rank."""
-        return share_head(head, self._device) if self._is_distributed else head
+        return share_head(head, self._ranks)
 
     def warn_of_idle_modules(self) -> None:
         """Say early what would otherwise come out only at the first report."""
@@ -225,7 +223,7 @@ class Recorder:
     def _without_repeat(self, call: Rows, padding: Padding, name: str, source: str) -> Rows:
         features = padding.strip(call.features)
         if features is not None:
-            return call.first(len(features))
+            return call.at(slice(len(features)))
         self._warn(
             f"DistributedSampler repeats one sample on this rank, and its rows at {name!r} cannot "
             f"be told from the others, so they count twice in {source!r}. Use a data set whose "
@@ -243,12 +241,12 @@ class Recorder:
             return internals.in_step(self._model)
         return self.listen_to == "everything"
 
-    def _tally(self, source: str, key: str) -> Tally:
+    def _tally(self, source: str, key: str) -> Accumulator:
         if (source, key) not in self._tallies:
             watched, labels = self.watched, None
             if watched.targets is not False:
                 to_score = self.linear_probes.get(key) if source.startswith("val") else None
-                labels = LabelStream(watched.max_classes, to_score)
-            tally = Tally(normalize=watched.normalize, has_head=key == HEAD, labels=labels)
+                labels = LabelAccumulator(watched.max_classes, to_score)
+            tally = Accumulator(normalize=watched.normalize, keeps_raw=key == HEAD, labels=labels)
             self._tallies[source, key] = tally
         return self._tallies[source, key]

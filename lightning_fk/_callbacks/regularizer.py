@@ -17,10 +17,10 @@ from lightning_fk._callbacks.shaper import Push, Shaper, ShapingRun
 from lightning_fk._callbacks.site import Reading
 from lightning_fk._capture.heads import attached_head, why_weights_are_unknown
 from lightning_fk._capture.rows import MaskFunction
-from lightning_fk._math.batch import Batch
-from lightning_fk._math.head import Head
-from lightning_fk._math.moments import DEFAULT_MAX_WIDTH
-from lightning_fk._math.penalties import PENALTIES, Penalty, check_exponent, power_law
+from lightning_fk._shaping.batch import Batch
+from lightning_fk._shaping.penalties import PENALTIES, Penalty, check_exponent, power_law
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 
 
 class SpectralRegularizer(Shaper):

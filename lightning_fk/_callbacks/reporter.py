@@ -10,17 +10,18 @@ from torch import Tensor
 from lightning_fk._callbacks.publisher import Publisher
 from lightning_fk._callbacks.recorder import HEAD, Recorder
 from lightning_fk._capture.snapshot import Snapshot
-from lightning_fk._math import summaries, supervised
-from lightning_fk._math.head import Head, Ridge
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.labels import Labelled
-from lightning_fk._math.summaries import OF_HEAD, OF_LABELS, OF_LINEAR_PROBE, Selection
-from lightning_fk._math.sums import Sums
-from lightning_fk._math.supervised import LinearProbe, Paired
-from lightning_fk._math.tally import Totals
 from lightning_fk._messages import Warner
 from lightning_fk._reporting.alerts import Alerts
 from lightning_fk._reporting.board import prefix_of
+from lightning_fk._stats import summaries, supervised
+from lightning_fk._stats.accumulator import Totals
+from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.head import Head, Ridge
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.labels import Labelled
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.summaries import OF_HEAD, OF_LABELS, OF_LINEAR_PROBE, Selection
+from lightning_fk._stats.supervised import LinearProbe, Paired
 
 _UNSEEN_SHARE, _ROWS_TO_WARN_OF_UNSEEN = 0.1, 32
 _NO_LABELS = (
@@ -88,7 +89,7 @@ class Reporter:
         found: Mapping[str, Totals],
         head: Head | None,
         *,
-        holdout: Sums | None = None,
+        holdout: Moments | None = None,
         extras: Mapping[str, Mapping[str, float]] | None = None,
     ) -> None:
         """`extras` are further scalars, by layer."""
@@ -101,13 +102,15 @@ class Reporter:
         for key, (sample, unit, labelled) in found.items():
             prefix = prefix_of(logged_as, key)
             kernel = self._latest[prefix_of(source, key)] = FeatureKernel(
-                sample,
-                head if key == HEAD else None,
-                holdout if key == HEAD else None,
-                self._reported.ridge,
-                self._reported.centered,
-                unit,
-                self._recorder.source_of(key),
+                Decomposition(
+                    sample,
+                    head if key == HEAD else None,
+                    holdout if key == HEAD else None,
+                    self._reported.ridge,
+                    self._reported.centered,
+                    unit,
+                    self._recorder.source_of(key),
+                )
             )
             named = scalars.setdefault(key, {})
             with self._warn.instead_of_failing(f"Computing {prefix}"):
@@ -129,7 +132,9 @@ class Reporter:
 
     def _of_kernel(self, kernel: FeatureKernel, prefix: str) -> dict[str, float]:
         selection = self._reported.selection
-        scalars = kernel._scalars(selection.names) | kernel._counts
+        scalars = (
+            decomposition_of(kernel).scalars(selection.names) | decomposition_of(kernel).counts
+        )
         leading = kernel.eigenvalues[: self._reported.num_eigenvalues].tolist()
         scalars |= {f"eigenvalue_{i}": value for i, value in enumerate(leading, start=1)}
         for name, function in selection.functions.items():
@@ -170,13 +175,13 @@ class Reporter:
         if probe.classes is None or paired.classes is None or labelled.classes is None:
             return {"linear_probe_r2": probe.r_squared(paired)}
         unseen = paired.target_mean[~torch.isin(paired.classes, probe.classes)].sum()
-        if unseen > _UNSEEN_SHARE and paired.features.num_samples >= _ROWS_TO_WARN_OF_UNSEEN:
+        if unseen > _UNSEEN_SHARE and paired.num_samples >= _ROWS_TO_WARN_OF_UNSEEN:
             self._warn_on_rank_zero(
                 f"The linear probe reads low: {unseen:.0%} of the rows in {prefix} have a class "
                 "that it was not fitted on. Pass a `probe=` with all classes of this task.",
                 topic="unseen classes",
             )
-        accuracy = labelled.classes.correct.double() / paired.features.num_samples
+        accuracy = labelled.classes.correct.double() / paired.num_samples
         return {"linear_probe_accuracy": accuracy}
 
     def why_unusable(self, labelled: Labelled | None) -> str | None:
@@ -218,7 +223,9 @@ class Reporter:
                 # Training on several views is not about the labels, so they excuse no collapse.
                 alignment = 0.0 if self._recorder.trains_on_views else alignments.get(key, 0.0)
                 prefix = prefix_of(logged_as, key)
-                if message := self._alerts.check(prefix, module, kernel._rows, alignment):
+                if message := self._alerts.check(
+                    prefix, module, decomposition_of(kernel).moments, alignment
+                ):
                     messages.append(message)
         if messages:
             self.publisher.alert(messages)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_fk._callbacks import internals
 from lightning_fk._capture.gauge import Gauges
 from lightning_fk._capture.live_tap import LiveTap
-from lightning_fk._math.penalties import as_loss
+from lightning_fk._shaping.penalties import as_loss
 
 
 class ShapedStep:

@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 import pytorch_lightning as pl
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_fk._callbacks import internals
 from lightning_fk._capture.features import read_as_tokens
 from lightning_fk._capture.live_tap import LiveTap
 from lightning_fk._capture.rows import RowPicker
-from lightning_fk._math.batch import Batch
-from lightning_fk._math.distributed import sum_over_ranks
-from lightning_fk._math.moments import as_rows, check_affordable, float64_device
 from lightning_fk._messages import NEVER_RAN_REMEDY
+from lightning_fk._shaping.batch import Batch
+from lightning_fk._stats.rows import as_rows, check_affordable, float64_device
 
 # Features have died when their total variance stays under this share of its peak, and of 1, for a
 # few batches. Adam's jitter keeps it from reaching 0.
@@ -61,8 +59,7 @@ class Reading:
 def gradient_norms(readings: list[Reading]) -> list[GradientNorms]:
     """Those of each of `readings`, by one all-reduce. All ranks must call."""
     squares = torch.stack([reading.squares for reading in readings])
-    if (group := readings[0].site.group) is not None:
-        squares = sum_over_ranks(squares, group)
+    squares = readings[0].site.group.sum(squares)
     return [GradientNorms(*norms) for norms in squares.sqrt().tolist()]
 
 
@@ -83,7 +80,7 @@ class Site:
         self.device = float64_device(trainer.strategy.root_device)
         self.ranks = trainer.world_size
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
-        self.group = dist.group.WORLD if self.ranks > 1 else None
+        self.group = internals.ranks_of(trainer)
         self._owner = owner
         self.warn = warn
         self._is_unclear = is_unclear

@@ -1,1 +1,1 @@
-"""Layer 3: getting features out of a model, with torch alone."""
+"""Finding modules, reading their rows, and running a model in isolation."""

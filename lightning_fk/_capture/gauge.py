@@ -14,7 +14,7 @@ from torch._C._autograd import _get_current_graph_task_keep_graph as backward_ke
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fk._capture.features import dense, is_in_backward
-from lightning_fk._math.moments import float64_device
+from lightning_fk._stats.rows import float64_device
 
 
 class Gauges(dict[object, "Gauge"]):

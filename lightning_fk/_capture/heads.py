@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from lightning_fk._capture.features import CONVOLUTIONS
 from lightning_fk._capture.isolation import eval_mode, fixed_randomness
 from lightning_fk._capture.modules import named_module
-from lightning_fk._math.head import Head
+from lightning_fk._stats.head import Head
 
 # How timm and transformers models name their own head.
 _HEAD_GETTERS = ("get_classifier", "get_output_embeddings")

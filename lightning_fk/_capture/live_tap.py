@@ -19,7 +19,7 @@ from lightning_fk._capture.features import (
 )
 from lightning_fk._capture.gauge import Gauge, Gauges, Sense, compiled_graph_is_freed
 from lightning_fk._capture.hooks import Hook
-from lightning_fk._math.moments import float64_device
+from lightning_fk._stats.rows import float64_device
 
 
 class LiveTap(Hook):

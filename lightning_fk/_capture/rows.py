@@ -4,37 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+
+from lightning_fk._stats.rows import Rows
 
 # To a tensor or None. Given that type, LightningCLI would refuse a function with no annotations.
 MaskFunction = Callable[[Any], Any]
 
 _LEAVES = frozenset([Tensor, str, bytes, int, float, bool])
-
-
-class Rows(NamedTuple):
-    """Features (..., d), and which of their rows count. Indexing would make a GPU's host wait."""
-
-    features: Tensor
-    keep: Tensor | None  # (..., 1) of bool, or None for all
-    targets: Tensor | None = None  # labels (...), or floats (..., k)
-
-    def flat(self) -> tuple[Tensor, Tensor]:
-        """The features (n, d) and a mask (n, 1)."""
-        features = self.features.flatten(end_dim=-2)
-        if self.keep is None:
-            return features, features.new_ones(len(features), 1, dtype=torch.bool)
-        return features, self.keep.flatten(end_dim=-2)
-
-    def first(self, count: int) -> Rows:
-        """Those of the first `count` samples."""
-        return Rows(*(None if part is None else part[:count] for part in self))  # type: ignore[arg-type]
-
-    def kept(self) -> Tensor:
-        return self.features if self.keep is None else self.features[self.keep[..., 0]]
 
 
 class RowPicker:
@@ -73,7 +53,7 @@ class RowPicker:
     def masked(self, name: str, features: Tensor) -> Rows:
         """The rows of one call of the module `name`."""
         if not self._masks:
-            return Rows(features, None)
+            return Rows(features)
         mask, shape = self._masks[0], tuple(features.shape)
         is_automatic, is_flat = self._mask_function is None, features.ndim == 2 and mask.ndim > 1
         if is_automatic and mask.ndim > 2 and mask.shape != features.shape[:-1][: mask.ndim]:
@@ -81,7 +61,7 @@ class RowPicker:
         if is_flat and len(features) == mask.numel():
             features = features.reshape(*mask.shape, -1)
         elif is_flat and len(features) in (len(mask), len(self._masks[0])):
-            return Rows(features, None)  # The model has pooled the tokens.
+            return Rows(features)  # The model has pooled the tokens.
 
         if is_automatic and (len(self._masks) > 1 or self._has_two_sequences):
             problem = "the batch or model has several sequences, and no one `attention_mask`"
@@ -90,14 +70,14 @@ class RowPicker:
         elif mask.shape != features.shape[:-1][: mask.ndim]:
             problem = f"its shape {shape} does not fit a mask {tuple(self._masks[0].shape)}"
         else:
-            keep = (mask.to(features.device) > 0)[(..., *[None] * (features.ndim - mask.ndim))]
-            return Rows(features, keep.expand(*features.shape[:-1], 1))
+            keep = (mask.to(features.device) > 0)[(..., *[None] * (features.ndim - 1 - mask.ndim))]
+            return Rows(features, keep.expand(features.shape[:-1]))
         self._warn(
             f"Padding counts as rows at {name!r}: {problem}. Pass `mask=`, a function from the "
             "batch to a mask of these rows, or `mask=False` if there is no padding.",
             topic=f"mask at {name}",
         )
-        return Rows(features, None)
+        return Rows(features)
 
     def capped(self, calls: list[Rows]) -> list[Rows]:
         """At most `max_rows` of the rows that count in `calls`, drawn evenly."""
@@ -106,7 +86,10 @@ class RowPicker:
         total = sum(call.features.shape[:-1].numel() for call in calls)
         if total <= self._max_rows:
             return calls
-        features, keep = map(torch.cat, zip(*(call.flat() for call in calls), strict=True))
+        calls = [call.flat() for call in calls]
+        features = torch.cat([call.features for call in calls])
+        keep = torch.cat([_mask_of(call).to(features.device) for call in calls])
+        targets = [call.targets.to(keep.device) for call in calls if call.targets is not None]
         lots = torch.rand(
             total,
             generator=torch.Generator().manual_seed(self._seed),
@@ -114,14 +97,13 @@ class RowPicker:
             dtype=torch.float32,
         )
         lots = lots.to(keep.device, non_blocking=keep.is_cuda)
-        chosen = (lots + 2 * keep[:, 0]).topk(self._max_rows).indices
-        targets = [
-            call.targets.flatten(end_dim=call.features.ndim - 2).to(keep.device)
-            for call in calls
-            if call.targets is not None
-        ]
-        paired = torch.cat(targets)[chosen] if len(targets) == len(calls) else None
-        return [Rows(features[chosen], keep[chosen], paired)]
+        rows = Rows(features, keep, torch.cat(targets) if len(targets) == len(calls) else None)
+        return [rows.at((lots + 2 * keep).topk(self._max_rows).indices)]
+
+
+def _mask_of(rows: Rows) -> Tensor:
+    features, keep, _ = rows
+    return features.new_ones(features.shape[:-1], dtype=torch.bool) if keep is None else keep
 
 
 def may_put_time_first(model: nn.Module) -> bool:

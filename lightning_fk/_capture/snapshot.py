@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_fk._math.kernel import Source
-from lightning_fk._math.moments import unit_length
-from lightning_fk._math.similarity import linear_cka
 from lightning_fk._messages import check_format_version
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.rows import unit_length
+from lightning_fk._stats.similarity import linear_cka
 
 _FORMAT_VERSION = 1
 
@@ -20,7 +20,7 @@ class Snapshot(NamedTuple):
     step: int
     batches: int  # of the probe, that it took to get them
     inputs_checksum: int  # of those batches
-    features: dict[Source, Tensor]
+    features: dict[Location, Tensor]
 
     def as_data(self) -> dict[str, Any]:
         modules = [source._asdict() | {"features": rows} for source, rows in self.features.items()]
@@ -30,10 +30,10 @@ class Snapshot(NamedTuple):
     def from_data(cls, data: dict[str, Any]) -> Snapshot:
         subject = "The checkpoint's state for FeatureKernelMonitor"
         check_format_version(subject, data.get("version"), _FORMAT_VERSION, callback="monitor")
-        features = {Source(m["name"], m["reads_input"]): m["features"] for m in data["features"]}
+        features = {Location(m["name"], m["reads_input"]): m["features"] for m in data["features"]}
         return cls(data["step"], data["batches"], data["inputs_checksum"], features)
 
-    def why_not_comparable(self, now: Snapshot, module: Source) -> str | None:
+    def why_not_comparable(self, now: Snapshot, module: Location) -> str | None:
         if now.inputs_checksum != self.inputs_checksum:
             return (
                 "the probe's batches are not those that it gave at the start. Use a loader with "
@@ -47,6 +47,6 @@ class Snapshot(NamedTuple):
             )
         return None
 
-    def similarity(self, now: Snapshot, module: Source, *, normalize: bool) -> float:
+    def similarity(self, now: Snapshot, module: Location, *, normalize: bool) -> float:
         pair = self.features[module], now.features[module]
         return float(linear_cka(*(map(unit_length, pair) if normalize else pair)))

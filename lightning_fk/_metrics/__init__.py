@@ -1,1 +1,1 @@
-"""Layer 2: torchmetrics wrappers around the mathematics."""
+"""The torchmetrics Metrics, which wrap an Accumulator."""

@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_fk._math.distributed import pool_sums, share_head
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._math.moments import (
+from lightning_fk._messages import Warner, check_format_version
+from lightning_fk._stats.accumulator import Accumulator
+from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge, share_head
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.norms import HeadNorms, head_norms
+from lightning_fk._stats.ranks import Ranks
+from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
-    Moments,
+    Rows,
     affordable,
     check_affordable,
     check_width,
@@ -24,16 +28,16 @@ from lightning_fk._math.moments import (
     float64_device,
     unit_length,
 )
-from lightning_fk._math.norms import HeadNorms, head_norms
-from lightning_fk._math.sums import Sums
-from lightning_fk._messages import Warner, check_format_version
-from lightning_fk._metrics.state import FIELDS, State
 
 _FORMAT_VERSION = 1
+# Each update goes through the list of those that wait.
+_MOST_WAITING_BATCHES = 64
 
 
 class MomentMetric(Metric):
-    """A Metric whose state is one `State` for each name in `_parts`.
+    """A Metric that has one Accumulator for each name in `_parts`, spread over its states.
+
+    torchmetrics shares and copies those tensors and lists, so none is ever changed in place.
 
     A MetricCollection shares state between metrics whose states have the same names and close
     values after one batch. So subclasses must differ in state names if they differ in `update`.
@@ -68,7 +72,7 @@ class MomentMetric(Metric):
         self.max_width = max_width
         self._warn = Warner()
         for part in self._parts:
-            for name, default in Sums.empty()._asdict().items():
+            for name, default in Moments.empty()._asdict().items():
                 self.add_state(f"{part}_{name}", default)
             self.add_state(f"{part}_waiting", [])
 
@@ -102,9 +106,9 @@ class MomentMetric(Metric):
         state = super().state_dict(destination, prefix, keep_vars)
         if any(self._persistent.values()):
             for part in self._parts:
-                for name in FIELDS:
-                    del state[f"{prefix}{part}_{name}"]
-                moments = self._sums(part).moments()._asdict()
+                for name in _state_names(part):
+                    del state[prefix + name]
+                moments = self._moments(part).as_data()
                 state.update({f"{prefix}{part}_{name}": value for name, value in moments.items()})
             state[f"{prefix}format_version"] = torch.tensor(_FORMAT_VERSION)
         return state
@@ -114,20 +118,20 @@ class MomentMetric(Metric):
         check_format_version(f"The stored state of {type(self).__name__}", version, _FORMAT_VERSION)
         has_state = any(prefix + name in state_dict for name in self._defaults)
         for part in self._parts if has_state else ():
-            self._store(_pop_stored(state_dict, prefix + part), part)
+            self._store(part, _pop_stored(state_dict, prefix + part))
         super()._load_from_state_dict(state_dict, prefix, *args)
         if has_state:
             self._computed, self._update_count = None, max(self._update_count, 1)
 
-    def _sums(self, part: str = "sample") -> Sums:
+    def _moments(self, part: str = "sample") -> Moments:
         """Of all rows so far, after which none waits."""
-        sums = _read(vars(self), part).total()
-        self._store(sums, part)
-        return sums
+        moments = _accumulator(vars(self), part).totals().sample
+        self._store(part, moments)
+        return moments
 
-    def _store(self, sums: Sums, part: str, waiting: Sequence[Tensor] = ()) -> None:
+    def _store(self, part: str, moments: Moments, waiting: Sequence[Tensor] = ()) -> None:
         # Module's `__setattr__` would cost more than the rest of an update.
-        vars(self).update(zip(_state_names(part), [*sums, list(waiting)], strict=True))
+        vars(self).update(zip(_state_names(part), [*moments, list(waiting)], strict=True))
 
     def _checked_rows(self, features: Tensor) -> Tensor:
         rows = flat_rows(affordable(features, self.max_width))
@@ -143,40 +147,42 @@ class MomentMetric(Metric):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _add(self, rows: Tensor, part: str) -> None:
-        sums, waiting = _read(vars(self), part).plus(rows)
-        self._store(sums, part, waiting)
+        accumulator = _accumulator(vars(self), part)
+        if len(accumulator.waiting) >= _MOST_WAITING_BATCHES:
+            accumulator.flush()
+        accumulator.add(Rows(rows), copy=True)
+        self._store(part, accumulator.moments, accumulator.waiting)
 
     def _warn_of_nonfinite_rows(self) -> None:
-        count = sum(int(self._sums(part).nonfinite_rows) for part in self._parts)
+        count = sum(int(self._moments(part).nonfinite_rows) for part in self._parts)
         self._warn.nonfinite_rows(count, type(self).__name__)
 
-    @property
-    def _sync_device(self) -> torch.device:
-        """Where the features were, or on a rank that saw none, where the Metric was put."""
-        seen = [sums for sums in map(self._sums, self._parts) if sums.width]
-        return seen[0].mean.device if seen else float64_device(self.device)
+    def _ranks(self, process_group: Any) -> Ranks:
+        """On the features' device, or on a rank that saw none, where the Metric was put."""
+        seen = [moments.mean for moments in map(self._moments, self._parts) if moments.width]
+        return Ranks.of(process_group or self.process_group, (seen[0] if seen else self).device)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         for part in self._parts:
             if f"{part}_scatter" in incoming_state:  # It is a `state_dict`.
                 incoming = _pop_stored(dict(incoming_state), part)
             else:
-                incoming = _read(incoming_state, part).total()
+                incoming = _accumulator(incoming_state, part).totals().sample
             self._check_width(incoming.width)
-            self._store(self._sums(part).merge(incoming), part)
+            self._store(part, self._moments(part).merge(incoming))
         self._update_count += 1
         self._computed = None
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         # The inherited all-gather takes ranks × d² memory, and aborts on a rank with no rows.
-        device, group = self._sync_device, process_group or self.process_group
+        ranks = self._ranks(process_group)
         for part in self._parts:
-            self._store(pool_sums(self._sums(part), device, group), part)
+            self._store(part, self._moments(part).pooled(ranks))
 
     def _copy_state_dict(self) -> dict[str, Any]:
         # No state is changed in place, so a reference is as safe as a copy.
         for part in self._parts:
-            self._sums(part)  # Or each holder would add the waiting rows again.
+            self._moments(part)  # Or each holder would add the waiting rows again.
         return self.metric_state
 
     def _apply(
@@ -244,10 +250,10 @@ class HeadMetric(MomentMetric):
     def _norms(self) -> HeadNorms | None:
         """The norms of the head, or None if no batch of the sample has been seen."""
         self._warn_of_nonfinite_rows()
-        if self._head is None or not self._sums().width:
+        if self._head is None or not self._moments().width:
             return None
-        holdout = self._sums("holdout") if "holdout" in self._parts else None
-        return head_norms(self._sums(), self._head, self._ridge, holdout)
+        holdout = self._moments("holdout") if "holdout" in self._parts else None
+        return head_norms(self._moments(), self._head, self._ridge, holdout)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         super()._reduce_states(incoming_state)
@@ -256,8 +262,7 @@ class HeadMetric(MomentMetric):
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         super()._sync_dist(dist_sync_fn, process_group)
-        group = process_group or self.process_group
-        self._store_head(share_head(self._head, self._sync_device, group))
+        self._store_head(share_head(self._head, self._ranks(process_group)))
 
 
 class SpectrumMetric(MomentMetric):
@@ -285,23 +290,24 @@ class SpectrumMetric(MomentMetric):
             rows = self._checked_rows(features)
             self._add(unit_length(rows) if self.normalize else rows, *self._parts)
 
-    def _kernel(self) -> FeatureKernel | None:
+    def _decomposition(self) -> Decomposition | None:
         """The result, or None if no batch has been seen."""
         self._warn_of_nonfinite_rows()
-        sums = self._sums(*self._parts)
-        unit = sums if self.normalize else None
-        return FeatureKernel(sums, centered=self.centered, _unit=unit) if sums.width else None
+        moments = self._moments(*self._parts)
+        unit = moments if self.normalize else None
+        return Decomposition(moments, centered=self.centered, unit=unit) if moments.width else None
 
 
-def _read(states: dict[str, Any], part: str) -> State:
-    *sums, waiting = (states[name] for name in _state_names(part))
-    return State(Sums(*sums), waiting)
+def _accumulator(states: dict[str, Any], part: str) -> Accumulator:
+    *moments, waiting = (states[name] for name in _state_names(part))
+    return Accumulator(Moments(*moments), waiting)
 
 
-def _pop_stored(state_dict: dict[str, Any], part: str) -> Sums:
-    return Sums.packing(Moments(*(state_dict.pop(f"{part}_{name}") for name in Moments._fields)))
+def _pop_stored(state_dict: dict[str, Any], part: str) -> Moments:
+    names = Moments.empty().as_data()
+    return Moments.from_data({name: state_dict.pop(f"{part}_{name}") for name in names})
 
 
 @functools.cache
 def _state_names(part: str) -> list[str]:
-    return [f"{part}_{name}" for name in FIELDS]
+    return [f"{part}_{name}" for name in (*Moments._fields, "waiting")]

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
-from lightning_fk._math.summaries import OF_FEATURES, Metrics, Selection
+from lightning_fk._figures import new_axes, plot_spectra
 from lightning_fk._metrics.base import HeadMetric, SpectrumMetric
-from lightning_fk._reporting.figures import new_axes, plot_spectra
+from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
+from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._stats.summaries import OF_FEATURES, Metrics, Selection
 
 
 class FeatureKernelSpectrum(SpectrumMetric):
@@ -30,8 +31,8 @@ class FeatureKernelSpectrum(SpectrumMetric):
     """
 
     def compute(self) -> Tensor:
-        kernel = self._kernel()
-        return _undefined(self.num_features or 0) if kernel is None else kernel.eigenvalues
+        found = self._decomposition()
+        return _undefined(self.num_features or 0) if found is None else found.eigenvalues
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot `compute()` or `val` on log axes; of a list, the last with the others faded.
@@ -67,13 +68,14 @@ class FeatureKernelSummary(SpectrumMetric):
         self._selection = Selection.of(metrics, OF_FEATURES)
 
     def compute(self) -> dict[str, Tensor]:
-        kernel, selection = self._kernel(), self._selection
-        if kernel is None:
+        found, selection = self._decomposition(), self._selection
+        if found is None:
             return {name: _undefined() for name in (*selection.names, *selection.functions)}
+        kernel = FeatureKernel(found)
         rows, width = kernel.num_samples, kernel.num_features
         selection.warn_of_few_rows(rows, width, type(self).__name__, self._warn)
-        like = kernel._sample.mean
-        return {name: like.new_tensor(value) for name, value in kernel._selected(selection).items()}
+        values = found.scalars(selection.names) | selection.call_functions(kernel)
+        return {name: found.sample.mean.new_tensor(value) for name, value in values.items()}
 
 
 class RKHSNorm(HeadMetric):

@@ -6,10 +6,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from lightning_fk._math import spectrum, supervised, triangle
-from lightning_fk._math.kernel import Source
-from lightning_fk._math.labels import Labelled
-from lightning_fk._math.sums import Sums
+from lightning_fk._stats import spectrum, supervised
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.labels import Labelled
+from lightning_fk._stats.moments import Moments
 
 _LEAST_ROWS = 32
 # Early training can pass through such a state, so it has to last for this many reports.
@@ -31,12 +31,9 @@ class Vitals(NamedTuple):
     alignment: float  # 0 if there are no targets
 
     @classmethod
-    def of(cls, sums: Sums, alignment: float = 0.0) -> Vitals:
-        variances = sums.variances()
-        squares = (
-            triangle.squared_norm(sums.triangle, sums.width) / sums.num_samples / sums.num_samples
-        )
-        rank = spectrum.ratio(variances.sum().square(), squares)
+    def of(cls, moments: Moments, alignment: float = 0.0) -> Vitals:
+        variances = moments.variances()
+        rank = spectrum.ratio(variances.sum().square(), moments.squared_covariance())
         dead = spectrum.dead_units(variances)
         return cls(float(variances.sum()), float(rank), float(dead), alignment)
 
@@ -53,12 +50,14 @@ class Alerts:
     def __init__(self, outputs: int | None) -> None:
         """`outputs` is the width of the model's last linear layer."""
         self._has_few_outputs = outputs is not None and outputs <= _FEW_OUTPUTS
-        self._alerted: set[Source] = set()
-        self._first: dict[Source, Vitals] = {}
+        self._alerted: set[Location] = set()
+        self._first: dict[Location, Vitals] = {}
         self._best: dict[str, Vitals] = {}
         self._streaks: Counter[str] = Counter()
 
-    def note_first_batch(self, module: Source, sums: Sums, labelled: Labelled | None) -> None:
+    def note_first_batch(
+        self, module: Location, moments: Moments, labelled: Labelled | None
+    ) -> None:
         alignment = 0.0
         if labelled is not None:
             # On few rows, much of the alignment is chance.
@@ -66,14 +65,16 @@ class Alerts:
             alignment = float(
                 supervised.alignment(paired) - 2 * supervised.chance_alignment(paired)
             )
-        if sums.width and math.isfinite(sum(vitals := Vitals.of(sums, max(alignment, 0.0)))):
+        if moments.width and math.isfinite(sum(vitals := Vitals.of(moments, max(alignment, 0.0)))):
             self._first[module] = vitals
 
-    def check(self, prefix: str, module: Source, sums: Sums, alignment: float) -> str | None:
+    def check(
+        self, prefix: str, module: Location, moments: Moments, alignment: float
+    ) -> str | None:
         """What to say of the report logged under `prefix`. A module is spoken of once."""
-        if module in self._alerted or sums.num_samples < _LEAST_ROWS:
+        if module in self._alerted or moments.num_samples < _LEAST_ROWS:
             return None
-        if not math.isfinite(sum(now := Vitals.of(sums, alignment))):
+        if not math.isfinite(sum(now := Vitals.of(moments, alignment))):
             return None
         best = self._best.get(prefix, self._first.get(module, now))
         best = self._best[prefix] = best.or_better(now)

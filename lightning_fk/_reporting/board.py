@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_fk._math.kernel import FeatureKernel
+from lightning_fk._stats.kernel import FeatureKernel
 
 _BINS_PER_DECADE = 4
 _QUESTIONS = {

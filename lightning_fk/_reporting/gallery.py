@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_fk._math import spectrum
-from lightning_fk._math.kernel import FeatureKernel
-from lightning_fk._reporting import figures
+from lightning_fk import _figures as figures
 from lightning_fk._reporting.board import prefix_of
+from lightning_fk._stats import spectrum
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
 
 _MOST_EARLIER_SPECTRA = 12
 _SHARE_OF_TIME = 0.02
@@ -71,8 +71,8 @@ class Gallery:
             self._histories[prefix].add(step, values)
             spectra = partial(figures.plot_spectra, spectra=self._histories[prefix].spectra)
             self._waiting[f"{prefix}/spectrum_plot"] = step, spectra
-            if has_norms and kernel._head is not None:
-                _, _, eigenvalues, energy = kernel._norms
+            if has_norms and decomposition_of(kernel).head is not None:
+                _, _, eigenvalues, energy = decomposition_of(kernel).norms
                 head = partial(figures.plot_head_energy, eigenvalues=eigenvalues, energy=energy)
                 self._waiting[f"{prefix}/head_energy_plot"] = step, head
         if len(ranks) > 1:

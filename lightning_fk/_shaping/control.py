@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._math import blas
-from lightning_fk._math.batch import Batch
-from lightning_fk._math.leading import top_eigenvector
-from lightning_fk._math.moments import Moments
-from lightning_fk._math.spectrum import effective_rank, zero_noise
+from lightning_fk._shaping.batch import Batch
+from lightning_fk._stats import blas
+from lightning_fk._stats.leading import top_eigenvector
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.spectrum import effective_rank, zero_noise
 
 _LEAST_DECAY = 0.8
 _GRADIENT_DECAY = 0.9
@@ -96,11 +96,7 @@ class Feedback(NamedTuple):
     def moments_with(self, batch: Batch, target: Target) -> Moments:
         """The average once `batch` has joined it."""
         decay = max(_LEAST_DECAY, math.exp(-batch.count / target.memory))
-        past = self.moments.to(batch.mean.device)
-        past = past._replace(
-            num_samples=decay * past.num_samples.double(), scatter=decay * past.scatter
-        )
-        return past.merge(batch.moments())
+        return batch.added_to(self.moments.to(batch.mean.device).decayed(decay))
 
     def updated(
         self, target: Target, moments: Moments, error: float, task: float, statistic: float
@@ -118,7 +114,7 @@ class Feedback(NamedTuple):
         return {
             "rows": float(self.moments.num_samples),
             "mean": self.moments.mean.cpu(),
-            "scatter": self.moments.scatter.cpu(),
+            "scatter": self.moments.scatter().cpu(),
             "task_gradient": self.task_gradient,
             "statistic_gradient": self.statistic_gradient,
             "limit": self.limit,
@@ -126,11 +122,8 @@ class Feedback(NamedTuple):
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Feedback:
-        moments = Moments.empty()._replace(
-            num_samples=torch.tensor(data["rows"], dtype=torch.float64),
-            mean=data["mean"],
-            scatter=data["scatter"],
-        )
+        count = torch.tensor(data["rows"], dtype=torch.float64)
+        moments = Moments.of_scatter(count, data["mean"], data["scatter"])
         return cls(moments, data["task_gradient"], data["statistic_gradient"], data["limit"])
 
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_fk._math.differentiable import as_product, scale_gradient, with_slope
-from lightning_fk._math.distributed import common_width, gather_integers, sum_over_ranks
-from lightning_fk._math.head import Head
-from lightning_fk._math.moments import Moments, refined_mean
+from lightning_fk._shaping.differentiable import as_product, scale_gradient, with_slope
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.moments import Moments, refined_mean
+from lightning_fk._stats.ranks import Ranks, common_width
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,8 @@ class Batch:
     """
 
     own_rows: Tensor  # this rank's
-    rows: Tensor  # all n, unless they are spread over `group`: then `own_rows`
-    group: dist.ProcessGroup | None
+    rows: Tensor  # all n, unless they are spread over `ranks`: then `own_rows`
+    ranks: Ranks
     count: int  # n
     mean: Tensor  # μ, (d,)
     variance: float  # Σ‖φᵢ − μ‖²/n
@@ -35,25 +34,25 @@ class Batch:
     head: Head | None = None
 
     @classmethod
-    def of(cls, rows: Tensor, centered: bool, group: dist.ProcessGroup | None = None) -> Batch:
-        """`rows` (n, d), joined with those of all ranks if `group` is given, by two all-reduces.
+    def of(cls, rows: Tensor, centered: bool, ranks: Ranks) -> Batch:
+        """`rows` (n, d), joined with those of all `ranks`, by two all-reduces.
 
         DDP divides gradients by the number of ranks, but only this rank has the gradient for these
         rows, so it is multiplied by that number. A rank that does not know d passes shape (0, 0).
         """
-        counts, width = ([len(rows)], rows.shape[1]) if group is None else _shapes(rows, group)
-        count = sum(counts)
+        counts, widths = ranks.gather(*rows.shape)
+        count, width = sum(counts), common_width(widths)
         own_rows = rows = scale_gradient(rows.reshape(len(rows), width), len(counts))
-        if group is not None and count <= width:  # The rows are less to send than their moment.
-            rows, group = _joined(rows, counts, group), None
+        if not ranks.is_alone and count <= width:  # The rows are less to send than their moment.
+            rows, ranks = _joined(rows, counts, ranks), Ranks(ranks.device)
 
         mean, spread = _mean_and_spread(rows.detach(), rows.new_ones(len(rows)))
-        if group is not None:
-            table = _joined(torch.cat([mean, spread[None]])[None], [1] * len(counts), group)
+        if not ranks.is_alone:
+            table = _joined(torch.cat([mean, spread[None]])[None], [1] * len(counts), ranks)
             mean, between_ranks = _mean_and_spread(table[:, :-1], rows.new_tensor(counts))
             spread = table[:, -1].sum() + between_ranks
         variance, offset = torch.stack([spread / max(count, 1), mean @ mean]).tolist()
-        return cls(own_rows, rows, group, count, mean, variance, variance + offset, centered)
+        return cls(own_rows, rows, ranks, count, mean, variance, variance + offset, centered)
 
     @property
     def width(self) -> int:
@@ -103,11 +102,13 @@ class Batch:
         """FFᵀ/n if the batch `is_wide`, and otherwise C. Their nonzero eigenvalues are the same."""
         return self._mean_product(self.factor.T if self.is_wide else self.factor)
 
-    def moments(self) -> Moments:
-        """The mergeable form, with no gradient. All ranks must call."""
+    def added_to(self, past: Moments) -> Moments:
+        """The moments of these rows and of `past`, with no gradient. All ranks must call."""
+        if self.ranks.is_alone:
+            return past.plus(self.rows)
         count = self.mean.new_full((), self.count, dtype=torch.int64)
         scatter = self._product(self.rows.detach() - self.mean)
-        return Moments(count, torch.zeros_like(count), self.mean, scatter)
+        return past.merge(Moments.of_scatter(count, self.mean, scatter))
 
     def not_a_number(self) -> Tensor:
         """NaN, with a gradient of NaN for every row, which makes GradScaler skip the step."""
@@ -117,23 +118,15 @@ class Batch:
         return as_product(self._product(factor.detach()), factor) / max(self.count, 1)
 
     def _product(self, factor: Tensor) -> Tensor:
-        product = factor.T @ factor
-        return product if self.group is None else sum_over_ranks(product, self.group)
+        return self.ranks.sum(factor.T @ factor)
 
 
-def _shapes(rows: Tensor, group: dist.ProcessGroup) -> tuple[list[int], int]:
-    """Each rank's number of rows, and their width, which is 0 if no rank knows it."""
-    counts, widths = gather_integers(rows.shape, rows.device, group).T.tolist()
-    return counts, common_width(widths)
-
-
-def _joined(rows: Tensor, counts: list[int], group: dist.ProcessGroup) -> Tensor:
+def _joined(rows: Tensor, counts: list[int], ranks: Ranks) -> Tensor:
     """The `rows` of all ranks, which have `counts` of them. This rank's keep their gradient."""
-    rank = dist.get_rank(group)
-    before, after = sum(counts[:rank]), sum(counts[rank + 1 :])
+    before, after = sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])
     joined = pad(rows.detach(), (0, 0, before, after))
     if joined.numel():
-        joined = sum_over_ranks(joined, group)
+        joined = ranks.sum(joined)
     return torch.cat([joined[:before], rows, joined[before + len(rows) :]])
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._math.moments import Moments
-from lightning_fk._math.spectrum import ratio, zero_noise
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.spectrum import ratio, zero_noise
 
 # Against the mean eigenvalue of the scatter, so that the features' scale does not matter.
 _RELATIVE_RIDGE = 1e-3
@@ -17,7 +17,9 @@ _RELATIVE_RIDGE = 1e-3
 class Paired(NamedTuple):
     """The moments of rows φᵢ with targets yᵢ (k,). A class is a one-hot target."""
 
-    features: Moments
+    num_samples: Tensor  # n
+    mean: Tensor  # μ, (d,)
+    scatter: Tensor  # (d, d), Σ(φᵢ − μ)(φᵢ − μ)ᵀ
     target_mean: Tensor  # (k,)
     target_trace: Tensor  # of the targets' scatter, which is not kept since k can be a vocabulary
     target_norm: Tensor  # its Frobenius norm
@@ -35,26 +37,27 @@ class Paired(NamedTuple):
         diagonal, squares = shares * (1 - shares), shares.square()
         norm = (diagonal @ diagonal + squares @ (squares.sum() - squares)).sqrt()
         n = counts.sum()
-        return cls(features, shares, n * diagonal.sum(), n * norm, cross, classes)
+        own = features.num_samples, features.mean, features.scatter()
+        return cls(*own, shares, n * diagonal.sum(), n * norm, cross, classes)
 
     @classmethod
     def of_joint(cls, joint: Moments, width: int) -> Paired:
         """From the moments of the rows (φᵢ, yᵢ), where φ has `width` entries."""
-        mean, scatter = joint.mean, joint.scatter
-        features = joint._replace(mean=mean[:width], scatter=scatter[:width, :width])
+        mean, scatter = joint.mean, joint.scatter()
+        own = joint.num_samples, mean[:width], scatter[:width, :width]
         targets, cross = scatter[width:, width:], scatter[width:, :width]
-        return cls(features, mean[width:], targets.trace(), targets.norm(), cross, None)
+        return cls(*own, mean[width:], targets.trace(), targets.norm(), cross, None)
 
 
 def alignment(paired: Paired) -> Tensor:
     """⟨K, L⟩/(‖K‖·‖L‖) for the centred Gram matrices of features and targets; 0 if either is 0."""
-    norms = paired.features.scatter.norm() * paired.target_norm
+    norms = paired.scatter.norm() * paired.target_norm
     return ratio(paired.cross.square().sum(), norms)
 
 
 def chance_alignment(paired: Paired) -> Tensor:
     """The mean `alignment` over all orders of the targets, tr K·tr L/((n − 1)·‖K‖·‖L‖)."""
-    n, scatter = paired.features.num_samples, paired.features.scatter
+    n, scatter = paired.num_samples, paired.scatter
     traces = scatter.trace() * paired.target_trace
     return ratio(traces, (n - 1) * scatter.norm() * paired.target_norm)
 
@@ -65,12 +68,12 @@ def nc1(paired: Paired) -> Tensor:
     Σ_W is the mean over rows of (φᵢ − μ_c)(φᵢ − μ_c)ᵀ, and Σ_B the covariance of the class means,
     each class counting once.
     """
-    n, scatter = paired.features.num_samples, paired.features.scatter
+    n, scatter = paired.num_samples, paired.scatter
     counts = n * paired.target_mean
     offsets = paired.cross / counts[:, None]
     _, singular, axes = torch.linalg.svd(offsets - offsets.mean(dim=0), full_matrices=False)
     # Class means that differ by rounding alone do not differ.
-    noise = 1e-26 * (paired.features.mean.square().sum() + scatter.trace() / n)
+    noise = 1e-26 * (paired.mean.square().sum() + scatter.trace() / n)
     between = zero_noise(singular.square()) / len(counts)
     is_real = (between > 0) & (between[0] > noise) & (scatter.trace() > 0)
     axes, between = axes[is_real], between[is_real]
@@ -88,13 +91,13 @@ class LinearProbe(NamedTuple):
 
     @classmethod
     def fit(cls, paired: Paired) -> LinearProbe:
-        matrix = paired.features.scatter.clone()
+        matrix = paired.scatter.clone()
         ridge = _RELATIVE_RIDGE * matrix.diagonal().mean()
         matrix.diagonal().add_(ridge)
         weight = torch.zeros_like(paired.cross)
         if ridge != 0:
             weight = torch.cholesky_solve(paired.cross.T, torch.linalg.cholesky(matrix)).T
-        return cls(weight, paired.target_mean - weight @ paired.features.mean, paired.classes)
+        return cls(weight, paired.target_mean - weight @ paired.mean, paired.classes)
 
     def classify(self, rows: Tensor) -> Tensor:
         """The (n,) labels of float64 `rows` (n, d)."""
@@ -103,8 +106,8 @@ class LinearProbe(NamedTuple):
 
     def r_squared(self, paired: Paired) -> Tensor:
         """1 − Σ‖yᵢ − Wφᵢ − b‖²/Σ‖yᵢ − ȳ‖² on other rows; NaN if their targets do not vary."""
-        features, total = paired.features, paired.target_trace
-        offset = paired.target_mean - self.weight @ features.mean - self.bias
-        explained = (self.weight * (2 * paired.cross - self.weight @ features.scatter)).sum()
-        explained = explained - features.num_samples * offset.square().sum()
+        total = paired.target_trace
+        offset = paired.target_mean - self.weight @ paired.mean - self.bias
+        explained = (self.weight * (2 * paired.cross - self.weight @ paired.scatter)).sum()
+        explained = explained - paired.num_samples * offset.square().sum()
         return torch.where(total == 0, torch.nan, explained / total)

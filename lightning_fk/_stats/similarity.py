@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from lightning_fk._math.moments import as_rows, refined_mean
+from lightning_fk._stats.moments import refined_mean
+from lightning_fk._stats.rows import as_rows
 
 
 def linear_cka(one: Tensor, other: Tensor) -> Tensor:

@@ -44,7 +44,10 @@ def eigvalsh(matrix: Tensor) -> Tensor:
 
 
 def eigh(matrix: Tensor, *, spare_memory: bool = False) -> tuple[Tensor, Tensor]:
-    """Those, and their eigenvectors as columns. NumPy would hold one more d×d matrix than torch."""
+    """The eigenvalues (d,) of a finite, symmetric `matrix`, ascending, and eigenvectors as columns.
+
+    `spare_memory` keeps to torch, since NumPy holds one more d×d matrix.
+    """
     if _suits_numpy(matrix) and not spare_memory:
         values, vectors = map(torch.from_numpy, np.linalg.eigh(matrix.numpy()))
     else:

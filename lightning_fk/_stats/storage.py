@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from lightning_fk._math.moments import Moments
-from lightning_fk._math.sums import Sums
 from lightning_fk._messages import check_format_version
 
 _KIND = "lightning_fk.FeatureKernel"
@@ -16,7 +15,8 @@ _FORMAT_VERSION = 1
 
 
 def write(path: str | PathLike[str], content: dict[str, Any]) -> None:
-    """An existing file is replaced only once the new one is whole."""
+    """Write `content` from the CPU. An existing file is replaced only once the new one is whole."""
+    content = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, content)
     unfinished = Path(f"{path}.unfinished")
     try:
         with unfinished.open("wb") as file:
@@ -47,19 +47,3 @@ def damaged(path: str | PathLike[str], error: Exception) -> ValueError:
         f"{path} is damaged, or is not a saved FeatureKernel ({type(error).__name__}). "
         "Restore it from a copy, or compute the kernel again."
     )
-
-
-def pack(sums: Sums | None) -> dict[str, Any] | None:
-    """The whole matrix is stored, so that files do not depend on how a triangle is laid out."""
-    if sums is None or not sums.width:
-        return None
-    return sums.to(torch.device("cpu")).moments()._asdict()
-
-
-def unpack(stored: dict[str, Any] | None, width: int) -> Sums | None:
-    if stored is None:
-        return None
-    moments = Moments(**stored)
-    if [part.shape for part in moments] != [(), (), (width,), (width, width)]:
-        raise ValueError("the shapes do not agree")
-    return Sums.packing(moments)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-from lightning_fk._math.spectrum import SUMMARIES
+from lightning_fk._stats.spectrum import SUMMARIES
 
 OF_FEATURES = (*SUMMARIES, "saturation", "dead_units")
 OF_HEAD = (
@@ -71,6 +71,9 @@ class Selection(NamedTuple):
 
     def has_any(self, names: Sequence[str]) -> bool:
         return any(name in self.names for name in names)
+
+    def call_functions(self, kernel: object) -> dict[str, float]:
+        return {name: call(name, function, kernel) for name, function in self.functions.items()}
 
     def warn_of_few_rows(
         self, rows: int, width: int, where: str, warn: Callable[..., None]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightning_fk._math import blas
+from lightning_fk._stats import blas
 
 
 def eigenvalues(matrix: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._stats.ranks import Ranks
+
 DEFAULT_RELATIVE_RIDGE = 1e-6
 _OUTPUTS_PER_BLOCK = 1024
 
@@ -56,6 +58,22 @@ class Head(NamedTuple):
         parts = [self.weight] if self.bias is None else [self.weight, self.bias[:, None]]
         for block in zip(*(part.split(_OUTPUTS_PER_BLOCK) for part in parts), strict=True):
             yield torch.cat([part.to(device).double() for part in block], dim=1)
+
+
+def share_head(own: Head | None, ranks: Ranks) -> Head | None:
+    """`own`, or on a rank that has no head, that of the first rank that has one. All must call."""
+    shape = (0, 0, 0) if own is None else (*own.weight.shape, int(own.bias is not None))
+    shapes = list(zip(*ranks.gather(*shape), strict=True))
+    owners = [rank for rank, (outputs, _, _) in enumerate(shapes) if outputs]
+    if len(owners) in (0, len(shapes)):
+        return own
+
+    outputs, width, has_bias = shapes[owners[0]]
+    matrix = torch.zeros(outputs, width + has_bias, dtype=torch.float64, device=ranks.device)
+    if own is not None and ranks.rank == owners[0]:
+        torch.cat(list(own.blocks(ranks.device)), out=matrix)
+    matrix = ranks.sum(matrix)
+    return own or Head(matrix[:, :width], matrix[:, width] if has_bias else None)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_fk._math.batch import Batch
-from lightning_fk._math.differentiable import with_slope
-from lightning_fk._math.head import DEFAULT_RELATIVE_RIDGE
-from lightning_fk._math.leading import top_eigenvector
-from lightning_fk._math.spectrum import zero_noise
+from lightning_fk._shaping.batch import Batch
+from lightning_fk._shaping.differentiable import with_slope
+from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
+from lightning_fk._stats.leading import top_eigenvector
+from lightning_fk._stats.spectrum import zero_noise
 
 _ISOTROPY_FLOOR = 0.01
 _POWER_LAW_FLOOR = 1e-9

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._math.head import Head, Ridge
-from lightning_fk._math.spectrum import eigenpairs, ratio
-from lightning_fk._math.sums import Sums
+from lightning_fk._stats.head import Head, Ridge
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.spectrum import eigenpairs, ratio
 
 
 class HeadNorms(NamedTuple):
@@ -22,7 +22,7 @@ class HeadNorms(NamedTuple):
     energy: Tensor  # ‖Wvⱼ‖² for the eigenvector of each
 
 
-def head_norms(sample: Sums, head: Head, ridge: Ridge, holdout: Sums | None) -> HeadNorms:
+def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | None) -> HeadNorms:
     """Project `head` on `sample`. With T = S + S_holdout, P the projection on its range, and
     r = Pw − ŵ, and with squares summed over outputs:
 
@@ -76,7 +76,7 @@ def head_norms(sample: Sums, head: Head, ridge: Ridge, holdout: Sums | None) -> 
     )
 
 
-def decompose(sums: Sums, head: Head) -> tuple[Tensor, Tensor]:
+def decompose(moments: Moments, head: Head) -> tuple[Tensor, Tensor]:
     """The eigenpairs of Σφᵢφᵢᵀ, with the constant feature if the head has a bias."""
-    values, vectors = eigenpairs(sums.second_moment(with_constant=head.bias is not None))
-    return values * sums.num_samples, vectors
+    values, vectors = eigenpairs(moments.second_moment(with_constant=head.bias is not None))
+    return values * moments.num_samples, vectors

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lightning_fk._math import blas
+from lightning_fk._stats import blas
 
 _BAND = 512
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_fk._math.distributed import gather_integers, pool_sums, sum_over_ranks
-from lightning_fk._math.sums import PIECE_SIZE, Sums, is_known_finite
-from lightning_fk._math.supervised import LinearProbe, Paired
+from lightning_fk._stats.moments import PIECE_SIZE, Moments, is_known_finite
+from lightning_fk._stats.ranks import Ranks
+from lightning_fk._stats.supervised import LinearProbe, Paired
 
 DEFAULT_MAX_CLASSES = 1000
 
@@ -28,7 +28,7 @@ class ClassSums(NamedTuple):
         return cls(zero.new_zeros(1), sums, zero, zero)
 
     def plus(
-        self, features: Tensor, labels: Tensor, max_classes: int, probe: LinearProbe | None
+        self, features: Tensor, labels: Tensor, max_classes: int, classifier: LinearProbe | None
     ) -> ClassSums:
         """With `features` (n, d) and `labels` (n,), less negative labels and rows not finite."""
         rows, counted = features.double(), labels >= 0
@@ -38,8 +38,8 @@ class ClassSums(NamedTuple):
         # Asking a GPU for the highest label would make its host wait.
         size = min(int(labels.max()) + 1, max_classes) if labels.is_cpu else max_classes
         counts, sums, over_limit, correct = self.widened(size)
-        if probe is not None and probe.classes is not None:
-            correct = correct + (counted & (probe.classify(rows) == labels)).sum()
+        if classifier is not None and classifier.classes is not None:
+            correct = correct + (counted & (classifier.classify(rows) == labels)).sum()
         places = labels.clamp(0, len(counts) - 1)
         return ClassSums(
             counts.index_add(0, places, counted.long()),
@@ -56,37 +56,42 @@ class ClassSums(NamedTuple):
             counts=pad(self.counts, (0, more)), sums=pad(self.sums, (0, 0, 0, more))
         )
 
-    def pooled(self, size: int) -> ClassSums:
+    def pooled(self, size: int, ranks: Ranks) -> ClassSums:
         """Over all ranks, none of which has rows with a label of `size` or more."""
         counts, sums, over_limit, correct = self.widened(size)
-        integers = sum_over_ranks(torch.cat([counts[:size], over_limit[None], correct[None]]))
-        return ClassSums(integers[:-2], sum_over_ranks(sums[:size].clone()), *integers[-2:])
+        integers = ranks.sum(torch.cat([counts[:size], over_limit[None], correct[None]]))
+        return ClassSums(integers[:-2], ranks.sum(sums[:size].clone()), *integers[-2:])
 
 
 class Labelled(NamedTuple):
     """All that is known of one module's rows with targets, over all ranks."""
 
-    rows: Sums  # φ for classes, and (φ, y) for regression
+    rows: Moments  # φ for classes, and (φ, y) for regression
     width: int
     classes: ClassSums | None
 
     def paired(self) -> Paired:
         if self.classes is None:
-            return Paired.of_joint(self.rows.moments(), self.width)
-        return Paired.of_classes(self.rows.moments(), self.classes.counts, self.classes.sums)
+            return Paired.of_joint(self.rows, self.width)
+        return Paired.of_classes(self.rows, self.classes.counts, self.classes.sums)
 
 
-class LabelStream:
-    """Follows the `Sums` of all rows, and shares them for as long as every row has had a class."""
+class LabelAccumulator:
+    """Follows the `Moments` of all rows, and shares them for as long as every row has had a class.
 
-    def __init__(self, max_classes: int, probe: LinearProbe | None) -> None:
+    If there is a `classifier`, it counts the rows that it gets right.
+    """
+
+    def __init__(self, max_classes: int, classifier: LinearProbe | None) -> None:
         self._max_classes = max_classes
-        self._probe = probe
-        self._own_rows: Sums | None = None
-        self._joint = Sums.empty()
+        self._classifier = classifier
+        self._own_rows: Moments | None = None
+        self._joint = Moments.empty()
         self._classes: ClassSums | None = None
 
-    def add(self, rows: Tensor, keep: Tensor | None, targets: Tensor | None, so_far: Sums) -> None:
+    def add(
+        self, rows: Tensor, keep: Tensor | None, targets: Tensor | None, so_far: Moments
+    ) -> None:
         """Add `rows` (n, d) where `keep` (n,) holds. They are not yet in `so_far`.
 
         `targets` are int64 labels (n,), of which negative ones are ignored, or floats (n, k).
@@ -101,29 +106,29 @@ class LabelStream:
         if targets is not None:
             self._add_joint(rows, keep, targets.to(rows.device))
 
-    def result(self, local: Sums, pooled: Sums, device: torch.device | None) -> Labelled | None:
-        """Given this rank's and everyone's sums of all rows. With a `device`, all ranks call."""
-        classes, joint, rows = self._classes, self._joint, self._own_rows or local
+    def totals(self, own: Moments, pooled: Moments, ranks: Ranks) -> Labelled | None:
+        """Given this rank's and everyone's moments of all rows. All `ranks` must call."""
+        classes, joint, rows = self._classes, self._joint, self._own_rows or own
         size = (
             0 if classes is None or not classes.counts.any() else classes.counts.nonzero().max() + 1
         )
-        state = [int(size), joint.width, int(self._own_rows is not None)]
-        if device is not None:
-            state = gather_integers(state, device).amax(dim=0).tolist()
-        size, is_regression, has_own_rows = state
+        state = ranks.gather(int(size), joint.width, int(self._own_rows is not None))
+        size, is_regression, has_own_rows = map(max, state)
         if size:
             classes = classes or ClassSums.empty(pooled.width, pooled.mean.device)
-            classes = classes if device is None else classes.pooled(size)
+            classes = classes if ranks.is_alone else classes.pooled(size, ranks)
             if not has_own_rows:
                 return Labelled(pooled, pooled.width, classes)
         elif is_regression:
             rows, classes = joint, None
         else:
             return None
-        rows = rows if device is None else pool_sums(rows, device)
+        rows = rows.pooled(ranks)
         return Labelled(rows, pooled.width, classes) if rows.num_samples else None
 
-    def _add_classes(self, rows: Tensor, keep: Tensor | None, labels: Tensor, so_far: Sums) -> None:
+    def _add_classes(
+        self, rows: Tensor, keep: Tensor | None, labels: Tensor, so_far: Moments
+    ) -> None:
         # Asking a GPU whether any label is ignored would make its host wait.
         shares_rows = self._own_rows is None and labels.is_cpu and labels.min() >= 0
         if keep is not None:
@@ -133,7 +138,7 @@ class LabelStream:
         classes = self._classes or ClassSums.empty(rows.shape[1], rows.device)
         step = max(1, PIECE_SIZE // max(rows.shape[1], self._max_classes))
         for piece, its_labels in zip(rows.split(step), labels.split(step), strict=True):
-            classes = classes.plus(piece, its_labels, self._max_classes, self._probe)
+            classes = classes.plus(piece, its_labels, self._max_classes, self._classifier)
         self._classes = classes
 
     def _add_joint(self, rows: Tensor, keep: Tensor | None, values: Tensor) -> None:

@@ -1,8 +1,7 @@
-"""The one statistic that everything else follows from, in a form that streams and merges."""
+"""Rows of features: their shapes, their dtype and device, and the limits on their width."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,60 +10,31 @@ from torch import Tensor
 DEFAULT_MAX_WIDTH = 16_384
 
 
-class Moments(NamedTuple):
-    """The count n, mean μ and centred scatter Σ(φᵢ − μ)(φᵢ − μ)ᵀ of feature rows, in float64.
+class Rows(NamedTuple):
+    """Features, each row still paired with its mask and its target.
 
-    The raw sum Σφᵢφᵢᵀ would cancel badly when centred. No method changes a tensor in place, so
-    instances can be shared, and those made in inference mode stay usable outside it.
+    The mask is kept beside the features, since indexing by it would make a GPU's host wait.
     """
 
-    num_samples: Tensor  # ()
-    nonfinite_rows: Tensor  # ()
-    mean: Tensor  # (d,)
-    scatter: Tensor  # (d, d)
+    features: Tensor  # (..., d)
+    keep: Tensor | None = None  # (...) of bool, or None if all rows count
+    targets: Tensor | None = None  # labels (...), or floats (..., k)
 
-    @classmethod
-    def empty(cls) -> Moments:
-        """The moments of no rows, with a width of 0 since it is not known yet."""
-        zero, mean = torch.zeros((), dtype=torch.int64), torch.zeros(0, dtype=torch.float64)
-        return cls(zero, zero, mean, mean.new_zeros(0, 0))
+    def flat(self) -> Rows:
+        """With one leading axis, and the features on a device that has float64."""
+        features, (_, *others) = flat_rows(self.features), self
+        if last := self.features.ndim - 2:
+            others = [None if part is None else part.flatten(end_dim=last) for part in others]
+        return Rows(features, *others)
 
-    @property
-    def width(self) -> int:
-        return len(self.mean)
+    def at(self, index: slice | Tensor) -> Rows:
+        """Those at `index` of the first axis."""
+        features, *others = self
+        return Rows(features[index], *(None if part is None else part[index] for part in others))
 
-    def to(self, device: torch.device) -> Moments:
-        return Moments(*(part.to(float64_device(device)) for part in self))
-
-    def merge(self, other: Moments) -> Moments:
-        """The moments of both sets of rows: scatters add, plus (n₁n₂/n)·δδᵀ with δ = μ₂ − μ₁."""
-        if not self.width or not other.width:
-            return self if self.width else other
-        check_width(other.width, self.width)
-        other = other.to(self.mean.device)
-        count = self.num_samples + other.num_samples
-        share = other.num_samples.double() / count.clamp(min=1)
-        delta = other.mean - self.mean
-        scatter = (self.scatter + other.scatter).addr_(self.num_samples * share * delta, delta)
-        nonfinite_rows = self.nonfinite_rows + other.nonfinite_rows
-        return Moments(count, nonfinite_rows, self.mean + share * delta, scatter)
-
-    def second_moment(self, *, centered: bool = False) -> Tensor:
-        """C = Σφᵢφᵢᵀ/n, or the covariance (also over n) if `centered`. (d, d); NaN if n = 0."""
-        covariance = self.scatter / self.num_samples
-        return covariance if centered else covariance.addr_(self.mean, self.mean)
-
-
-def refined_mean(sum_deviations: Callable[[Tensor], Tensor], count: Tensor, like: Tensor) -> Tensor:
-    """The mean (d,) of `count` rows, given the function c ↦ Σ(φᵢ − c).
-
-    The second pass removes the rounding of the first, so that constant features have a scatter of
-    exactly 0, and not one of rounding noise with a rank of its own.
-    """
-    mean = like.new_zeros(like.shape[-1])
-    for _ in range(2):
-        mean = mean + sum_deviations(mean) / count.clamp(min=1)
-    return mean
+    def kept(self) -> Tensor:
+        """The (n, d) features of the rows that count."""
+        return self.features.flatten(end_dim=-2) if self.keep is None else self.features[self.keep]
 
 
 def as_rows(features: Tensor) -> Tensor:

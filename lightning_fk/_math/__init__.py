@@ -1,1 +1,0 @@
-"""Layer 1: the mathematics, on tensors alone."""

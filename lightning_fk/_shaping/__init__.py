@@ -1,0 +1,1 @@
+"""From the features of a step to a term of the loss."""

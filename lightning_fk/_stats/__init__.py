@@ -1,0 +1,1 @@
+"""Moments, the kernel, summaries, norms and label statistics, from tensors alone."""

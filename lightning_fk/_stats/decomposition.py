@@ -1,0 +1,148 @@
+"""What a FeatureKernel is inside: moments and a head, and their eigenpairs on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fk._stats import spectrum
+from lightning_fk._stats.head import Head, Ridge
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.norms import HeadNorms, decompose, head_norms
+from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD
+
+
+class Location(NamedTuple):
+    """Where in a model features are read: at the input of a head, or the output of a layer."""
+
+    name: str
+    reads_input: bool
+
+    @property
+    def layer(self) -> str:
+        """Its part of a logged name, which is empty for the head."""
+        return "" if self.reads_input else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Decomposition:
+    """The spectrum of C = Σφᵢφᵢᵀ/n, or of the covariance if `centered`, and the head's norms."""
+
+    sample: Moments
+    head: Head | None = None
+    holdout: Moments | None = None
+    ridge: Ridge = field(default_factory=Ridge)
+    centered: bool = False
+    unit: Moments | None = None  # of the rows φ/‖φ‖, if the spectrum is theirs
+    location: Location | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        """Plain data, as in a saved kernel of format 1."""
+        parts = {"sample": self.sample, "holdout": self.holdout, "unit": self.unit}
+        absolute = self.ridge.absolute
+        return {
+            "width": self.sample.width,
+            "head": self.head and self.head._asdict(),
+            "ridge": None if absolute is None else float(absolute),
+            "relative_ridge": float(self.ridge.relative),
+            "centered": bool(self.centered),
+            "source": self.location and self.location._asdict(),
+            "counts_holdout": self.holdout is not None,
+        } | {name: part.as_data() if part and part.width else None for name, part in parts.items()}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Decomposition:
+        width = data["width"]
+        sample, holdout, unit = (
+            data[name] and Moments.from_data(data[name]) for name in ("sample", "holdout", "unit")
+        )
+        if not sample or any(part and part.width != width for part in (sample, holdout, unit)):
+            raise ValueError("the sample is missing, or the widths do not agree")
+        return cls(
+            sample,
+            data["head"] and Head.of(**data["head"], width=width),
+            (holdout or Moments.empty()) if data["counts_holdout"] else None,
+            Ridge(data["ridge"], data["relative_ridge"]),
+            data["centered"],
+            unit,
+            data["source"] and Location(**data["source"]),
+        )
+
+    @property
+    def available(self) -> tuple[str, ...]:
+        """The names of the scalars that it has."""
+        return OF_FEATURES + (() if self.head is None else OF_HEAD)
+
+    def scalars(self, names: Sequence[str]) -> dict[str, float]:
+        """Those of `names` that are `available`."""
+        return {name: float(self._scalar(name)) for name in names if name in self.available}
+
+    @property
+    def counts(self) -> dict[str, float]:
+        """The numbers of rows, by their logged names."""
+        sample = self.sample
+        counts = {"num_samples": sample.num_samples, "nonfinite_rows": sample.nonfinite_rows}
+        if self.holdout is not None:
+            counts["holdout_samples"] = self.holdout.num_samples
+        return {name: float(count) for name, count in counts.items()}
+
+    @property
+    def moments(self) -> Moments:
+        """Those that the spectrum is of."""
+        return self.unit or self.sample
+
+    @property
+    def origin(self) -> Tensor:
+        """The (d,) point that the spectrum is taken around."""
+        mean = self.moments.mean
+        return mean if self.centered else torch.zeros_like(mean)
+
+    @cached_property
+    def eigenvalues(self) -> Tensor:
+        """The (d,) eigenvalues λⱼ of C, descending."""
+        return spectrum.eigenvalues(self.moments.second_moment(centered=self.centered))
+
+    @cached_property
+    def directions(self) -> Tensor:
+        """The eigenvectors vⱼ of C with λⱼ > 0, (d, rank)."""
+        _, vectors = spectrum.eigenpairs(self.moments.second_moment(centered=self.centered))
+        return spectrum.signed(vectors)[:, self.eigenvalues != 0]
+
+    @property
+    def whitening(self) -> Tensor:
+        """The columns vⱼ/√λⱼ, (d, rank)."""
+        return self.directions / self.eigenvalues[self.eigenvalues != 0].sqrt()
+
+    @property
+    def required_head(self) -> Head:
+        if self.head is None:
+            raise ValueError(
+                "This kernel has no head, so it has no norms. Pass `weight=` to `from_features`, "
+                "or take the kernel of the head and not of a layer."
+            )
+        return self.head
+
+    @cached_property
+    def head_basis(self) -> tuple[Tensor, Tensor]:
+        """The eigenpairs of the unnormalised S = Σφᵢφᵢᵀ, with the bias's constant feature."""
+        return decompose(self.sample, self.required_head)
+
+    @cached_property
+    def norms(self) -> HeadNorms:
+        # This does not keep `head_basis`, which would double the memory of a monitor's result.
+        return head_norms(self.sample, self.required_head, self.ridge, self.holdout)
+
+    def _scalar(self, name: str) -> Tensor:
+        if name in OF_HEAD:
+            return self.norms.scalars[name]
+        if name == "dead_units":
+            return spectrum.dead_units(self.moments.variances())
+        if name == "saturation":
+            centred = self if self.centered else Decomposition(self.moments, centered=True)
+            return spectrum.saturation(centred.eigenvalues)
+        return spectrum.SUMMARIES[name](self.eigenvalues)

@@ -1,0 +1,85 @@
+"""Who pools with whom, and on which device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_fk._stats.rows import float64_device
+
+# As users give it: None for the world, if there is one, and False for this process alone.
+ProcessGroup: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
+T = TypeVar("T")
+
+
+class Ranks(NamedTuple):
+    """The processes of `group`, which communicate on `device`, or with no group this one alone.
+
+    Every rank must call each method together with the others, with or without rows.
+    """
+
+    device: torch.device = torch.device("cpu")
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def of(cls, process_group: ProcessGroup, device: torch.device) -> Ranks:
+        if process_group is False or not (dist.is_available() and dist.is_initialized()):
+            return cls(float64_device(device))
+        return cls(float64_device(device), process_group or dist.group.WORLD)
+
+    @property
+    def is_alone(self) -> bool:
+        return self.group is None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.is_alone else dist.get_rank(self.group)
+
+    @property
+    def size(self) -> int:
+        return 1 if self.is_alone else dist.get_world_size(self.group)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's `tensor`, which it may overwrite."""
+        if self.is_alone:
+            return tensor
+        # gloo writes from a thread of its own, where a tensor made in inference mode is read-only.
+        with torch.inference_mode(False):
+            tensor = tensor.clone() if tensor.is_inference() else tensor
+            tensor = tensor.contiguous()  # The ranks must agree on the order in memory.
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def gather(self, *integers: int) -> list[list[int]]:
+        """For each of `integers`, its value on every rank. One all-reduce."""
+        if self.is_alone:
+            return [[integer] for integer in integers]
+        table = torch.zeros(len(integers), self.size, dtype=torch.int64)
+        table[:, self.rank] = torch.tensor(integers)
+        return self.sum(table.to(self.device)).tolist()
+
+    def any(self, condition: bool) -> bool:
+        """Whether `condition` holds on any rank."""
+        return any(self.gather(int(condition))[0])
+
+    def from_first(self, value: T) -> T:
+        """The `value` of rank 0, which must be picklable."""
+        box = [value]
+        if self.group is not None:
+            source = dist.get_global_rank(self.group, 0)
+            dist.broadcast_object_list(box, source, self.group, self.device)
+        return box[0]
+
+
+def common_width(widths: Sequence[int]) -> int:
+    """The width of the ranks that know theirs, or 0 if none does."""
+    if len(known_widths := sorted(set(widths) - {0})) > 1:
+        raise ValueError(
+            f"The feature width differs between ranks: {known_widths}. "
+            "Measure the same layer of the same model on every rank."
+        )
+    return max(widths)
