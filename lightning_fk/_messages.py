@@ -1,8 +1,10 @@
 """Shared wording, and warnings that are given once and that one filter can select."""
 
+from __future__ import annotations
+
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 NEVER_RAN_REMEDY = (
@@ -25,28 +27,36 @@ def check_format_version(
 
 
 class Warner:
-    """Gives each warning once, prefixed with ``lightning_fk:``."""
+    """Gives each warning once, prefixed with ``lightning_fk:``, and notes its topic in `said`.
 
-    def __init__(self) -> None:
-        self._topics: set[str] = set()
+    What is no fault goes to the logger called `log`.
+    """
+
+    def __init__(
+        self, said: set[str] | None = None, log: str = "lightning_fk", is_silent: bool = False
+    ) -> None:
+        self.said = set() if said is None else said
+        self._log = log
+        self._is_silent = is_silent
 
     def __call__(self, message: str, *, topic: str | None = None) -> None:
         """Warn, unless `topic` (by default the message itself) has come up before."""
-        topic = topic or message
-        if topic not in self._topics:
-            self._topics.add(topic)
+        if self._is_new(topic or message):
             warnings.warn(f"lightning_fk: {message}", stacklevel=2)
 
     def inform(self, message: str, *, topic: str | None = None) -> None:
-        """Likewise once, but among Lightning's own lines, for what is no fault."""
-        topic = f"information on {topic or message}"
-        if topic not in self._topics:
-            self._topics.add(topic)
-            logging.getLogger("pytorch_lightning").info("lightning_fk: %s", message)
+        """Log `message`, unless `topic` (by default the message itself) has come up before."""
+        if self._is_new(f"information on {topic or message}"):
+            self.announce(f"lightning_fk: {message}")
 
-    def only_if(self, condition: bool) -> Callable[..., None]:
+    def announce(self, line: str) -> None:
+        """Log `line` as it is, every time."""
+        if not self._is_silent:
+            logging.getLogger(self._log).info("%s", line)
+
+    def only_if(self, condition: bool) -> Warner:
         """This, or a stand-in that says nothing, as for all ranks but the first."""
-        return self if condition else lambda message, topic=None: None
+        return self if condition else Warner(is_silent=True)
 
     @contextmanager
     def instead_of_failing(self, doing: str) -> Iterator[None]:
@@ -67,3 +77,8 @@ class Warner:
                 "counted as `nonfinite_rows`. Look for bad inputs, overflow or a diverging run.",
                 topic="nonfinite_rows",
             )
+
+    def _is_new(self, topic: str) -> bool:
+        is_new = not self._is_silent and topic not in self.said
+        self.said.add(topic)
+        return is_new

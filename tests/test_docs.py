@@ -1,9 +1,11 @@
-"""The docs' code runs, and what they say of names and layers is so."""
+"""The docs' code runs, and what they say of names is so."""
 
+import doctest
 import inspect
 import re
 
 import pytest
+import torch
 
 import lightning_fk as fk
 from tests.models import PROBE, TRAIN, VAL, Net, fit, loader
@@ -79,12 +81,20 @@ def test_every_tool_is_in_the_manual(module):
     ]
 
 
-def test_imports_run_one_way():
-    layers = re.findall(r"^\| `(_\w+)` \|", read(ROOT / "docs/development.md"), re.MULTILINE)
-    assert set(layers) == {path.parent.name for path in ROOT.glob("lightning_fk/*/__init__.py")}
-    for depth, layer in enumerate(layers):
-        for path in (ROOT / "lightning_fk" / layer).glob("*.py"):
-            imported = set(re.findall(r"^\s*(?:from|import) ([\w.]+)", read(path), re.MULTILINE))
-            above = [f"lightning_fk.{name}" for name in layers[:depth]]
-            forbidden = (*above, "pytorch_lightning", "lightning.") if depth else ()
-            assert not [name for name in imported if name.startswith(forbidden)], path
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind
+        for module in (fk, fk.analysis)
+        for kind in (getattr(module, name) for name in module.__all__)
+        if isinstance(kind, type) and ">>>" in kind.__doc__
+    ],
+    ids=lambda kind: kind.__name__,
+)
+def test_the_example_of_a_class_runs(kind):
+    """pytest passes over these, since they give a public module as their own."""
+    names = {"torch": torch, "FeatureKernel": fk.FeatureKernel, kind.__name__: kind}
+    example = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted
+    assert not failed

@@ -14,7 +14,7 @@ from PIL import Image
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 import lightning_fk as fk
-from lightning_fk._reporting.gallery import Gallery, SpectrumHistory
+from lightning_fk._tracking.gallery import Gallery, SpectrumHistory
 from tests.models import PROBE, VAL, Net, fit, loader, make_trainer, read_events, read_tensors
 from tests.reference import close
 

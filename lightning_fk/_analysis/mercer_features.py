@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._analysis.extraction import module_of, source_of
-from lightning_fk._capture.features import first_tensor, head_features, layer_features
-from lightning_fk._capture.isolation import eval_mode, scratch_buffers
+from lightning_fk._analysis.extraction import location_of, options_at
+from lightning_fk._capture.host import Host
+from lightning_fk._capture.isolation import left_untouched
+from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._capture.tap import DifferentiableTap
+from lightning_fk._messages import Warner
+from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
 from lightning_fk._stats.rows import as_rows, check_width, float64_device, unit_length
 
@@ -28,6 +33,8 @@ class MercerFeatures(nn.Module):
     [[3.0]]
     """
 
+    __module__ = "lightning_fk.analysis"
+
     def __init__(
         self,
         kernel: FeatureKernel,
@@ -45,9 +52,9 @@ class MercerFeatures(nn.Module):
         if last is not None:
             columns = columns.flip(0)[: checked_count(kernel, "last", last)]
         self.model = model
-        self._source = source_of(kernel)
+        self._source: tuple[Any, ...] = tuple(location_of(kernel))
         if model is not None:
-            module_of(model, self._source)
+            self._reader(model).close()  # for the error, if the model has no such module
         self._normalize = kernel.normalized
         # As buffers, these would be rounded by `.float()` or `.half()`, which the weakest features
         # do not survive. Copies are ordinary tensors even if the kernel is from inference mode.
@@ -75,27 +82,21 @@ class MercerFeatures(nn.Module):
     def _features(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.model is None:
             return (*args, *kwargs.values())[0]  # type: ignore[no-any-return]
-        source, calls = self._source, []
-
-        def keep(module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
-            if source.reads_input:
-                calls.append(head_features(module, (*args, *kwargs.values())[0]))
-            else:
-                calls.append(layer_features(module, first_tensor(source.name, output)).clone())
-
-        module = module_of(self.model, source)
-        with (
-            eval_mode(self.model),
-            scratch_buffers(self.model),
-            module.register_forward_hook(keep, with_kwargs=True),
-        ):
+        with left_untouched(self.model), closing(self._reader(self.model)) as reader:
+            reader.listen()
             self.model(*args, **kwargs)
+            ((location, calls),) = reader.take().items()
         if len(calls) != 1:
             raise RuntimeError(
-                f"{source.name!r} ran {len(calls)} times in the model's `forward`, and must run "
+                f"{location.name!r} ran {len(calls)} times in the model's `forward`, and must run "
                 "once. Leave `model` out, and pass the features that you compute yourself."
             )
-        return calls[0]
+        return calls[0].features
+
+    def _reader(self, model: nn.Module) -> FeatureReader[DifferentiableTap]:
+        # Any warning about these rows was given when the kernel was made.
+        options, silent = options_at(Location(*self._source)), Warner(is_silent=True)
+        return FeatureReader(Host(model, False), options, silent, DifferentiableTap)
 
 
 class Extremes(NamedTuple):

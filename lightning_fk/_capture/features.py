@@ -53,7 +53,7 @@ def first_tensor(name: str, output: Any) -> Tensor:
 
 
 def with_replaced(output: Any, old: Tensor, new: Tensor) -> Any:
-    """`output` with `new` in the place of its `first_tensor`, `old`."""
+    """`output` with `new` in the place of its tensor `old`."""
     if new is old:
         return output
     if output is old:
@@ -70,8 +70,7 @@ def layer_features(module: nn.Module, output: Tensor) -> Tensor:
 
 
 def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> Tensor:
-    with torch.no_grad():
-        features = transform(output)
+    features = transform(output)
     if not isinstance(features, Tensor) or not features.ndim:
         raise _no_features(name, f"{type(features).__name__} from `transform`")
     return features
@@ -91,14 +90,6 @@ def may_be_channels_first(layer: nn.Module, model: nn.Module) -> bool:
     """Whether a 3-D output of `layer`, which is read as tokens, could be a 1-D map instead."""
     is_known = isinstance(layer, _CHANNELS_FIRST + _CHANNELS_LAST)
     return not is_known and any(isinstance(module, nn.Conv1d) for module in model.modules())
-
-
-def read_as_tokens(name: str) -> str:
-    """What to say of a 3-D output that `may_be_channels_first`."""
-    return (
-        f"The output of {name!r} is read as (batch, tokens, d). If it is (batch, channels, "
-        "length), name the convolution or normalisation layer instead."
-    )
 
 
 def dense(features: Tensor) -> Tensor:
@@ -132,5 +123,5 @@ class Width:
 def _no_features(name: str, found: str) -> TypeError:
     return TypeError(
         f"The layer {name!r} returned {found}, but features must be a tensor (batch, ..., d). In "
-        "`layers=`, name a module that returns one, or give the monitor a `transform=`."
+        "`layers=`, name a module that returns one, or pass a `transform=`."
     )

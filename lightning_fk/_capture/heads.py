@@ -10,7 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_fk._capture.features import CONVOLUTIONS
-from lightning_fk._capture.isolation import eval_mode, fixed_randomness
+from lightning_fk._capture.isolation import eval_mode, fixed_randomness, has_lazy_weights
 from lightning_fk._capture.modules import named_module
 from lightning_fk._stats.head import Head
 
@@ -68,6 +68,19 @@ def why_weights_are_unknown(head: nn.Module) -> str | None:
     return None
 
 
+def count_outputs(model: nn.Module, head: nn.Module | None, device: torch.device) -> int | None:
+    """How many outputs `head` has, or if there is none, the head that would be guessed."""
+    with suppress(ValueError):
+        head = head or named_head(model, guess_head(model, device))
+    return getattr(head, "out_features", getattr(head, "out_channels", None))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP2 has spread any of the weights over the ranks."""
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    return "FSDPModule" in kinds or any(hasattr(p, "full_tensor") for p in model.parameters())
+
+
 def attached_head(head: nn.Module) -> Head:
     """The head's weights, with their gradients."""
     # In training mode, merely reading a spectrally normalised weight advances its power iteration.
@@ -76,8 +89,10 @@ def attached_head(head: nn.Module) -> Head:
     return Head(weight.flatten(start_dim=1), bias)
 
 
-def snapshot_head(head: nn.Module) -> Head:
-    """A copy on the CPU. If the weights are sharded, all ranks must call."""
+def snapshot_head(head: nn.Module | None) -> Head | None:
+    """A copy on the CPU, if the weights are known. If they are sharded, all ranks must call."""
+    if head is None or why_weights_are_unknown(head) or has_lazy_weights(head):
+        return None
     with torch.no_grad():
         weight, bias = attached_head(head)
         return Head(_whole(weight), None if bias is None else _whole(bias)).snapshot()

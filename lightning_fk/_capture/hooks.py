@@ -1,18 +1,23 @@
 """Put a hook on a module so that compiled code runs it and no copy of the module has it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-import torch._dynamo
 from torch import nn
 
 
 class Hook:
-    """A forward hook on `module`, or if `before` a pre-hook. Both get keyword arguments."""
+    """A forward hook on `module`, or if `before` a pre-hook. Both get keyword arguments.
+
+    A subclass does nothing unless `is_listening`.
+    """
 
     def __init__(self, module: nn.Module, *, before: bool = False) -> None:
+        self.is_listening = False
         hook: Any = self
         if before:
             self._handle = module.register_forward_pre_hook(hook, with_kwargs=True)
@@ -26,12 +31,32 @@ class Hook:
             vars(table)["__reduce_ex__"] = partial(_reduce_without_ours, table, self._tables[0])
         self._restore_guards = _guard_compiled_hooks()
 
+    def neighbours(self) -> list[Any]:
+        """All hooks at the same place, this one included, in the order in which they run."""
+        return list(self._tables[0].values())
+
     def remove(self) -> None:
+        self.is_listening = False
         self._handle.remove()
         self._restore_guards()
-        if not any(isinstance(hook, Hook) for hook in self._tables[0].values()):
+        if not any(isinstance(hook, Hook) for hook in self.neighbours()):
             for table in self._tables:
                 vars(table).pop("__reduce_ex__", None)
+
+
+@contextmanager
+def hooks_paused(model: nn.Module) -> Iterator[None]:
+    """Keep the calls of `model` from those of our hooks that are listening now."""
+    tables: Any = (t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks))
+    hooks = [hook for table in tables for hook in table.values() if isinstance(hook, Hook)]
+    listening = [hook for hook in hooks if hook.is_listening]
+    try:
+        for hook in listening:
+            hook.is_listening = False
+        yield
+    finally:
+        for hook in listening:
+            hook.is_listening = True
 
 
 def _reduce_without_ours(
@@ -46,7 +71,7 @@ def _guard_compiled_hooks() -> Callable[[], None]:
 
     By default it would reuse a twin's graph, in which the hook never fires.
     """
-    config: Any = torch._dynamo.config
+    config: Any = import_module("torch._dynamo").config  # It takes a second to import.
     if not config.skip_nnmodule_hook_guards:
         return lambda: None
     config.skip_nnmodule_hook_guards = False

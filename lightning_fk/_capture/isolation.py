@@ -6,11 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from lightning_fk._capture.hooks import hooks_paused
+
+
+@contextmanager
+def left_untouched(model: nn.Module) -> Iterator[None]:
+    """Run `model` in eval mode, unseen by its buffers, its Metrics and whoever else watches it."""
+    with eval_mode(model), _scratch_buffers(model), _scratch_metrics(model), hooks_paused(model):
+        yield
 
 
 @contextmanager
@@ -37,7 +47,7 @@ def overrides_train(model: nn.Module) -> str | None:
 
 
 @contextmanager
-def scratch_buffers(model: nn.Module) -> Iterator[None]:
+def _scratch_buffers(model: nn.Module) -> Iterator[None]:
     """Work on copies of the buffers, since some modules update theirs even in eval mode."""
     originals = [
         (module._buffers, name, buffer)
@@ -54,6 +64,20 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
             # A buffer that was resized is a cache, whose size the module may have noted elsewhere.
             if getattr(buffers[name], "shape", None) == buffer.shape:
                 buffers[name] = buffer
+
+
+@contextmanager
+def _scratch_metrics(model: nn.Module) -> Iterator[None]:
+    """Work on copies of the Metrics' state, which schedulers and checkpoints read."""
+    metrics: list[Any] = [m for m in model.modules() if hasattr(type(m), "_copy_state_dict")]
+    originals = [dict(vars(metric)) for metric in metrics]
+    try:
+        for metric in metrics:
+            vars(metric).update(metric._copy_state_dict())
+        yield
+    finally:
+        for metric, attributes in zip(metrics, originals, strict=True):
+            vars(metric).update(attributes)
 
 
 @contextmanager

@@ -6,12 +6,15 @@ from collections.abc import Iterable
 
 from torch import nn
 
+# Stands for the model itself, whose own name is empty.
+WHOLE_MODEL = "<model>"
+
 
 def named_module(model: nn.Module, name: str, argument: str) -> nn.Module:
     """The submodule called `name`, which the user gave as `argument`."""
     modules = _submodules(model)
-    if name in modules:
-        return modules[name]
+    if name in modules or name == WHOLE_MODEL:
+        return modules.get(name, model)
     near = [other for other in modules if other.endswith(f".{name}")]
     near = list(dict.fromkeys(near + difflib.get_close_matches(name, modules)))[:5]
     hint = f"Did you mean {_listed(near)}?" if near else f"It has {_listed(list(modules))}."

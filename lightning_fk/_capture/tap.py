@@ -18,48 +18,69 @@ from lightning_fk._capture.features import (
     transformed,
 )
 from lightning_fk._capture.hooks import Hook
+from lightning_fk._capture.host import Host
+from lightning_fk._capture.options import Function
+from lightning_fk._stats.decomposition import Location
 
 
 class Tap(Hook):
-    """Keeps the input or the output of `module`, for the calls during which `listening()` holds."""
+    """While it listens, keeps a copy of the features at `location`, with no graph."""
+
+    _runs_before_a_head = False
 
     def __init__(
-        self,
-        name: str,
-        module: nn.Module,
-        listening: Callable[[], bool],
-        *,
-        reads_input: bool,
-        transform: Callable[[Any], Tensor] | None = None,
+        self, host: Host, location: Location, module: nn.Module, transform: Function | None
     ) -> None:
-        super().__init__(module)
-        self.name = name
-        self.width = Width(name)
-        self._listening = listening
-        self._reads_input = reads_input
-        self._transform = transform
+        super().__init__(module, before=location.reads_input and self._runs_before_a_head)
+        self.location = location
+        self.module = module
+        self.transform = transform
+        self.width = Width(location.name)
+        self._host = host
+        self._only_if: Callable[[], bool] | None = None
         self._calls: list[tuple[Tensor, bool]] = []
 
+    def listen(self, only_if: Callable[[], bool] | None = None) -> None:
+        self.is_listening, self._only_if = True, only_if
+
     def __call__(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-    ) -> None:
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any = None
+    ) -> Any:
         # torch.compile traces this, and would recompile for each value of any counter here.
-        if not self._listening() or is_inside_transform() or is_in_backward():
-            return
-        if self._reads_input:
-            features = head_features(module, (*args, *kwargs.values())[0])
-        elif self._transform is not None:
-            features = transformed(self.name, self._transform, output)
-        else:
-            features = layer_features(module, first_tensor(self.name, output).detach())
-        # A later in-place activation would overwrite a mere view.
-        self._calls.append((features.detach().clone(), torch.compiler.is_compiling()))
+        if self.is_listening and (self._only_if is None or self._only_if()):
+            self._keep((*args, *kwargs.values())[0] if self.location.reads_input else output)
 
     def take(self) -> list[Tensor]:
-        """The features (batch, ..., d) of each call since the last `take`."""
-        calls, self._calls = self._calls, []
+        """Stop listening, and return the features (batch, ..., d) of each call since last time."""
+        calls = self._calls
+        self.discard()
         # A compiled graph may return a view of a larger tensor, or memory that it will reuse.
         return [
             self.width.checked(features.clone() if is_from_graph else features)
             for features, is_from_graph in calls
         ]
+
+    def discard(self) -> None:
+        self._calls, self.is_listening = [], False
+
+    def features_of(self, value: Any) -> Tensor:
+        """The features (batch, ..., d) in a head's input or a layer's whole output."""
+        if self.location.reads_input:
+            return head_features(self.module, value)
+        if self.transform is not None:
+            return transformed(self.location.name, self.transform, value)
+        return layer_features(self.module, first_tensor(self.location.name, value))
+
+    def _keep(self, value: Any) -> None:
+        if not (is_inside_transform() or is_in_backward()):
+            with torch.no_grad():
+                # A later in-place activation would overwrite a mere view.
+                features = self.features_of(value).detach().clone()
+            self._calls.append((features, torch.compiler.is_compiling()))
+
+
+class DifferentiableTap(Tap):
+    """Keeps every call's features with their graph."""
+
+    def _keep(self, value: Any) -> None:
+        self._calls.append((self.features_of(value).clone(), False))

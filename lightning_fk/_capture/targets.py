@@ -1,27 +1,21 @@
 """Find a batch's targets, and pair them with rows of features."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._capture.rows import may_put_time_first
-
-TargetFunction = Callable[[Any], Any]  # As loose as MaskFunction, for LightningCLI.
+from lightning_fk._capture.masks import may_put_time_first
+from lightning_fk._capture.options import BatchFunction
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
-class TargetPicker:
-    """Give it each batch with `look_at`, before the step can change it."""
+class TargetFinder:
+    """Finds the targets of each batch that it is given to `look_at`, and fits them to features."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        function: TargetFunction | Literal[False] | None,
-        ignore_index: int | None,
-    ) -> None:
+    def __init__(self, model: nn.Module, function: BatchFunction, ignore_index: int | None) -> None:
         self._may_put_time_first = may_put_time_first(model)
         self._function = function
         self._ignore_index = ignore_index

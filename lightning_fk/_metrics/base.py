@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_fk import _old_pickles
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.decomposition import Decomposition
@@ -70,7 +72,7 @@ class MomentMetric(Metric):
         check_affordable(num_features or 0, max_width)
         self.num_features = num_features
         self.max_width = max_width
-        self._warn = Warner()
+        self._warned: set[str] = set()
         for part in self._parts:
             for name, default in Moments.empty()._asdict().items():
                 self.add_state(f"{part}_{name}", default)
@@ -112,6 +114,9 @@ class MomentMetric(Metric):
                 state.update({f"{prefix}{part}_{name}": value for name, value in moments.items()})
             state[f"{prefix}format_version"] = torch.tensor(_FORMAT_VERSION)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state if "_warned" in state else _old_pickles.metric_state(state))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         version = int(state_dict.pop(f"{prefix}format_version", _FORMAT_VERSION))
@@ -155,7 +160,7 @@ class MomentMetric(Metric):
 
     def _warn_of_nonfinite_rows(self) -> None:
         count = sum(int(self._moments(part).nonfinite_rows) for part in self._parts)
-        self._warn.nonfinite_rows(count, type(self).__name__)
+        Warner(self._warned).nonfinite_rows(count, type(self).__name__)
 
     def _ranks(self, process_group: Any) -> Ranks:
         """On the features' device, or on a rank that saw none, where the Metric was put."""
@@ -225,7 +230,7 @@ class HeadMetric(MomentMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_features=num_features, **kwargs)
-        self._ridge = Ridge(ridge, relative_ridge)
+        self._ridges = astuple(Ridge(ridge, relative_ridge))  # Plain data, for pickles.
         # As states, they reach the other members of a MetricCollection's compute group.
         self.add_state("weight", torch.empty(0))
         self.add_state("bias", torch.empty(0))
@@ -253,7 +258,7 @@ class HeadMetric(MomentMetric):
         if self._head is None or not self._moments().width:
             return None
         holdout = self._moments("holdout") if "holdout" in self._parts else None
-        return head_norms(self._moments(), self._head, self._ridge, holdout)
+        return head_norms(self._moments(), self._head, Ridge(*self._ridges), holdout)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         super()._reduce_states(incoming_state)

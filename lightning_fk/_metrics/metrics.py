@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk._figures import new_axes, plot_spectra
+from lightning_fk._messages import Warner
 from lightning_fk._metrics.base import HeadMetric, SpectrumMetric
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.kernel import FeatureKernel
@@ -29,6 +30,8 @@ class FeatureKernelSpectrum(SpectrumMetric):
     >>> spectrum.compute().tolist()
     [2.0, 0.5]
     """
+
+    __module__ = "lightning_fk"
 
     def compute(self) -> Tensor:
         found = self._decomposition()
@@ -63,17 +66,20 @@ class FeatureKernelSummary(SpectrumMetric):
     {'stable_rank': 1.25, 'dead_units': 0.0}
     """
 
+    __module__ = "lightning_fk"
+
     def __init__(self, metrics: Metrics = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._selection = Selection.of(metrics, OF_FEATURES)
+        Selection.of(metrics, OF_FEATURES)  # for the error, if there is one
+        self._chosen = metrics
 
     def compute(self) -> dict[str, Tensor]:
-        found, selection = self._decomposition(), self._selection
+        found, selection = self._decomposition(), Selection.of(self._chosen, OF_FEATURES)
         if found is None:
             return {name: _undefined() for name in (*selection.names, *selection.functions)}
         kernel = FeatureKernel(found)
         rows, width = kernel.num_samples, kernel.num_features
-        selection.warn_of_few_rows(rows, width, type(self).__name__, self._warn)
+        selection.warn_of_few_rows(rows, width, type(self).__name__, Warner(self._warned))
         values = found.scalars(selection.names) | selection.call_functions(kernel)
         return {name: found.sample.mean.new_tensor(value) for name, value in values.items()}
 
@@ -94,6 +100,8 @@ class RKHSNorm(HeadMetric):
     >>> RKHSNorm(ridge=1.0)(torch.eye(2), weight=torch.tensor([[6.0, 8.0]])).item()
     5.0
     """
+
+    __module__ = "lightning_fk"
 
     def __init__(
         self,
@@ -144,6 +152,8 @@ class OperatorNormBound(HeadMetric):
     >>> OperatorNormBound(ridge=3.0)(torch.eye(2), weight=torch.tensor([[12.0, 16.0]])).item()
     15.0
     """
+
+    __module__ = "lightning_fk"
 
     _parts = ("sample", "holdout")
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from os import PathLike
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_fk._messages import Warner
+from lightning_fk import _old_pickles
+from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._stats import storage, summaries
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
@@ -37,6 +39,7 @@ class FeatureKernel:
     2.5
     """
 
+    __module__ = "lightning_fk"
     _decomposition: Decomposition
 
     @classmethod
@@ -143,6 +146,14 @@ class FeatureKernel:
         inside = self._decomposition
         selection = summaries.Selection.of(metrics, inside.available)
         return inside.scalars(selection.names) | selection.call_functions(self) | inside.counts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._decomposition.as_data() | {"version": storage.FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = state if "version" in state else _old_pickles.kernel_state(state)
+        check_format_version("This FeatureKernel", state["version"], storage.FORMAT_VERSION)
+        vars(self)["_decomposition"] = Decomposition.from_data(state)
 
     def __repr__(self) -> str:
         summary = self.summary()

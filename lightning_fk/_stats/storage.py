@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from lightning_fk._messages import check_format_version
 
 _KIND = "lightning_fk.FeatureKernel"
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 
 
 def write(path: str | PathLike[str], content: dict[str, Any]) -> None:
@@ -20,7 +20,7 @@ def write(path: str | PathLike[str], content: dict[str, Any]) -> None:
     unfinished = Path(f"{path}.unfinished")
     try:
         with unfinished.open("wb") as file:
-            torch.save({"kind": _KIND, "version": _FORMAT_VERSION, **content}, file)
+            torch.save({"kind": _KIND, "version": FORMAT_VERSION, **content}, file)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
@@ -38,7 +38,7 @@ def read(path: str | PathLike[str]) -> dict[str, Any]:
             raise damaged(path, error) from error
     if not isinstance(content, dict) or content.get("kind") != _KIND:
         raise ValueError(f"{path} holds no FeatureKernel. Load a file that `save` wrote.")
-    check_format_version(path, content.get("version"), _FORMAT_VERSION)
+    check_format_version(path, content.get("version"), FORMAT_VERSION)
     return content
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+from lightning_fk._messages import Warner
 from lightning_fk._stats.spectrum import SUMMARIES
 
 OF_FEATURES = (*SUMMARIES, "saturation", "dead_units")
@@ -75,9 +76,7 @@ class Selection(NamedTuple):
     def call_functions(self, kernel: object) -> dict[str, float]:
         return {name: call(name, function, kernel) for name, function in self.functions.items()}
 
-    def warn_of_few_rows(
-        self, rows: int, width: int, where: str, warn: Callable[..., None]
-    ) -> None:
+    def warn_of_few_rows(self, rows: int, width: int, where: str, warn: Warner) -> None:
         enough = _TRUSTED_ROWS_PER_FEATURE * width
         if 0 < rows < enough and self.has_any(_RANKS):
             warn(

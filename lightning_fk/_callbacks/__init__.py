@@ -1,1 +1,0 @@
-"""Layer 5: when to do what in a Lightning run."""

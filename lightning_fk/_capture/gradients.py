@@ -1,0 +1,144 @@
+"""Read the size of the gradient at some features off the one real backward pass.
+
+A second pass would cost time, fire the user's hooks twice, and fail on a compiled or checkpointed
+model.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph
+from torch.autograd.graph import get_gradient_edge
+
+from lightning_fk._capture.features import dense, is_in_backward
+from lightning_fk._stats.rows import float64_device
+
+
+class GradientMeter:
+    """The task's gradient at the features of one module, over all its calls in one pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.has_run = False  # with or without gradients
+        self.has_features = False
+        # What a transform was given. Its result is measured by the gradient at these.
+        self.transform_inputs: list[Tensor] = []
+        self._norms: dict[GradientNorm, None] = {}
+        self._sensor = torch.zeros((), dtype=torch.float64, device=device, requires_grad=True)
+
+    def measure(self, tensor: Tensor, copy: Tensor, is_map: bool) -> GradientNorm:
+        """Count the gradient at `tensor`, less what comes from `copy` or any other meter's copy."""
+        # Unlike the tensor itself, its place in the graph tells it from its in-place successor.
+        edge = get_gradient_edge(tensor)
+        key = "lightning_fk", edge.output_nr, is_map
+        shared: Any = edge.node.metadata
+        norm = shared.get(key) or GradientNorm(edge.node, key)
+        norm.leave_out(copy)
+        self._norms[norm] = None
+        return norm
+
+    def sense(self, tensor: Tensor, is_map: bool) -> Tensor:
+        """As `measure`, in a compiled graph. The model must go on with the result."""
+        return _Sensor.apply(tensor, self._sensor, is_map)  # type: ignore[no-any-return, no-untyped-call]
+
+    def as_transform_input(self, copy: Tensor) -> Tensor:
+        """A view of `copy`, whose gradient can be asked for without setting off `copy`'s hooks."""
+        view = copy.view_as(copy)
+        self.transform_inputs += [view] if view.requires_grad else []
+        return view
+
+    def await_backward(self, *, has_features: bool) -> None:
+        """Forget any backward pass so far."""
+        self.has_features, self._sensor.grad = has_features, None
+        for norm in self._norms:
+            norm.squared = None
+
+    def squared_norm(self) -> Tensor | float:
+        """After backward, Σ‖∂loss/∂φᵢ‖² less what came back through the taps' copies."""
+        parts = [self._sensor.grad, *(norm.squared for norm in self._norms)]
+        return sum((part for part in parts if part is not None), 0.0)
+
+    def was_replayed(self) -> bool:
+        """After backward, whether a call got its graph only then, as under reentrant checkpointing.
+
+        The other kind of checkpointing also calls again, but sends no gradient to those calls.
+        """
+        if self._sensor.grad is not None and not self.has_features:
+            return True
+        return any(norm.is_from_replay and norm.squared is not None for norm in self._norms)
+
+    def close(self) -> None:
+        for norm in self._norms:
+            norm.remove()
+
+
+class GradientNorm:
+    """The norm of the gradient at one output of `node`, less the parts that come from branches.
+
+    It is noted on the node under `key`, so that all meters on a tensor know of each other's copies.
+    """
+
+    def __init__(self, node: Any, key: tuple[str, int, bool]) -> None:
+        self.squared: Tensor | None = None
+        self.is_from_replay = is_in_backward()
+        self.is_still_to_come = not self.is_from_replay  # until backward has freed the graph
+        _, self._output, self._is_map = self._key = key
+        self._noted_in = node.metadata
+        self._noted_in[key] = self
+        self._from_branches: Tensor | float = 0.0
+        self._handles = [node.register_prehook(self._measure)]
+
+    def leave_out(self, branch: Tensor) -> None:
+        self._handles.append(branch.register_hook(self._note_branch))
+
+    def remove(self) -> None:
+        self._noted_in.pop(self._key, None)
+        for handle in self._handles:
+            handle.remove()
+
+    def _note_branch(self, gradient: Tensor) -> None:
+        self._from_branches = self._from_branches + gradient.detach()
+
+    def _measure(self, gradients: tuple[Tensor | None, ...]) -> None:
+        self.is_still_to_come &= backward_keeps_graph()
+        if (gradient := gradients[self._output]) is not None:
+            whole = _at_features(dense(gradient.detach()), self._is_map)
+            self.squared = _squared_norm(whole - self._from_branches)
+
+
+class _Sensor(torch.autograd.Function):
+    """A GradientNorm for a compiled graph, which has no nodes to put hooks on.
+
+    It is the identity, and hands the squared norm of its gradient to `sensor` as a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, sensor: Tensor, is_map: bool) -> Tensor:
+        ctx.is_map = is_map
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, _squared_norm(_at_features(gradient, ctx.is_map)), None
+
+
+def compiled_graph_is_freed(output: Tensor) -> bool:
+    try:
+        getattr(output.grad_fn, "_raw_saved_tensors", None)
+    except RuntimeError:
+        return True
+    return False
+
+
+def _at_features(gradient: Tensor, is_map: bool) -> Tensor:
+    """A map's features are its means, and moving a mean moves every position."""
+    if not is_map:
+        return gradient
+    dtype = torch.promote_types(gradient.dtype, torch.float32)
+    return gradient.flatten(start_dim=2).sum(dim=2, dtype=dtype)
+
+
+def _squared_norm(gradient: Tensor) -> Tensor:
+    return gradient.to(float64_device(gradient.device)).double().square().sum()

@@ -1,0 +1,79 @@
+"""Read a user's loader without disturbing it, deal its batches to the ranks, and feed a model."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+
+def check_probe(probe: object) -> None:
+    if isinstance(probe, Tensor | Iterator) or not isinstance(probe, Iterable):
+        raise TypeError(
+            f"`probe` must give the same batches on every pass, but got {type(probe).__name__}. "
+            "Pass a DataLoader, or a list of batches."
+        )
+
+
+def sampler_of(loader: object) -> object:
+    """The sampler that gives `loader` its indices, if it has one."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batches is None else batches, "sampler", None)
+
+
+def draw_indices(probe: Iterable[Any]) -> list[Any] | None:
+    """The indices of every batch of the whole probe, or None if it is not read by index."""
+    if not isinstance(probe, DataLoader) or isinstance(probe.dataset, IterableDataset):
+        return None
+    # A copy, since the sampler or its generator may be those of the training loader.
+    source = probe.sampler if probe.batch_sampler is None else probe.batch_sampler
+    source, sampler = copy.deepcopy((source, sampler_of(probe)), {id(probe.dataset): probe.dataset})
+    if isinstance(sampler, DistributedSampler):
+        sampler.rank, sampler.num_replicas = 0, 1
+        sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+    return list(source)
+
+
+def shard(probe: Iterable[Any], indices: list[Any] | None, rank: int, ranks: int) -> Iterator[Any]:
+    """Batches rank, rank + ranks, ... of the probe. None is repeated, so a rank may get none."""
+    if isinstance(probe, DataLoader):
+        # Iterating the user's object would draw on its generator and restart its persistent
+        # workers, in the middle of an epoch if it is also the training loader.
+        probe = copy.copy(probe)
+        vars(probe).update(generator=None, persistent_workers=False, _iterator=None)
+        if indices is not None:
+            attribute = "sampler" if probe.batch_sampler is None else "batch_sampler"
+            vars(probe)[attribute] = indices[rank::ranks]
+            return iter(probe)
+    return islice(probe, rank, None, ranks)
+
+
+def has_forward(model: nn.Module) -> bool:
+    stand_ins = "_forward_unimplemented", "LightningModule.forward"
+    return getattr(model.forward, "__qualname__", "") not in stand_ins
+
+
+def forward_on_inputs(model: nn.Module, batch: Any, argument: str = "probe_forward") -> None:
+    """Call `model` on a tensor, on the first item of a sequence, or on the keys that it names."""
+    inputs = batch[0] if isinstance(batch, list | tuple) else batch
+    named = {}
+    if isinstance(inputs, Mapping):
+        parameters = inspect.signature(model.forward).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        named = {key: inputs[key] for key in inputs if takes_any or key in parameters}
+    try:
+        if named:
+            model(**named)
+        else:
+            model(inputs)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError, AttributeError, LookupError) as error:
+        raise TypeError(
+            f"Could not call {type(model).__name__}.forward on the inputs of a batch "
+            f"({error}). Pass `{argument}=`, a function (module, batch) that runs the model."
+        ) from error

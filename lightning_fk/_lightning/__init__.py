@@ -1,0 +1,1 @@
+"""The Lightning callbacks, which only say when the core does what."""

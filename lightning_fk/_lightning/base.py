@@ -1,0 +1,72 @@
+"""The base of our callbacks: accepted by both Lightnings, and pickled as plain data."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytorch_lightning as pl
+
+from lightning_fk import _old_pickles
+from lightning_fk._messages import Warner, check_format_version
+
+_FORMAT_VERSION = 1
+# What `_configure` rebuilds, and the model's logging methods, which Lightning attaches.
+_NOT_PICKLED = ("_arguments", "_warn", "_options", "_memory", "_rule", "_run", "log", "log_dict")
+
+
+def _has_unified_package() -> bool:
+    """Whether `lightning` is Lightning's. A user's own package of that name is never imported."""
+    folders = getattr(find_spec("lightning"), "submodule_search_locations", None) or ()
+    return any(Path(folder, "pytorch", "callbacks", "callback.py").exists() for folder in folders)
+
+
+# `pytorch_lightning` and `lightning.pytorch` are separate copies, and each Trainer accepts only
+# subclasses of its own Callback.
+if TYPE_CHECKING or not _has_unified_package():
+    from pytorch_lightning import Callback as _EitherCallback
+else:
+    import lightning.pytorch
+
+    class _EitherCallback(pl.Callback, lightning.pytorch.Callback):
+        pass
+
+
+class Callback(_EitherCallback):
+    """A pickle holds the arguments, the warnings given, `_stored()`, and any other attributes."""
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        """Set up from the constructor's `arguments`, by name."""
+        self._arguments = {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
+        self._warn = Warner(log="pytorch_lightning")
+
+    def _stored(self) -> dict[str, Any]:
+        return {"state": self.state_dict()}
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        if stored["state"]:
+            self.load_state_dict(stored["state"])
+
+    def _end_run(self, trainer: pl.Trainer) -> None:
+        raise NotImplementedError
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._end_run(trainer)
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._end_run(trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        others = {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}
+        ours = {"arguments": self._arguments, "warned": sorted(self._warn.said), **self._stored()}
+        return {"lightning_fk": ours | {"version": _FORMAT_VERSION}, **others}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        others = dict(state) if "lightning_fk" in state else _old_pickles.callback_state(state)
+        ours = others.pop("lightning_fk")
+        check_format_version(f"This {type(self).__name__}", ours["version"], _FORMAT_VERSION)
+        self._configure(ours["arguments"])
+        self._warn.said.update(ours["warned"])
+        self._restore(ours)
+        vars(self).update(others)

@@ -1,0 +1,83 @@
+"""The controller: the user names the spectrum, and feedback sets the weight."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytorch_lightning as pl
+
+from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._lightning.shaping import ShapingCallback
+from lightning_fk._messages import check_format_version
+from lightning_fk._shaping.setpoint import HoldSetpoint
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+
+_FORMAT_VERSION = 1
+
+
+class SpectrumController(ShapingCallback):
+    """Holds the features' effective rank at a setpoint, or their operator norm under a soft cap.
+
+    The statistic s is the monitor's, on a moving average of the training batches of all ranks.
+    It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the task's, up
+    to a limit. Logs ``fk_shaping/effective_rank/value`` (s), ``weight`` (on log s) and
+    ``grad_ratio``, or the same under ``fk_shaping/max_op_norm``.
+
+    Args:
+        effective_rank: The setpoint, from 1 to the width d.
+        max_op_norm: The cap on λ₁. Nothing is added below it, so λ₁ settles a little above it.
+        head: The layer whose input is shaped, as in `named_modules()`. None finds it.
+        layers: Hold the output of each of these modules at the setpoint instead.
+        centered: Take the spectrum of the covariance.
+        transform: From a layer's output to its features, as in `FeatureKernelMonitor`.
+        mask: Which rows count, likewise.
+        max_rows: A cap on the rows of a batch, likewise.
+        max_width: A limit on the width, likewise.
+        name: Replaces ``fk`` in the logged names.
+    """
+
+    __module__ = "lightning_fk"
+
+    def __init__(
+        self,
+        *,
+        effective_rank: float | None = None,
+        max_op_norm: float | None = None,
+        head: HeadName = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        transform: Transforms = None,
+        mask: BatchFunction = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        name: str = "fk",
+    ) -> None:
+        self._configure(locals())
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        self._rule = HoldSetpoint(type(self).__name__, arguments)
+        super()._configure(arguments)
+
+    @property
+    def state_key(self) -> str:
+        # The state stays valid if a resumed run has another setpoint.
+        return self._generate_state_key(
+            name=self._arguments["name"],
+            holds=self._rule.label,
+            layers=self._options.layers,
+            head=self._options.head or None,
+            centered=self._rule.centered,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _FORMAT_VERSION, "modules": self._rule.as_data()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        subject, version = f"The checkpoint's state for {self}", state_dict.get("version")
+        check_format_version(subject, version, _FORMAT_VERSION, callback="controller")
+        self._rule.load(state_dict["modules"])
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        # A new Trainer may train another model. A checkpoint is loaded after this hook.
+        if stage == "fit" and trainer.global_step == 0:
+            self._rule.load({})

@@ -1,0 +1,227 @@
+"""All that leans on Lightning's internals, so that a new version is checked in one file."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from lightning_fk._capture.host import Host
+from lightning_fk._messages import Warner
+from lightning_fk._shaping.rule import Progress
+
+
+class LightningHost(Host):
+    """Takes a batch through the conversions, hooks and precision that Lightning's loops apply."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        # A process group can outlive its Trainer, so its mere existence is no reason to pool.
+        super().__init__(trainer.lightning_module, None if trainer.world_size > 1 else False)
+        self._trainer = trainer
+        self.is_trial = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+    @property
+    def device(self) -> torch.device:
+        return self._trainer.strategy.root_device
+
+    @property
+    def wrapper(self) -> object:
+        return self._trainer.strategy.model
+
+    def transfer(self, batch: Any) -> Any:
+        batch = self._trainer.precision_plugin.convert_input(batch)
+        batch = self._trainer.lightning_module._on_before_batch_transfer(batch)
+        return self._trainer.strategy.batch_to_device(batch)
+
+    def precision(self) -> AbstractContextManager[object]:
+        return self._trainer.precision_plugin.val_step_context()
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Also set the stage, and drop what the module logs, which checkpoints would read."""
+        trainer, attributes = self._trainer, vars(self.model)
+        stage, own_log = trainer.state.stage, attributes.get("log")
+        try:
+            trainer.validating = True
+            attributes["log"] = lambda *args, **kwargs: None
+            with super().isolated():
+                yield
+        finally:
+            trainer.state.stage = stage
+            del attributes["log"]
+            if own_log is not None:
+                attributes["log"] = own_log
+
+
+def check_strategy(trainer: pl.Trainer) -> None:
+    """Refuse a strategy that has not been shown to give each row to one rank, and whole."""
+    strategy: Any = trainer.strategy
+    lineage = {cls.__name__ for cls in type(strategy).__mro__}
+    if "ModelParallelStrategy" in lineage:
+        is_known = strategy.device_mesh["tensor_parallel"].size() == 1
+    else:
+        is_known = "DDPStrategy" in lineage or trainer.world_size == 1
+    if not is_known or lineage & {"DeepSpeedStrategy", "FSDPStrategy"}:
+        raise ValueError(
+            f"{type(strategy).__name__} is not supported as set up: its ranks may share rows or "
+            "hold parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`, or "
+            "FSDP2 through `ModelParallelStrategy(tensor_parallel_size=1)`."
+        )
+
+
+def in_step(module: pl.LightningModule) -> bool:
+    """Whether one of the module's steps is running, as against another callback's hook."""
+    return module._current_fx_name in ("training_step", "validation_step", "test_step")
+
+
+def train_loaders(trainer: pl.Trainer) -> list[Any]:
+    """The loaders that a training batch is put together from."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def evaluation_loaders(trainer: pl.Trainer) -> list[list[Any]]:
+    """For each `dataloader_idx`, the loaders that its batches are put together from."""
+    loop = trainer._evaluation_loop
+    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    return [[loader] for loader in loaders] if loop._is_sequential else [loaders]
+
+
+def evaluation_batches_begun(trainer: pl.Trainer) -> int:
+    """The batches begun in this validation or test pass, counting those from before a resume."""
+    return trainer._evaluation_loop.batch_progress.current.ready
+
+
+def validation_follows(trainer: pl.Trainer) -> bool:
+    """In `on_train_batch_end`, whether the validation loop runs next. All ranks must call."""
+    fetcher = trainer.fit_loop._data_fetcher
+    follows = fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+    # An interval in seconds is read off each rank's own clock.
+    return trainer.strategy.reduce_boolean_decision(follows, all=True)
+
+
+def validation_may_follow(trainer: pl.Trainer) -> bool:
+    """False only if `validation_follows` is, but quick enough to ask after every batch."""
+    loop, interval = trainer.fit_loop.epoch_loop, trainer.val_check_batch
+    if (
+        trainer.is_last_batch
+        or trainer.should_stop
+        or not isinstance(interval, int)
+        or not interval
+    ):
+        return True
+    return any((i + 1) % interval == 0 for i in (loop.batch_idx, loop.total_batch_idx))
+
+
+def ranks_steps_by(trainer: pl.Trainer, prefix: str) -> bool:
+    """Whether a checkpoint that is saved after a batch monitors a name with this prefix."""
+    return any(
+        str(getattr(saver, "monitor", "")).startswith(prefix)
+        and bool(getattr(saver, "_every_n_train_steps", 0))
+        for saver in trainer.checkpoint_callbacks
+    )
+
+
+def in_manual_optimizer_step(trainer: pl.Trainer) -> bool:
+    steps = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+    return steps.ready > steps.completed
+
+
+def epoch_was_cut_short(trainer: pl.Trainer) -> bool:
+    """In `on_train_epoch_end`, whether a step or time limit or an early stop ended the epoch."""
+    loop = trainer.fit_loop.epoch_loop
+    was_stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    return was_stopped and not loop._num_ready_batches_reached()
+
+
+def refuse_empty_ranks(trainer: pl.Trainer) -> None:
+    """Have all ranks raise together as soon as a loop finds no batches on only some of them.
+
+    Such a rank skips the loop with all its hooks, and the others would wait for it for ever. No
+    hook follows the loading of data on every rank, so the method itself is wrapped.
+    """
+    for kind, loop in _loops(trainer):
+        vars(loop)["setup_data"] = functools.partial(_set_up_and_compare, kind, loop)
+
+
+def restore_loops(trainer: pl.Trainer) -> None:
+    for _, loop in _loops(trainer):
+        vars(loop).pop("setup_data", None)
+
+
+def _loops(trainer: pl.Trainer) -> list[tuple[str, Any]]:
+    return [
+        ("training", trainer.fit_loop),
+        ("validation", trainer.fit_loop.epoch_loop.val_loop),
+        ("validation", trainer.validate_loop),
+        ("test", trainer.test_loop),
+    ]
+
+
+def _set_up_and_compare(kind: str, loop: Any) -> None:
+    type(loop).setup_data(loop)
+    is_empty = loop.max_batches == 0 if kind == "training" else loop.skip
+    compare_emptiness(loop.trainer, kind, is_empty)
+
+
+def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
+    """Raise on all ranks if the `kind` loader is empty on only some of them."""
+    (flags,) = LightningHost(trainer).ranks.gather(int(is_empty))
+    if any(flags) and not all(flags):
+        empty = [rank for rank, flag in enumerate(flags) if flag]
+        raise RuntimeError(
+            f"The {kind} loader is empty on rank {empty} but not "
+            "on the others, which would wait for ever. Give every rank at least one batch, "
+            "as Lightning's DistributedSampler does; its padding is not counted."
+        )
+
+
+def skips_overflow(trainer: pl.Trainer) -> bool:
+    """Whether a GradScaler will skip a step whose gradients are not finite."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler is not None and scaler.is_enabled()
+
+
+def progress_of(trainer: pl.Trainer) -> Progress:
+    return Progress(trainer.global_step, lambda: trainer.estimated_stepping_batches)
+
+
+def logging_step(trainer: pl.Trainer) -> int:
+    """The step that Lightning will give to scalars logged in the current hook."""
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped
+    return step - 1 if trainer.lightning_module._current_fx_name == "on_train_epoch_end" else step
+
+
+def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
+    """Give `scalars`, which are the same on all ranks, to every logger and monitoring callback."""
+    values = _as_tensors(scalars)
+    if trainer.state.fn != "fit":
+        # This puts them in what `validate` and `test` print and return. Together the flags mean
+        # "already reduced": no collective, and no advice to add one.
+        trainer.lightning_module.log_dict(values, sync_dist=True, rank_zero_only=True)
+        return
+    # Through `log`, a logger's failure would end the run, and values logged after a batch would
+    # be dropped or repeated according to `log_every_n_steps`.
+    trainer.callback_metrics.update(values)
+    trainer.logged_metrics.update(values)
+    for logger in trainer.loggers:
+        with warn.instead_of_failing(f"Writing to {type(logger).__name__}"):
+            logger.log_metrics({**scalars, "epoch": trainer.current_epoch}, logging_step(trainer))
+            logger.save()
+
+
+def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
+    """As `log_scalars`, but loggers get them only every `log_every_n_steps` and at epoch ends."""
+    is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
+    if is_due and not trainer.fit_loop._should_accumulate():
+        log_scalars(trainer, scalars, warn)
+    else:
+        trainer.callback_metrics.update(_as_tensors(scalars))
+
+
+def _as_tensors(scalars: Mapping[str, float]) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(value, dtype=torch.float64) for name, value in scalars.items()}

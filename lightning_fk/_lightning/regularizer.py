@@ -1,0 +1,69 @@
+"""The regularizer: a penalty with a weight that the user sets."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import Tensor
+
+from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._lightning import internals
+from lightning_fk._lightning.shaping import ShapingCallback
+from lightning_fk._shaping.fixed_weight import FixedWeight
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+
+
+class SpectralRegularizer(ShapingCallback):
+    """Adds weight × penalty to the loss. The penalty is that of the batch of all ranks.
+
+    Logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. Tune by the last: it is the
+    norm of the weighted penalty's gradient at the features over that of the task's.
+
+    Args:
+        penalty: "op_norm", "trace", "rkhs_norm", "rademacher", "capacity", "isotropy" or
+            "power_law", as in `lightning_fk.penalties`. Or a function from the batch's second
+            moment C, (d, d) in float64, to a scalar.
+        weight: By default, the penalty's own; 1 for a function.
+        head: The layer whose input is penalised, as in `named_modules()`. None finds it.
+        layers: Penalise the outputs of these modules instead, and sum.
+        centered: C is the covariance, in place of Σφᵢφᵢᵀ/n.
+        warmup: The weight rises linearly from 0 over this fraction of training (a float) or this
+            many optimiser steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
+        alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
+        transform: From a layer's output to its features, as in `FeatureKernelMonitor`.
+        mask: Which rows count, likewise.
+        max_rows: A cap on the rows of a batch, likewise.
+        max_width: A limit on the width, likewise.
+        name: Replaces ``fk`` in the logged names.
+    """
+
+    __module__ = "lightning_fk"
+    _rule: FixedWeight
+
+    def __init__(
+        self,
+        penalty: str | Callable[[Tensor], Tensor] = "op_norm",
+        weight: float | None = None,
+        *,
+        head: HeadName = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        warmup: int | float | None = None,
+        floor: float | None = None,
+        alpha: float | None = None,
+        transform: Transforms = None,
+        mask: BatchFunction = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        name: str = "fk",
+    ) -> None:
+        self._configure(locals())
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        self._rule = FixedWeight(type(self).__name__, arguments)
+        super()._configure(arguments)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        warn = self._warn.only_if(trainer.is_global_zero and not trainer.fast_dev_run)  # type: ignore[attr-defined]
+        self._rule.warn_of_unfinished_warmup(internals.progress_of(trainer), warn)

@@ -1,0 +1,91 @@
+"""Add terms to the loss that `training_step` returns, without touching the user's module."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import pytorch_lightning as pl
+from torch import Tensor
+
+from lightning_fk._lightning import internals
+from lightning_fk._shaping.core import Pass, ShaperCore
+from lightning_fk._shaping.formulas import as_loss
+
+
+class ShapedStep:
+    """Stands in for the strategy's `training_step`, for all shaping callbacks of a Trainer.
+
+    Lightning then scales, accumulates and line-searches the sum like any loss; `on_before_backward`
+    comes too late for that.
+    """
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        # For each core that is in a batch, the batch's place and the pass of each closure so far.
+        self._open: dict[ShaperCore, tuple[tuple[int, int], list[Pass]]] = {}
+        # The factor on the last backward pass, from GradScaler and gradient accumulation.
+        self._loss_scale: Tensor | float = 1.0
+        self._prefixes: Counter[str] = Counter()
+        self._trainer = trainer
+        self._step = trainer.strategy.training_step
+        self._replaced = vars(trainer.strategy).get("training_step")
+
+    @classmethod
+    def of(cls, trainer: pl.Trainer) -> ShapedStep:
+        """The Trainer's own, which the first call installs."""
+        step = vars(trainer.strategy).get("training_step")
+        if not isinstance(step, cls):
+            step = vars(trainer.strategy)["training_step"] = cls(trainer)
+        return step
+
+    def claim_prefix(self, prefix: str) -> str:
+        """`prefix`, with a number added if another callback already logs under it."""
+        self._prefixes[prefix] += 1
+        return prefix if self._prefixes[prefix] == 1 else f"{prefix}_{self._prefixes[prefix]}"
+
+    def start_batch(self, core: ShaperCore, batch: Any, batch_idx: int) -> None:
+        core.reader.look_at(batch)
+        self._open[core] = (self._trainer.current_epoch, batch_idx), []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for core in self._open:
+            core.reader.listen()
+        output = self._step(*args, **kwargs)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not isinstance(loss, Tensor):
+            return output
+
+        trainer, additions = self._trainer, []
+        progress, has_scaler = internals.progress_of(trainer), internals.skips_overflow(trainer)
+        for core, (place, passes) in self._open.items():
+            # Only the first closure is learnt from: LBFGS runs more, at weights it may not keep.
+            passes[1:] = [core.after_forward(place, progress, has_scaler)]
+            additions += [as_loss(term, loss) for term in passes[-1].losses]
+        if not additions:
+            return output
+        loss = sum(additions, loss)
+        loss.register_hook(self._note_scale)
+        internals.LightningHost(trainer).show_to_ddp(loss)
+        return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def after_backward(self, core: ShaperCore) -> None:
+        if core in self._open and (passes := self._open[core][1]):
+            core.after_backward(passes[-1], self._loss_scale)
+
+    def end_batch(self, core: ShaperCore) -> dict[str, float]:
+        _, passes = self._open.pop(core)
+        core.reader.discard()
+        return core.end_batch(passes[0] if passes else None)
+
+    def remove(self) -> None:
+        """Undo all, whichever callback asks first."""
+        self._open = {}
+        attributes = vars(self._trainer.strategy)
+        if attributes.get("training_step") is self:
+            del attributes["training_step"]
+            if self._replaced is not None:
+                attributes["training_step"] = self._replaced
+
+    def _note_scale(self, gradient: Tensor) -> None:
+        self._loss_scale = gradient.detach()

@@ -1,1 +1,0 @@
-"""Turning results into alerts, pictures and what TensorBoard shows."""

@@ -1,0 +1,91 @@
+"""Which pictures a run has, and when there is time to draw them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_fk import _figures as figures
+from lightning_fk._stats import spectrum
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._tracking.report import tag
+
+_MOST_EARLIER_SPECTRA = 12
+_SHARE_OF_TIME = 0.02
+_GUESSED_SECONDS = 0.25  # for a picture, until one has been timed
+
+Plot = Callable[[Any], None]
+
+
+class SpectrumHistory:
+    """The latest spectrum, and a bounded number of earlier ones at even intervals."""
+
+    def __init__(self) -> None:
+        self._earlier: list[tuple[int, Tensor]] = []
+        self._latest: tuple[int, Tensor] | None = None
+        self._added = 0
+        self._interval = 1
+
+    def add(self, step: int, eigenvalues: Tensor) -> None:
+        if self._latest is not None and (self._added - 1) % self._interval == 0:
+            self._earlier.append(self._latest)
+            if len(self._earlier) > _MOST_EARLIER_SPECTRA:
+                self._earlier = self._earlier[::2]
+                self._interval *= 2
+        self._latest = (step, eigenvalues.cpu())
+        self._added += 1
+
+    @property
+    def spectra(self) -> list[tuple[int, Tensor]]:
+        """(step, eigenvalues), oldest first."""
+        return [] if self._latest is None else [*self._earlier, self._latest]
+
+
+class Gallery:
+    """Holds the latest of each picture, undrawn, until the run has earned the time for them."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._histories: dict[str, SpectrumHistory] = defaultdict(SpectrumHistory)
+        self._waiting: dict[str, tuple[int, Plot]] = {}
+        self._clock = clock
+        self._start = clock()
+        self._spent = 0.0
+        self._drawn = 0
+
+    def add(
+        self, source: str, kernels: Mapping[str, FeatureKernel], step: int, *, has_norms: bool
+    ) -> None:
+        """`kernels` by layer, from the first to the last. The head's is called ""."""
+        ranks = {}
+        for layer, kernel in kernels.items():
+            prefix, values = tag(source, layer), kernel.eigenvalues
+            ranks[layer or "head's input"] = (
+                float(spectrum.effective_rank(values)),
+                float(spectrum.rankme(values)),
+            )
+            self._histories[prefix].add(step, values)
+            spectra = partial(figures.plot_spectra, spectra=self._histories[prefix].spectra)
+            self._waiting[f"{prefix}/spectrum_plot"] = step, spectra
+            if has_norms and decomposition_of(kernel).head is not None:
+                _, _, eigenvalues, energy = decomposition_of(kernel).norms
+                head = partial(figures.plot_head_energy, eigenvalues=eigenvalues, energy=energy)
+                self._waiting[f"{prefix}/head_energy_plot"] = step, head
+        if len(ranks) > 1:
+            self._waiting[f"{source}/depth_plot"] = step, partial(figures.plot_depth, ranks=ranks)
+
+    def due(self, *, is_last: bool) -> Iterator[tuple[str, int, Plot]]:
+        """The (tag, step, plot) to draw now: all that wait, or none. The caller's work is timed."""
+        each = self._spent / self._drawn if self._drawn else _GUESSED_SECONDS
+        allowance = _SHARE_OF_TIME * (self._clock() - self._start) - self._spent
+        if is_last or each * len(self._waiting) <= allowance:
+            waiting, self._waiting = self._waiting, {}
+            for name, (step, plot) in waiting.items():
+                start = self._clock()
+                yield name, step, plot
+                self._spent += self._clock() - start
+                self._drawn += 1

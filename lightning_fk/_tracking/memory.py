@@ -1,0 +1,29 @@
+"""What is kept from one run to the next, and its form as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_fk._messages import Warner
+from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._tracking.drift import DriftBaseline
+
+
+@dataclass
+class Memory:
+    warn: Warner = field(default_factory=Warner)
+    latest: dict[str, FeatureKernel] = field(default_factory=dict)
+    baseline: DriftBaseline | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs: the features that drift is measured from, if there are any."""
+        return {} if self.baseline is None else self.baseline.as_data()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.baseline = DriftBaseline.from_data(state) if state else None
+
+    def latest_as_data(self) -> dict[str, Any]:
+        return {name: decomposition_of(kernel).as_data() for name, kernel in self.latest.items()}
+
+    def load_latest(self, data: dict[str, Any]) -> None:
+        self.latest = {name: FeatureKernel(Decomposition.from_data(data[name])) for name in data}

@@ -1,0 +1,64 @@
+"""The arguments of the monitor and of all that track like it, checked in one place."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_fk._arguments import check_count
+from lightning_fk._capture.host import Forward
+from lightning_fk._capture.loaders import check_probe
+from lightning_fk._capture.options import BatchFunction, CaptureOptions
+from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
+from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
+from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD, OF_LABELS, Metrics, Selection
+
+DEFAULT_MAX_DRIFT_ROWS = 2048
+
+
+@dataclass(kw_only=True)
+class TrackingOptions(CaptureOptions):
+    """`FeatureKernelMonitor` describes each."""
+
+    metrics: Metrics = None
+    targets: BatchFunction = None
+    max_classes: int = DEFAULT_MAX_CLASSES
+    drift: bool = False
+    max_drift_rows: int = DEFAULT_MAX_DRIFT_ROWS
+    alerts: bool = True
+    probe: Iterable[Any] | None = None
+    probe_forward: Forward | None = None
+    ridge: float | None = None
+    relative_ridge: float = DEFAULT_RELATIVE_RIDGE
+    centered: bool = False
+    normalize: bool = False
+    every_n_steps: int | None = None
+    num_eigenvalues: int = 3
+    figures: bool = True
+    name: str = "fk"
+
+    selection: Selection = field(init=False)
+    projection: Ridge = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.probe is not None:
+            check_probe(self.probe)
+        elif self.probe_forward is not None:
+            raise ValueError("`probe_forward` has no batches to run on. Pass `probe=` too.")
+        elif self.drift:
+            raise ValueError("`drift` compares features on fixed rows. Pass those as `probe=`.")
+        check_count("max_drift_rows", self.max_drift_rows, least=2)
+        check_count("max_classes", self.max_classes, least=2)
+        check_count("num_eigenvalues", self.num_eigenvalues, least=0)
+        if self.every_n_steps is not None:
+            check_count("every_n_steps", self.every_n_steps, least=1)
+        self.projection = Ridge(self.ridge, self.relative_ridge)
+        self.selection = Selection.of(self.metrics, (*OF_FEATURES, *OF_HEAD, *OF_LABELS))
+        for names, argument in ((OF_HEAD, "head"), (OF_LABELS, "targets")):
+            asked = sorted(self.selection.spelled_out & {*names})
+            if asked and getattr(self, argument) is False:
+                raise ValueError(
+                    f"`metrics` names {asked}, which `{argument}=False` rules out. Drop one."
+                )
+        if not self.selection.has_any(OF_LABELS):
+            self.targets = False

@@ -1,0 +1,121 @@
+"""Run the probe through the model, the way that a validation batch goes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fk._capture.heads import is_sharded, snapshot_head
+from lightning_fk._capture.host import Host
+from lightning_fk._capture.isolation import (
+    checksum_of,
+    fixed_randomness,
+    overrides_train,
+    weights_checksum,
+)
+from lightning_fk._capture.loaders import draw_indices, forward_on_inputs, has_forward, shard
+from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._capture.tap import Tap
+from lightning_fk._messages import Warner
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.head import Head
+from lightning_fk._tracking.collector import Collector, Found
+from lightning_fk._tracking.options import TrackingOptions
+
+
+class ProbePass(NamedTuple):
+    found: Found  # over all ranks
+    head: Head | None
+    checksum: int | None  # of this rank's weights
+
+
+class FirstRows(NamedTuple):
+    """Each module's features (n, d) on the probe's first rows, on the CPU."""
+
+    batches: int  # that it took to get them
+    inputs_checksum: int  # of those batches
+    features: dict[Location, Tensor]
+
+
+class Probe:
+    """Its indices are drawn once, so that every pass sees the same rows. All ranks must call."""
+
+    def __init__(
+        self, host: Host, reader: FeatureReader[Tap], options: TrackingOptions, warn: Warner
+    ) -> None:
+        model = host.model
+        if is_sharded(model):
+            raise ValueError(
+                "A probe cannot run under FSDP2, where all ranks must make each forward pass "
+                "together. Leave `probe=` out, and pass those rows as a validation loader."
+            )
+        if options.probe_forward is None and not has_forward(model):
+            raise TypeError(
+                f"The probe needs a `forward`, and {type(model).__name__} has "
+                "none. Pass `probe_forward=`, a function (module, batch) that runs the model."
+            )
+        if custom := overrides_train(model):
+            warn(
+                f"{custom} overrides `train()`. The probe switches to eval mode without calling "
+                "it, so as not to disturb training. If it prepares anything for evaluation, "
+                "`fk_probe` is wrong: rely on `fk_val`, and leave `probe=` out."
+            )
+        assert options.probe is not None
+        self._host, self._reader, self._options = host, reader, options
+        self._loader, self._forward = options.probe, options.probe_forward or forward_on_inputs
+        self.may_have_labels = options.targets is not False
+        with fixed_randomness(host.device):
+            # A sampler's own generator may differ between the ranks, so rank 0 decides.
+            self._indices = host.ranks.from_first(draw_indices(self._loader))
+        if self._indices == []:
+            raise ValueError("The probe has no batches. Check its data set and `drop_last`.")
+
+    def run(self, *, with_checksum: bool) -> ProbePass:
+        """Each rank runs its share of the batches."""
+        host, ranks = self._host, self._host.ranks
+        with host.isolated():
+            checksum = weights_checksum(host.model) if with_checksum else None
+            found = self._collect(shard(self._loader, self._indices, ranks.rank, ranks.size))
+        return ProbePass(found, snapshot_head(self._reader.head), checksum)
+
+    def run_first_batch(self) -> Found:
+        """On every rank, so that any error comes on all alike."""
+        with self._host.isolated():
+            return self._collect(self._first_batches(1))
+
+    def first_rows(self, max_rows: int, batches: int | None = None) -> FirstRows:
+        """At most `max_rows`, from `batches` batches or from as many as it takes.
+
+        Each rank runs them all, so that the rows do not depend on the number of ranks.
+        """
+        checksum = done = 0
+        parts: dict[Location, list[Tensor]] = defaultdict(list)
+        with self._host.isolated():
+            for batch in self._first_batches(batches):
+                checksum, done = checksum_of([batch], checksum), done + 1
+                for location, calls in self._reader.run(self._forward, batch).items():
+                    for call in calls:
+                        room = max_rows - _count_rows(parts[location])
+                        parts[location].append(call.kept()[:room].to("cpu", copy=True))
+                if batches is None and min(map(_count_rows, parts.values()), default=0) == max_rows:
+                    break
+        return FirstRows(done, checksum, {at: torch.cat(kept) for at, kept in parts.items()})
+
+    def _first_batches(self, count: int | None) -> Iterator[Any]:
+        return islice(shard(self._loader, self._indices, rank=0, ranks=1), count)
+
+    def _collect(self, batches: Iterable[Any]) -> Found:
+        reader = self._reader
+        collector = Collector(reader.taps, self._options, linear_probes={})
+        for index, batch in enumerate(batches):
+            collector.add(reader.select(reader.run(self._forward, batch), (index,)))
+        found = collector.totals(self._host.ranks)
+        self.may_have_labels = any(totals.labelled for totals in found.values())
+        return found
+
+
+def _count_rows(parts: list[Tensor]) -> int:
+    return sum(map(len, parts))

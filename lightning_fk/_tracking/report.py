@@ -1,0 +1,46 @@
+"""What one report found, as data, and what it can be written to."""
+
+from typing import NamedTuple, Protocol
+
+from lightning_fk._stats.kernel import FeatureKernel
+
+Scalars = dict[str, float]
+
+
+class Report(NamedTuple):
+    """The results of one source, by layer. The head's layer is ""."""
+
+    name: str  # of the monitor, such as "fk"
+    source: str  # such as "val"
+    step: int
+    scalars: dict[str, Scalars]
+    kernels: dict[str, FeatureKernel]  # those whose spectrum could be computed
+    alerts: list[str]
+
+    @property
+    def prefix(self) -> str:
+        """Such as "fk_val"."""
+        return f"{self.name}_{self.source}"
+
+    @property
+    def values(self) -> Scalars:
+        """All scalars by their logged names, such as "fk_val/body/trace"."""
+        return {
+            tag(self.prefix, layer, name): value
+            for layer, named in self.scalars.items()
+            for name, value in named.items()
+        }
+
+
+class Sink(Protocol):
+    """Where reports go. It gets them on every rank, and must make no collective."""
+
+    def write(self, report: Report) -> None: ...
+
+    def close(self) -> None:
+        """The run has ended."""
+
+
+def tag(*parts: str) -> str:
+    """A logged name, or its start, from a prefix, a layer and a name. Empty parts are left out."""
+    return "/".join(filter(None, parts))
