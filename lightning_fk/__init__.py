@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from lightning_fk import _lazy, _old_pickles, analysis, guarantees, kernels, penalties
 from lightning_fk._analysis.extraction import feature_kernel
+from lightning_fk._shaping.shaper import Shaper
 from lightning_fk._stats.gram import mercer
 from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._tracking.tracker import Tracker
 
 if TYPE_CHECKING:
     from lightning_fk._lightning.controller import SpectrumController
@@ -31,8 +33,10 @@ __all__ = [
     "FeatureKernelSummary",
     "OperatorNormBound",
     "RKHSNorm",
+    "Shaper",
     "SpectralRegularizer",
     "SpectrumController",
+    "Tracker",
     "analysis",
     "feature_kernel",
     "guarantees",

@@ -1,4 +1,4 @@
-"""Checks of numbers that users pass."""
+"""Checks of arguments that users pass."""
 
 import math
 from numbers import Integral, Real
@@ -11,3 +11,11 @@ def check_count(name: str, value: object, least: int) -> None:
 
 def is_finite_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_writer(writer: object) -> None:
+    if writer is not None and not hasattr(writer, "add_histogram"):
+        raise TypeError(
+            f"`writer` must be a SummaryWriter, but got {type(writer).__name__}. Pass "
+            "`torch.utils.tensorboard.SummaryWriter(folder)`, or a logger's `experiment`."
+        )

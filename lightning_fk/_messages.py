@@ -7,6 +7,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# As Lightning's, these lines show with no set-up by the user.
+_LOG = logging.getLogger("lightning_fk")
+_LOG.setLevel(logging.INFO)
+if not logging.getLogger().hasHandlers():
+    _LOG.addHandler(logging.StreamHandler())
+    _LOG.propagate = False
+
 NEVER_RAN_REMEDY = (
     "Only calls of the module itself are seen, not `F.linear(x, module.weight)`. "
     "Name a module that runs with `head=` or `layers=`. If the model was compiled "
@@ -33,7 +40,7 @@ class Warner:
     """
 
     def __init__(
-        self, said: set[str] | None = None, log: str = "lightning_fk", is_silent: bool = False
+        self, said: set[str] | None = None, log: str = _LOG.name, is_silent: bool = False
     ) -> None:
         self.said = set() if said is None else said
         self._log = log

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,12 @@ def run_python(*arguments, cwd, environments=({},), timeout=240):
         output = log.read()
         assert [process.poll() for process in processes] == [0] * len(processes), output
     return output
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
 
 
 def _end_with_children(process):

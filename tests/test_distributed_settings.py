@@ -1,7 +1,5 @@
 """Launchers, FSDP2, resuming and failures on several processes, against one process."""
 
-import socket
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from tests import ddp_settings, launched
 from tests.ddp_shaping import JOINED
 from tests.handwritten import weights
 from tests.models import TRAIN, VAL, Net, expected, first, fit, loader, make_trainer
-from tests.processes import run_python
+from tests.processes import free_port, run_python
 from tests.reference import assert_matches
 
 needs_fsdp2_on_the_cpu = pytest.mark.skipif(
@@ -22,12 +20,6 @@ def assert_like(found, alone):
     torch.testing.assert_close(found["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
     assert found["logged"].keys() == alone["logged"].keys()
     assert_matches(found["logged"], alone["logged"])
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 @pytest.mark.parametrize("launcher", ["ddp_spawn", "ddp_fork", "torchrun"])

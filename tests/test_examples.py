@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.models import read_events
-from tests.processes import ROOT, run_python
+from tests.processes import ROOT, free_port, run_python
 
 
 def pip(*arguments):
@@ -79,3 +79,14 @@ def test_the_collapse_example_shows_a_collapse_and_its_cure(tmp_path):
     assert collapsed[0] < 1e-4 < 1 < cured[0]
     assert cured[1] > 12  # of 16
     assert cured[2] > collapsed[2] + 20
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_plain_loop_holds_its_rank_and_counts_each_row_once(ranks, tmp_path):
+    port = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", *port) if ranks > 1 else ()
+    output = run_python(*launcher, ROOT / "examples" / "plain_loop.py", cwd=tmp_path)
+    rank = float(re.search(r"epoch 9: 397 rows, effective rank (\S+),", output)[1])
+    curve = read_events(tmp_path / "runs" / "plain_loop")["scalars"]["fk_val/effective_rank"]
+    assert curve[-1].value == pytest.approx(rank, abs=0.005)
+    assert rank == pytest.approx(8, rel=0.25)

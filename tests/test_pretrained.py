@@ -159,3 +159,9 @@ def test_the_fine_tuning_example(tmp_path):
     before, after = re.search(r"^accuracy +(\S+) +(\S+)$", output, re.MULTILINE).groups()
     assert float(before) < 0.3 < 0.8 < float(after)
     assert len(re.findall(r"^fk_val/model.layer\d/effective_rank", output, re.MULTILINE)) == 4
+
+
+def test_the_example_for_transformers_trainer(tmp_path):
+    output = run_python(ROOT / "examples" / "huggingface_finetune.py", cwd=tmp_path)
+    before, after = map(float, re.search(r"fk_val/alignment +(\S+) +(\S+)\n", output).groups())
+    assert after > before

@@ -49,7 +49,7 @@ def first_tensor(name: str, output: Any) -> Tensor:
     for leaf in pytree.tree_leaves(output):
         if isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.is_floating_point():
             return leaf
-    raise _no_features(name, type(output).__name__)
+    raise NoFeaturesError(name, type(output).__name__)
 
 
 def with_replaced(output: Any, old: Tensor, new: Tensor) -> Any:
@@ -72,7 +72,7 @@ def layer_features(module: nn.Module, output: Tensor) -> Tensor:
 def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> Tensor:
     features = transform(output)
     if not isinstance(features, Tensor) or not features.ndim:
-        raise _no_features(name, f"{type(features).__name__} from `transform`")
+        raise NoFeaturesError(name, f"{type(features).__name__} from `transform`")
     return features
 
 
@@ -108,7 +108,7 @@ class Width:
         if features.ndim == 1:
             # A model that calls `squeeze()` drops the batch axis of a last batch of one row.
             if len(features) != self.value:
-                raise _no_features(self.name, f"shape {tuple(features.shape)}")
+                raise NoFeaturesError(self.name, f"shape {tuple(features.shape)}")
             features = features[None]
         if self.value not in (0, features.shape[-1]):
             raise ValueError(
@@ -120,8 +120,12 @@ class Width:
         return features
 
 
-def _no_features(name: str, found: str) -> TypeError:
-    return TypeError(
-        f"The layer {name!r} returned {found}, but features must be a tensor (batch, ..., d). In "
-        "`layers=`, name a module that returns one, or pass a `transform=`."
-    )
+class NoFeaturesError(TypeError):
+    """Takes the name of a layer, and what it returned."""
+
+    def __str__(self) -> str:
+        name, found = self.args
+        return (
+            f"The layer {name!r} returned {found}, but features must be a tensor (batch, ..., d). "
+            "In `layers=`, name a module that returns one, or pass a `transform=`."
+        )

@@ -58,6 +58,7 @@ class GradientTap(Tap):
         kept = [copy for norm, copy in self._eager_calls.items() if norm.is_still_to_come]
         kept += [copy for part, copy in self._compiled_calls if not compiled_graph_is_freed(part)]
         self._eager_calls, self._compiled_calls, self._is_taken = {}, [], True
+        self.is_listening = True
         if self.transform is not None:
             kept = [pytree.tree_map_only(Tensor, self.meter.as_transform_input, c) for c in kept]
         if self.transform is not None or self.location.reads_input:

@@ -72,6 +72,7 @@ class GradientMeter:
     def close(self) -> None:
         for norm in self._norms:
             norm.remove()
+        self._norms, self.transform_inputs = {}, []
 
 
 class GradientNorm:

@@ -43,7 +43,9 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 def overrides_train(model: nn.Module) -> str | None:
     """The name of a class in `model` whose own `train()` `eval_mode` would pass over."""
     kinds = (type(module) for module in model.modules())
-    return next((kind.__name__ for kind in kinds if kind.train is not nn.Module.train), None)
+    # That of transformers' models only picks faster kernels.
+    harmless = "Module.train", "PreTrainedModel.train"
+    return next((kind.__name__ for kind in kinds if kind.train.__qualname__ not in harmless), None)
 
 
 @contextmanager

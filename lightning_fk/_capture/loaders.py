@@ -10,12 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_fk._capture.features import NoFeaturesError
+
 
 def check_probe(probe: object) -> None:
     if isinstance(probe, Tensor | Iterator) or not isinstance(probe, Iterable):
         raise TypeError(
             f"`probe` must give the same batches on every pass, but got {type(probe).__name__}. "
             "Pass a DataLoader, or a list of batches."
+        )
+    is_sharded = isinstance(sampler_of(probe), DistributedSampler)
+    if hasattr(probe, "end_of_dataloader") or (is_sharded and not isinstance(probe, DataLoader)):
+        raise TypeError(
+            "`probe` must be whole on every rank, which deal its batches out themselves. Pass the "
+            "DataLoader as it was before Accelerate or Fabric prepared it."
         )
 
 
@@ -70,7 +78,7 @@ def forward_on_inputs(model: nn.Module, batch: Any, argument: str = "probe_forwa
             model(**named)
         else:
             model(inputs)
-    except torch.cuda.OutOfMemoryError:
+    except (torch.cuda.OutOfMemoryError, NoFeaturesError):
         raise
     except (RuntimeError, ValueError, TypeError, AttributeError, LookupError) as error:
         raise TypeError(

@@ -15,6 +15,7 @@ class Repeats(NamedTuple):
     batch_size: int | None  # None if their place in the batch is not known
     repeated: int = 1
     cause: str = "DistributedSampler repeats one sample"
+    is_batch_first: bool = False  # whether the model is known to keep the batch as its first axis
 
     def rows_before(self, features: Tensor) -> int | None:
         """How much of the first axis of `features` comes before them, if that is clear."""
@@ -22,7 +23,8 @@ class Repeats(NamedTuple):
             return 0
         # If another axis has the batch's length too, the features may be (time, batch, d).
         axes = [i for i, size in enumerate(features.shape[:-1][:2]) if size == self.batch_size]
-        return len(features) - self.repeated if axes == [0] else None
+        is_clear = axes == [0] or (self.is_batch_first and 0 in axes)
+        return len(features) - self.repeated if is_clear else None
 
 
 def find_repeats(loaders: Sequence[object], batch_idx: int) -> Repeats | None:

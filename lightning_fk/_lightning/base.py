@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytorch_lightning as pl
 
@@ -32,7 +32,7 @@ else:
 
 
 class Callback(_EitherCallback):
-    """A pickle holds the arguments, the warnings given, `_stored()`, and any other attributes."""
+    """A pickle holds the arguments, what `_stored` gives, and any other attributes."""
 
     def _configure(self, arguments: dict[str, Any]) -> None:
         """Set up from the constructor's `arguments`, by name."""
@@ -40,9 +40,10 @@ class Callback(_EitherCallback):
         self._warn = Warner(log="pytorch_lightning")
 
     def _stored(self) -> dict[str, Any]:
-        return {"state": self.state_dict()}
+        return {"warned": sorted(self._warn.said), "state": self.state_dict()}
 
     def _restore(self, stored: dict[str, Any]) -> None:
+        self._warn.said.update(stored["warned"])
         if stored["state"]:
             self.load_state_dict(stored["state"])
 
@@ -57,16 +58,24 @@ class Callback(_EitherCallback):
     ) -> None:
         self._end_run(trainer)
 
+    def on_init_end(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """The first hook that `transformers.Trainer` calls. Lightning has none of these three."""
+        raise TypeError(
+            f"{type(self).__name__} is a Lightning callback. For `transformers.Trainer`, use "
+            "`lightning_fk.huggingface.FeatureKernelCallback`, and for shaping `fk.Shaper`."
+        )
+
+    on_train_begin = on_prediction_step = on_init_end
+
     def __getstate__(self) -> dict[str, Any]:
         others = {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}
-        ours = {"arguments": self._arguments, "warned": sorted(self._warn.said), **self._stored()}
-        return {"lightning_fk": ours | {"version": _FORMAT_VERSION}, **others}
+        ours = {"arguments": self._arguments, "version": _FORMAT_VERSION, **self._stored()}
+        return {"lightning_fk": ours, **others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         others = dict(state) if "lightning_fk" in state else _old_pickles.callback_state(state)
         ours = others.pop("lightning_fk")
         check_format_version(f"This {type(self).__name__}", ours["version"], _FORMAT_VERSION)
         self._configure(ours["arguments"])
-        self._warn.said.update(ours["warned"])
         self._restore(ours)
         vars(self).update(others)

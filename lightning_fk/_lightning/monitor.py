@@ -205,11 +205,10 @@ class FeatureKernelMonitor(Callback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _stored(self) -> dict[str, Any]:
-        return {"state": self._memory.state_dict(), "latest": self._memory.latest_as_data()}
+        return self._memory.as_data()
 
     def _restore(self, stored: dict[str, Any]) -> None:
-        self._memory.load_state_dict(stored["state"])
-        self._memory.load_latest(stored["latest"])
+        self._memory.load(stored)
 
     def _current_run(self, trainer: pl.Trainer) -> MonitorRun:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""

@@ -91,8 +91,9 @@ class ShaperCore:
         for measurement in done.measurements.values():
             measurement.note_backward(loss_scale)
         for at, meter in done.meters.items():
+            was_replayed = meter.was_replayed()
             meter.close()
-            if meter.was_replayed():
+            if was_replayed:
                 raise RuntimeError(
                     f"{self._rule} cannot reach the features of {at.name!r}: under reentrant "
                     "activation checkpointing they get their graph only during backward. Pass "
@@ -112,6 +113,14 @@ class ShaperCore:
         if self._batches == _BATCHES_TO_FIRST_RUN:
             self._check_have_run()
         return scalars
+
+    def warn_of_idle_modules(self, remedy: str) -> None:
+        """After the first batch, say what would otherwise come out only much later."""
+        for at in self.reader.taps:
+            if not self._host.ranks.any(at in self._have_run):
+                self._warn(
+                    f"{self._rule} has not seen {at.name!r} run in its first batch. {remedy}"
+                )
 
     def end_epoch(self) -> None:
         if 0 < self._batches < _BATCHES_TO_FIRST_RUN:

@@ -124,12 +124,12 @@ class TrackerCore:
         """Report the rows of `source`, which then starts afresh. `extras` are logged with them."""
         ranks, evaluation = self._host.ranks, self._evaluation
         found = self._collector(source).totals(ranks)
-        del self._collectors[source]
+        self.discard(source)
         if source == "train":
             self._reported_train, head = found, snapshot_head(self.reader.head)
         else:
             head = share_head(evaluation.head, ranks)
-        if _is_validation(source) and self._probe is not None:
+        if is_validation(source) and self._probe is not None:
             for location in filter(lambda at: at.reads_input, found):
                 self._holdouts[source] = found[location].sample, evaluation.checksum
         return self._publish(source, step, found, head, None, {"": extras or {}})
@@ -157,6 +157,9 @@ class TrackerCore:
         holdout = reduce(Moments.merge, valid, Moments.empty())
         return self._publish("probe", step, found, head, holdout, self._measure_drift(self._probe))
 
+    def discard(self, source: str) -> None:
+        self._collectors.pop(source, None)
+
     def close(self) -> None:
         self.reader.close()
         for sink in self._sinks:
@@ -170,7 +173,7 @@ class TrackerCore:
         return self._collectors[source]
 
     def _linear_probes_of(self, source: str) -> LinearProbes | None:
-        return self._evaluation.linear_probes if _is_validation(source) else None
+        return self._evaluation.linear_probes if is_validation(source) else None
 
     def _note_training_batch(self, calls: Calls) -> None:
         self._probe_pass, self._holdouts = None, {}
@@ -255,5 +258,5 @@ class TrackerCore:
         return report.values
 
 
-def _is_validation(source: str) -> bool:
+def is_validation(source: str) -> bool:
     return source.partition("/")[0] == "val"

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Decomposition
-from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._tracking.drift import DriftBaseline
 
 
@@ -22,8 +22,13 @@ class Memory:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.baseline = DriftBaseline.from_data(state) if state else None
 
-    def latest_as_data(self) -> dict[str, Any]:
-        return {name: decomposition_of(kernel).as_data() for name, kernel in self.latest.items()}
+    def as_data(self) -> dict[str, Any]:
+        """All of it, for a pickle."""
+        latest = {name: kernel.__getstate__() for name, kernel in self.latest.items()}
+        return {"warned": sorted(self.warn.said), "state": self.state_dict(), "latest": latest}
 
-    def load_latest(self, data: dict[str, Any]) -> None:
-        self.latest = {name: FeatureKernel(Decomposition.from_data(data[name])) for name in data}
+    def load(self, data: dict[str, Any]) -> None:
+        self.warn.said.update(data["warned"])
+        self.load_state_dict(data["state"])
+        for name, kernel in data["latest"].items():
+            self.latest[name] = FeatureKernel(Decomposition.from_data(kernel))

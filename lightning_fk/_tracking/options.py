@@ -1,7 +1,10 @@
 """The arguments of the monitor and of all that track like it, checked in one place."""
 
+from __future__ import annotations
+
+import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lightning_fk._arguments import check_count
@@ -38,6 +41,16 @@ class TrackingOptions(CaptureOptions):
 
     selection: Selection = field(init=False)
     projection: Ridge = field(init=False)
+
+    @classmethod
+    def of(cls, owner: str, **options: Any) -> TrackingOptions:
+        """From the keyword arguments that a user gave to `owner`."""
+        known = [option.name for option in fields(cls) if option.init]
+        for name in options.keys() - set(known):
+            near = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else "It takes those of the monitor."
+            raise TypeError(f"{owner} has no argument {name!r}. {hint}")
+        return cls(**options)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,0 +1,252 @@
+"""The Shaper: the regularizer and the controller, for a loop that the user writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from lightning_fk._arguments import check_count, check_writer
+from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._capture.wrappers import host_of
+from lightning_fk._messages import Warner, check_format_version
+from lightning_fk._shaping.core import Pass, ShaperCore, shaping_options
+from lightning_fk._shaping.fixed_weight import FixedWeight
+from lightning_fk._shaping.formulas import as_loss
+from lightning_fk._shaping.rule import Progress, Rule
+from lightning_fk._shaping.setpoint import HoldSetpoint
+from lightning_fk._stats.ranks import ProcessGroup
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+
+_FORMAT_VERSION = 1
+# Several forward passes may share one backward pass, but not this many.
+_BATCHES_WITHOUT_BACKWARD = 20
+_OF_A_PENALTY = "penalty", "weight", "warmup", "floor", "alpha"
+
+
+class Shaper:
+    """Gives a term to add to the loss in any loop: a penalty, or feedback towards a setpoint.
+
+    Run the model inside `watch`, and add `loss()` to the task's loss before any scaling. Every
+    rank must do both, and then run backward. The term is that of the batch of all ranks.
+
+    Args:
+        model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
+        penalty: As in `SpectralRegularizer`, and likewise `weight`, `warmup`, `floor` and `alpha`.
+        effective_rank: In place of a penalty, a setpoint as in `SpectrumController`. Likewise
+            `max_op_norm`.
+        head: As in those callbacks, and likewise `layers`, `centered`, `transform`, `mask`,
+            `max_rows`, `max_width` and `name`.
+        max_steps: The length of training, if `warmup` is a fraction of it.
+        scaler: Your GradScaler, if any, so that it skips a step whose features have overflowed.
+            Without it, the term is left out of such a step.
+        writer: A TensorBoard SummaryWriter, which gets `latest` in every step.
+        process_group: The ranks to pool over. None takes those of DDP, or else all that there
+            are, and False this process alone.
+
+    >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(2, 3))
+    >>> shaper = Shaper(model, "trace", weight=2)
+    >>> with shaper.watch():
+    ...     loss = model(torch.tensor([[2.0, 0.0], [0.0, 1.0]], requires_grad=True)).sum()
+    >>> (loss + shaper.loss()).backward()
+    >>> shaper.latest["fk_shaping/trace/value"]
+    1.25
+    >>> shaper.close()
+    """
+
+    __module__ = "lightning_fk"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        penalty: str | Callable[[Tensor], Tensor] | None = None,
+        weight: float | None = None,
+        *,
+        effective_rank: float | None = None,
+        max_op_norm: float | None = None,
+        head: HeadName = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        warmup: int | float | None = None,
+        floor: float | None = None,
+        alpha: float | None = None,
+        transform: Transforms = None,
+        mask: BatchFunction = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        name: str = "fk",
+        max_steps: int | None = None,
+        scaler: Any = None,
+        writer: Any = None,
+        process_group: ProcessGroup = None,
+    ) -> None:
+        arguments = dict(locals())
+        self._rule = rule = _rule_of(arguments)
+        options = shaping_options(rule, arguments)
+        check_writer(writer)
+        if max_steps is not None:
+            check_count("max_steps", max_steps, least=1)
+        self._total_steps = lambda: max_steps or math.inf
+        if isinstance(rule, FixedWeight):
+            rule.warmup_steps(Progress(0, self._total_steps))  # for the error, if there is one
+        self._host, warn = host_of(model, process_group), Warner()
+        is_first_rank = self._host.ranks.rank == 0
+        self._core, self._warn = ShaperCore(self._host, rule, options, warn), warn
+        self._writer: Any = writer if is_first_rank else None
+        self._prefix, self._scaler = f"{name}_shaping/{rule.label}", scaler
+        self._latest: dict[str, float] = {}
+        self._step = self._batches = self._batches_without_backward = 0
+        self._ddp_outputs: list[Any] = []
+        # Whether the watched batch had gradients, or None if no batch awaits `loss`.
+        self._has_gradients: bool | None = None
+        self._is_watching = self._is_closed = False
+
+    def __repr__(self) -> str:
+        return repr(self._rule)
+
+    @property
+    def latest(self) -> Mapping[str, float]:
+        """The value, weight and `grad_ratio` of the last backward pass, by their logged names."""
+        return dict(self._latest)
+
+    @contextmanager
+    def watch(self, batch: Any = None) -> Iterator[None]:
+        """Take the model's calls within the block as one batch. The mask is found in `batch`."""
+        self._check_is_open("watch")
+        if self._is_watching:
+            raise RuntimeError("`watch` was called inside a `watch` block. End that first.")
+        reader, ddp = self._core.reader, self._host.wrapper
+        self._has_gradients, self._is_watching = torch.is_grad_enabled(), True
+        outputs = self._ddp_outputs = []
+        try:
+            with ExitStack() as stack:
+                if self._has_gradients:
+                    self._count_batch()
+                    reader.look_at(batch)
+                    reader.listen()
+                    stack.callback(reader.pause)
+                if isinstance(ddp, nn.Module) and ddp.find_unused_parameters:
+                    stack.enter_context(ddp.register_forward_hook(lambda *c: outputs.append(c[2])))
+                yield
+        except BaseException:
+            self._has_gradients = None
+            reader.discard()
+            raise
+        finally:
+            self._is_watching = False
+
+    def loss(self, step: int | None = None) -> Tensor:
+        """The scalar term for the batch that was just watched. It is 0 under `no_grad`.
+
+        `step` is the number of optimiser steps so far, for the warm-up and the writer. By default
+        each batch counts as one, so pass it if you accumulate gradients.
+        """
+        self._check_is_open("loss")
+        has_gradients, self._has_gradients = self._has_gradients, None
+        if has_gradients is None:
+            raise RuntimeError(
+                "There is no batch to give a loss for. Run the model inside "
+                "`with shaper.watch(batch):`, and then call `loss` once."
+            )
+        like = next(self._host.model.parameters(), torch.empty(0))
+        total = as_loss(torch.zeros((), requires_grad=has_gradients), like)
+        if not has_gradients:
+            return total
+        self._step = self._batches if step is None else step
+        progress = Progress(self._step, self._total_steps)
+        has_scaler = self._scaler is not None and self._scaler.is_enabled()
+        done = self._core.after_forward((0, self._batches), progress, has_scaler)
+        total = sum((as_loss(term, like) for term in done.losses), total.clone())
+        self._call_after_backward(total, done)
+        if outputs := pytree.tree_leaves(self._ddp_outputs):
+            self._host.show_to_ddp(total, *(part for part in outputs if isinstance(part, Tensor)))
+        self._ddp_outputs = []
+        return total
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data for a checkpoint: the number of batches, and what feedback has learnt."""
+        modules = self._rule.as_data()
+        return {"version": _FORMAT_VERSION, "batches": self._batches, "modules": modules}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from `state_dict`, on every rank."""
+        check_format_version(f"The state for {self}", state_dict.get("version"), _FORMAT_VERSION)
+        self._rule.load(state_dict["modules"])
+        self._batches = state_dict["batches"]
+
+    def close(self) -> None:
+        """Take the hooks off the model."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._core.reader.close()
+        if self._batches_without_backward and not self._batches:
+            self._warn_of_no_backward()
+        elif self._batches and isinstance(self._rule, FixedWeight):
+            progress = Progress(self._step + 1, self._total_steps)
+            self._rule.warn_of_unfinished_warmup(progress, self._warn)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A Shaper belongs to one live model, and cannot be copied or pickled. Save its "
+            "`state_dict()`, and make a new one for a copy of the model."
+        )
+
+    def _call_after_backward(self, total: Tensor, done: Pass) -> None:
+        """The gradient that reaches `total` is the factor of a scaler and of accumulation."""
+        waiting, step = [done], self._step
+
+        def queue(scale: Tensor) -> None:
+            if waiting:  # Only the first pass through a graph that is retained.
+                done = waiting.pop()
+                engine = torch.autograd.Variable._execution_engine
+                engine.queue_callback(lambda: self._after_backward(done, scale.detach(), step))
+
+        total.register_hook(queue)
+
+    def _after_backward(self, done: Pass, scale: Tensor, step: int) -> None:
+        self._batches, self._batches_without_backward = self._batches + 1, 0
+        self._core.after_backward(done, scale)
+        if self._batches == 1:
+            self._core.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
+        scalars = self._core.end_batch(done)
+        self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
+        with self._warn.instead_of_failing("Writing to TensorBoard"):
+            for name, value in self._latest.items() if self._writer else ():
+                self._writer.add_scalar(name, value, step)
+
+    def _count_batch(self) -> None:
+        if self._batches_without_backward == _BATCHES_WITHOUT_BACKWARD:
+            self._warn_of_no_backward()
+        self._batches_without_backward += 1
+
+    def _warn_of_no_backward(self) -> None:
+        self._warn(
+            f"{self} has watched batches whose term never reached backward, so it did nothing. "
+            "Add it to the task's loss, as in `(loss + shaper.loss()).backward()`."
+        )
+
+    def _check_is_open(self, method: str) -> None:
+        if self._is_closed:
+            raise RuntimeError(f"`{method}` was called after `close`. Make a new Shaper.")
+
+
+def _rule_of(arguments: dict[str, Any]) -> Rule:
+    has_setpoint = (arguments["effective_rank"], arguments["max_op_norm"]) != (None, None)
+    given = [name for name in _OF_A_PENALTY if arguments[name] is not None]
+    if has_setpoint and given:
+        raise ValueError(
+            f"A Shaper has a penalty or a setpoint, but `{given[0]}` came with a setpoint. "
+            "Leave one out, or use two Shapers."
+        )
+    if not has_setpoint and arguments["penalty"] is None:
+        raise ValueError(
+            "A Shaper needs a penalty, as in `Shaper(model, 'isotropy')`, or a setpoint, as in "
+            "`Shaper(model, effective_rank=30)`."
+        )
+    return (HoldSetpoint if has_setpoint else FixedWeight)("Shaper", arguments)

@@ -1,0 +1,231 @@
+"""The Tracker: all that the monitor does, for a loop that the user writes."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lightning_fk._arguments import check_writer
+from lightning_fk._capture.accelerate import is_prepared, repeats_in_last_batch
+from lightning_fk._capture.options import HeadName
+from lightning_fk._capture.repeats import Repeats, find_repeats
+from lightning_fk._capture.wrappers import host_of
+from lightning_fk._messages import NEVER_RAN_REMEDY
+from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._stats.ranks import ProcessGroup
+from lightning_fk._tracking.board import TensorBoardSink
+from lightning_fk._tracking.core import TrackerCore, is_validation
+from lightning_fk._tracking.memory import Memory
+from lightning_fk._tracking.options import TrackingOptions
+from lightning_fk._tracking.scalars import ScalarSink
+
+
+class Tracker:
+    """Tracks a model's feature kernel in any loop: plain PyTorch, `torchrun`, Fabric or Accelerate.
+
+    Run the model inside `watch`, and call `report` for the values of all rows since the last one.
+    They are those of `FeatureKernelMonitor`, under the same names, and cover all ranks.
+
+    Args:
+        model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
+            Modules are named as in the network itself.
+        head: The layer whose input is φ. None finds it, and False watches `layers` alone.
+        writer: A TensorBoard SummaryWriter, for the scalars, histograms, pictures and alerts.
+            Only rank 0 writes. It is yours to close, after this.
+        process_group: The ranks to pool over. None takes those of DDP, or else all that there
+            are, and False this process alone.
+        options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. With `drift=True`,
+            the start is the model as it is now.
+
+    >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
+    >>> tracker = Tracker(model, metrics=["trace"], num_eigenvalues=0)
+    >>> with tracker.watch("val"):
+    ...     outputs = model(torch.tensor([[2.0, -1.0], [0.0, 1.0]]))
+    >>> tracker.report("val")
+    {'fk_val/trace': 2.5, 'fk_val/num_samples': 2.0, 'fk_val/nonfinite_rows': 0.0}
+    >>> tracker.close()
+    """
+
+    __module__ = "lightning_fk"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        head: HeadName = None,
+        *,
+        writer: Any = None,
+        process_group: ProcessGroup = None,
+        **options: Any,
+    ) -> None:
+        self._options = TrackingOptions.of("Tracker", head=head, **options)
+        if self._options.every_n_steps is not None:
+            raise ValueError(
+                "A Tracker has no `every_n_steps`. Call `report` as often as you like."
+            )
+        self._host, self._memory = host_of(model, process_group), Memory()
+        check_writer(writer)
+        warn, is_writing = self._memory.warn, writer is not None and self._host.ranks.rank == 0
+
+        def writers() -> list[Any]:
+            return [writer] if is_writing else []
+
+        board = TensorBoardSink(writers, self._options, warn, will_evaluate=False)
+        sinks = ScalarSink(writers, warn), board
+        self._core = core = TrackerCore(self._host, self._options, self._memory, sinks)
+        with ExitStack() as on_failure:
+            on_failure.callback(core.close)
+            core.start_drift(step=0)
+            on_failure.pop_all()
+        core.reader.announce_head("Tracker", "`head=` to choose another")
+        # Only an optimiser tells when training has changed the weights, and nothing else has.
+        note = core.trained_weights.note
+        hook = register_optimizer_step_post_hook(lambda *_: note())
+        self._remove_optimizer_hook = weakref.finalize(self, hook.remove)
+        self._batches: Counter[str] = Counter()  # of each source, since its last report
+        self._have_run: set[str] = set()  # the sources with a call since then
+        self._reports: Counter[str] = Counter()
+        self._is_watching = self._is_closed = False
+
+    @property
+    def latest(self) -> Mapping[str, FeatureKernel]:
+        """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
+        return dict(self._memory.latest)
+
+    @contextmanager
+    def watch(
+        self, source: str, batch: Any = None, *, loader: Any = None, batch_idx: int | None = None
+    ) -> Iterator[None]:
+        """Count the model's calls within the block as one batch of `source`.
+
+        Args:
+            source: "train", "val" or "test". A further loader is "val/NAME" or "test/NAME".
+            batch: Where the mask and the labels are found.
+            loader: On several ranks, the loader that gave `batch`, so that the samples which it
+                repeats to even out the ranks are left out.
+            batch_idx: The place of `batch` in that loader, from 0. Accelerate's need none.
+        """
+        self._check_is_idle("watch")
+        _check_source(source)
+        core, repeats = self._core, _repeats(loader, batch_idx)
+        if is_validation(source):
+            core.start_validation()
+        core.reader.look_at(batch)
+        core.reader.listen()
+        self._is_watching = True
+        try:
+            yield
+            calls = core.reader.take()
+        finally:
+            self._is_watching = False
+            core.reader.discard()
+        # Under `max_rows`, each epoch draws other training rows, and the same validation rows.
+        epoch = self._reports[source] if source == "train" else 0
+        core.add(source, calls, (epoch, self._batches[source]), repeats)
+        self._batches[source] += 1
+        if any(calls.values()):
+            self._have_run.add(source)
+
+    def report(self, source: str, step: int | None = None) -> dict[str, float]:
+        """The values for the rows of `source`, which then starts afresh. Every rank must call.
+
+        "probe" runs the probe, with the validation rows just reported as its holdout. `step` is
+        where the writer puts the values, by default the number of earlier reports of `source`.
+        """
+        self._check_is_idle("report")
+        step = self._reports[source] if step is None else step
+        values = self._report_probe(step) if source == "probe" else self._report(source, step)
+        self._reports[source] += 1
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data for a checkpoint: the features that drift is measured from, if any."""
+        return self._memory.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from `state_dict`, on every rank."""
+        if state_dict:
+            self._memory.load_state_dict(state_dict)
+        elif self._options.drift:
+            self._memory.warn(
+                "This state holds no first features, so `cka_to_start` is measured from the model "
+                "as it was when this Tracker was made."
+            )
+
+    def close(self) -> None:
+        """Take the hooks off the model, and draw the last pictures. `latest` stays."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._remove_optimizer_hook()
+        self._core.close()
+        if self._options.probe is not None and self._reports and not self._reports["probe"]:
+            self._memory.warn.only_if(self._host.ranks.rank == 0).inform(
+                "The probe's own curves were never reported. For those, call `report('probe')`."
+            )
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A Tracker belongs to one live model, and cannot be copied or pickled. Save its "
+            "`state_dict()`, and make a new one for a copy of the model."
+        )
+
+    def _report(self, source: str, step: int) -> dict[str, float]:
+        _check_source(source)
+        if is_validation(source):
+            self._core.start_validation()  # A rank with no batches joins the others only here.
+        others = self._batches.keys() - {source, "train"}
+        has_run = source in self._have_run
+        self._have_run.discard(source)
+        state = self._host.ranks.gather(self._batches.pop(source, 0), has_run, len(others))
+        was_watched, has_run, others_are_open = map(any, state)
+        try:
+            if not has_run:
+                cause = "none of the watched modules ran" if was_watched else "no batch was watched"
+                raise RuntimeError(
+                    f"There is nothing to report for {source!r}: since its last report, {cause}. "
+                    f"Write `with tracker.watch({source!r}, batch):`, and run the model inside the "
+                    f"block. {NEVER_RAN_REMEDY if was_watched else ''}".rstrip()
+                )
+            return self._core.report(source, step)
+        finally:
+            self._core.discard(source)
+            if not others_are_open:
+                self._core.end_evaluation()
+
+    def _report_probe(self, step: int) -> dict[str, float]:
+        if self._options.probe is None:
+            raise ValueError("This Tracker has no probe to report. Give it a loader as `probe=`.")
+        return self._core.report_probe(step, weights_may_have_moved=True)
+
+    def _check_is_idle(self, method: str) -> None:
+        if self._is_closed:
+            raise RuntimeError(f"`{method}` was called after `close`. Make a new Tracker.")
+        if self._is_watching:
+            raise RuntimeError(f"`{method}` was called inside a `watch` block. End that first.")
+
+
+def _check_source(source: object) -> None:
+    kind, slash, name = source.partition("/") if isinstance(source, str) else ("", "", "")
+    if source != "train" and (kind not in ("val", "test") or bool(slash) != bool(name)):
+        hint = " The Tracker runs the probe itself, in `report('probe')`." * (source == "probe")
+        raise ValueError(
+            "The source must be 'train', 'val' or 'test', or for a further loader 'val/NAME' or "
+            f"'test/NAME', but got {source!r:.60}.{hint}"
+        )
+
+
+def _repeats(loader: Any, batch_idx: int | None) -> Repeats | None:
+    if is_prepared(loader):
+        return repeats_in_last_batch(loader) if loader.end_of_dataloader else None
+    if (loader is None) != (batch_idx is None):
+        raise ValueError(
+            "`loader` and `batch_idx` say where a batch comes from. Pass both, as from "
+            "`for batch_idx, batch in enumerate(loader)`."
+        )
+    return None if batch_idx is None else find_repeats([loader], batch_idx)

@@ -1,0 +1,186 @@
+"""The monitor for `transformers.Trainer`. It needs the `huggingface` extra."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from lightning_fk._capture.options import HeadName
+from lightning_fk._huggingface import internals
+from lightning_fk._huggingface.run import CallbackRun
+from lightning_fk._messages import check_format_version
+from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._tracking.memory import Memory
+from lightning_fk._tracking.options import TrackingOptions
+
+__all__ = ["FeatureKernelCallback"]
+
+_FORMAT_VERSION = 1
+
+
+class FeatureKernelCallback(TrainerCallback):
+    """Logs what `FeatureKernelMonitor` does, under the same names, in a `transformers.Trainer`.
+
+    The training rows are reported at the end of each epoch, and each evaluation as ``fk_val``. All
+    goes to TensorBoard, under ``OUTPUT_DIR/runs``. An evaluation's metrics gain each value as
+    ``eval_NAME``, so `metric_for_best_model="fk_val/effective_rank"` works.
+
+    Args:
+        head: The layer whose input is φ. None finds it, and False watches `layers` alone.
+        options: Any arguments of `FeatureKernelMonitor`. The batch that `mask` and `targets` get
+            is the dict of the model's inputs.
+    """
+
+    def __init__(self, head: HeadName = None, **options: Any) -> None:
+        self._arguments = {"head": head, **options}
+        self._options = TrackingOptions.of(type(self).__name__, **self._arguments)
+        self._memory = Memory()
+        self._trainer: Trainer | None = None
+        self._run: CallbackRun | None = None
+        self._new_metrics: dict[str, float] = {}
+
+    @property
+    def latest(self) -> Mapping[str, FeatureKernel]:
+        """The last result under "train", "val", "probe", "val/LAYER" and so on."""
+        return dict(self._memory.latest)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._attach(internals.caller()["self"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        caller = internals.caller()
+        self._attach(caller["self"])
+        self._end_run()
+        self._writers = internals.SharedWriter(caller["self"])
+        with self._ending_on_error():
+            run = self._current_run(is_training=True)
+            saved: dict[str, Any] = {}
+            if self._options.drift and (folder := caller.get("resume_from_checkpoint")):
+                path, ranks = self._state_path(folder), run.host.ranks
+                saved = torch.load(path, weights_only=True) if path.exists() else {}
+                saved = ranks.from_first(saved)
+            self._memory.load_state_dict(saved)
+            run.core.start_drift(state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._ending_on_error():
+            self._current_run(is_training=True).end_step(evaluation_follows=control.should_evaluate)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._ending_on_error():
+            run = self._current_run(is_training=True)
+            run.end_epoch(evaluation_follows=control.should_evaluate)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if (trainer := internals.caller()["self"]) is not self._trainer:
+            self._attach(trainer)
+            self._memory.warn(
+                "This evaluation was not watched, since the callback was added too late to see it "
+                "begin. Later ones will be. Pass it to the Trainer in `callbacks=`."
+            )
+        # Only now, so that the Trainer does not print and log them all a second time.
+        kwargs["metrics"].update(self._new_metrics)
+        self._new_metrics = {}
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        path = self._state_path(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+        if args.should_save and path.parent.exists() and (saved := self._memory.state_dict()):
+            with self._memory.warn.instead_of_failing("Saving the features for `drift`"):
+                torch.save(saved, path)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_run()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _FORMAT_VERSION, "arguments": self._arguments, **self._memory.as_data()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format_version("This FeatureKernelCallback", state["version"], _FORMAT_VERSION)
+        FeatureKernelCallback.__init__(self, **state["arguments"])
+        self._memory.load(state)
+
+    def _attach(self, trainer: Trainer) -> None:
+        if trainer is self._trainer:
+            return
+        self._end_run()
+        callbacks = trainer.callback_handler.callbacks
+        names = [other._options.name for other in callbacks if isinstance(other, type(self))]
+        if names.count(self._options.name) > 1:
+            raise ValueError(
+                f"Two callbacks are called {self._options.name!r}, and their values would be "
+                "mixed. Give each its own `name=`."
+            )
+        self._trainer, self._writers = trainer, internals.SharedWriter(trainer)
+        for method in ("training_step", "prediction_step", "evaluation_loop"):
+            internals.surround(trainer, method, partial(self._call, trainer, method))
+
+    def _call(
+        self, trainer: Trainer, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """In place of the Trainer's `method`, for as long as this is one of its callbacks."""
+        call = partial(method, *args, **kwargs)
+        if trainer is not self._trainer or self not in trainer.callback_handler.callbacks:
+            return call()
+        with self._ending_on_error():
+            if name == "evaluation_loop":
+                is_evaluation = kwargs.get("description") == "Evaluation"
+                return self._evaluate(trainer, call, args[0], kwargs) if is_evaluation else call()
+            if self._run is None:
+                return call()
+            step = self._run.train_step if name == "training_step" else self._run.prediction_step
+            return step(call, args[1] if len(args) > 1 else kwargs["inputs"])
+
+    def _evaluate(
+        self, trainer: Trainer, loop: Callable[[], Any], loader: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        prefix, run = kwargs.get("metric_key_prefix", "eval"), self._current_run(is_training=False)
+        is_last = not internals.more_datasets_follow(trainer, prefix)
+        output, values = run.evaluation(loop, _source_of(prefix), loader, is_last)
+        if is_last and not run.is_training:
+            self._end_run()
+        stage = "test" if _source_of(prefix).startswith("test") else "eval"
+        self._new_metrics = {f"{stage}_{name}": value for name, value in values.items()}
+        # The one that picks the best model goes to every logger and callback, whatever their order.
+        best = f"eval_{str(trainer.args.metric_for_best_model).removeprefix('eval_')}"
+        if best in self._new_metrics:
+            output.metrics[best] = self._new_metrics[best]
+        return output
+
+    def _current_run(self, *, is_training: bool) -> CallbackRun:
+        if self._run is None:
+            assert self._trainer is not None
+            parts = self._trainer, self._options, self._memory, self._writers
+            self._run = CallbackRun(*parts, is_training=is_training)
+        return self._run
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """The Trainer tells no callback of an exception, which must leave no hook on the model."""
+        try:
+            yield
+        except BaseException:
+            self._end_run()
+            raise
+
+    def _state_path(self, checkpoint: str | Path) -> Path:
+        return Path(checkpoint, f"feature_kernel_{quote(self._options.name, safe='')}.pt")
+
+
+def _source_of(metric_key_prefix: str) -> str:
+    """From `eval` to `val` and from `eval_NAME` to `val/NAME`, and likewise for `test`."""
+    stage, _, name = metric_key_prefix.partition("_")
+    if stage not in ("eval", "test"):
+        return f"val/{metric_key_prefix}"
+    return "/".join(filter(None, ["test" if stage == "test" else "val", name]))
