@@ -118,6 +118,15 @@ def test_weights_that_move_unwatched_are_never_mixed_with_earlier_ones():
         assert_matches(values, expected(model, PROBE) | {"holdout_samples": 0}, "fk_probe/")
 
 
+def test_a_source_that_waits_for_its_report_keeps_its_own_weights_and_holds_no_other_back():
+    tracker = fk.Tracker(model := Net())
+    watch_all(tracker, model, "test")
+    for _ in range(2):
+        watch_all(tracker, shaped(model))
+        assert_matches(tracker.report("val"), expected(model, VAL), "fk_val/")
+    assert_matches(tracker.report("test"), expected(Net(), VAL), "fk_test/")
+
+
 def test_no_linear_probe_from_the_training_rows_if_other_weights_are_swapped_in():
     tracker = fk.Tracker(model := Net(), metrics="linear_probe_accuracy")
     assert "fk_val/linear_probe_accuracy" in tracked(model, tracker)

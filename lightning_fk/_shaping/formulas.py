@@ -87,6 +87,7 @@ class Penalty(NamedTuple):
     uses_head: bool = False
 
 
+# By the name that users give. One added here also needs its plain function in `penalties.py`.
 PENALTIES = {
     "op_norm": Penalty(op_norm, 0.03),
     "trace": Penalty(trace, 0.03),

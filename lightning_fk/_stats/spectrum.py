@@ -108,6 +108,7 @@ def _count_holding_most(descending: Tensor) -> Tensor:
     return torch.where(sums[-1] > 0, count.double(), sums[-1])
 
 
+# By logged name. A function added here can be picked with `metrics=` wherever that is taken.
 SUMMARIES: dict[str, Callable[[Tensor], Tensor]] = {
     "op_norm": torch.max,
     "trace": torch.sum,

@@ -1,4 +1,7 @@
-"""Tracking for one run, with no framework: batches go in, and reports come out."""
+"""Tracking for one run, with no framework: batches go in, and reports come out.
+
+A new framework is a new adapter around `TrackerCore`. `tracker.py` is the simplest.
+"""
 
 from __future__ import annotations
 
@@ -46,6 +49,9 @@ class _Evaluation:
     head: Head | None = None
     checksum: int | None = None
 
+    def to_score(self, source: str) -> LinearProbes | None:
+        return self.linear_probes if is_validation(source) else None
+
 
 class TrackerCore:
     """Adapters read each batch with `reader`, `add` its calls, and say when to report.
@@ -76,7 +82,7 @@ class TrackerCore:
             self._alerts = Alerts(count_outputs(host.model, reader.head, host.device))
         self._builder = ReportBuilder(host, options, self._alerts, memory.warn)
         self.trained_weights = TrainedWeights(host.model)
-        self._collectors: dict[str, Collector] = {}
+        self._sources: dict[str, tuple[Collector, _Evaluation]] = {}  # since their last reports
         self._has_trained = self._probe_was_tried = False
         self._evaluation = _Evaluation()
         self._reported_train: Found = {}
@@ -105,25 +111,26 @@ class TrackerCore:
             self._evaluation.linear_probes = self._fit_linear_probes()
 
     def end_evaluation(self) -> None:
-        """Once all sources of a validation or test pass have been reported."""
+        """Sources that begin from now on belong to a new validation or test pass."""
         self._evaluation = _Evaluation()
 
     def add(
         self, source: str, calls: Calls, place: tuple[int, ...], repeats: Repeats | None = None
     ) -> None:
         """Add one batch to `source`. `place` tells it from the other batches of that source."""
-        self._collector(source).add(self.reader.select(calls, place, repeats))
+        collector, evaluation = self._open(source)
+        collector.add(self.reader.select(calls, place, repeats))
         if source == "train":
             self._note_training_batch(calls)
-        elif not (evaluation := self._evaluation).has_begun:
+        elif not evaluation.has_begun:
             evaluation.has_begun, evaluation.head = True, snapshot_head(self.reader.head)
             if self._probe is not None:
                 evaluation.checksum = weights_checksum(self._host.model)
 
     def report(self, source: str, step: int, extras: Scalars | None = None) -> Scalars:
         """Report the rows of `source`, which then starts afresh. `extras` are logged with them."""
-        ranks, evaluation = self._host.ranks, self._evaluation
-        found = self._collector(source).totals(ranks)
+        ranks, (collector, evaluation) = self._host.ranks, self._open(source)
+        found, head_extras = collector.totals(ranks), {"": extras or {}}
         self.discard(source)
         if source == "train":
             self._reported_train, head = found, snapshot_head(self.reader.head)
@@ -132,51 +139,45 @@ class TrackerCore:
         if is_validation(source) and self._probe is not None:
             for location in filter(lambda at: at.reads_input, found):
                 self._holdouts[source] = found[location].sample, evaluation.checksum
-        return self._publish(source, step, found, head, None, {"": extras or {}})
+        return self._publish(source, step, found, head, head_extras, evaluation.to_score(source))
 
     def report_probe(self, step: int, *, weights_may_have_moved: bool = False) -> Scalars:
         """Report the probe, if there is one, by the pass that the linear probe needed or a new one.
 
         The validation rows that were just reported are its holdout, if the weights are the same.
         """
-        done, holdouts, self._probe_pass, self._holdouts = (
-            self._probe_pass,
-            self._holdouts,
-            None,
-            {},
-        )
+        done, holdouts = self._probe_pass, self._holdouts.values()
+        self._probe_pass, self._holdouts = None, {}
         if self._probe is None:
             return {}
         ranks = self._host.ranks
         if done and weights_may_have_moved:
             done = None if ranks.any(weights_checksum(self._host.model) != done.checksum) else done
         found, head, checksum = done or self._probe.run(with_checksum=bool(holdouts))
-        valid = [
-            rows for rows, at in holdouts.values() if not ranks.any(at not in (None, checksum))
-        ]
+        valid = [rows for rows, seen in holdouts if not ranks.any(seen not in (None, checksum))]
         holdout = reduce(Moments.merge, valid, Moments.empty())
-        return self._publish("probe", step, found, head, holdout, self._measure_drift(self._probe))
+        drift = self._measure_drift(self._probe)
+        return self._publish("probe", step, found, head, drift, holdout=holdout)
 
     def discard(self, source: str) -> None:
-        self._collectors.pop(source, None)
+        self._sources.pop(source, None)
 
     def close(self) -> None:
         self.reader.close()
         for sink in self._sinks:
             sink.close()
 
-    def _collector(self, source: str) -> Collector:
-        if source not in self._collectors:
-            to_score = self._linear_probes_of(source)
-            fits = {} if to_score is None else to_score.fits
-            self._collectors[source] = Collector(self.reader.taps, self._options, fits)
-        return self._collectors[source]
-
-    def _linear_probes_of(self, source: str) -> LinearProbes | None:
-        return self._evaluation.linear_probes if is_validation(source) else None
+    def _open(self, source: str) -> tuple[Collector, _Evaluation]:
+        """The rows of `source` so far, and the pass in which they began."""
+        if source not in self._sources:
+            fits = (self._evaluation.to_score(source) or LinearProbes({})).fits
+            collector = Collector(self.reader.taps, self._options, fits)
+            self._sources[source] = collector, self._evaluation
+        return self._sources[source]
 
     def _note_training_batch(self, calls: Calls) -> None:
         self._probe_pass, self._holdouts = None, {}
+        self.end_evaluation()
         if self._options.every_n_steps is None:
             self._reported_train = {}
         if self._alerts is not None:
@@ -188,7 +189,7 @@ class TrackerCore:
         if self._alerts is not None:
             # The features may have collapsed by the first report already.
             with self._warn.instead_of_failing("Looking for a collapse"):
-                self._alerts.note_first_batch(self._collector("train").totals(Ranks()))
+                self._alerts.note_first_batch(self._open("train")[0].totals(Ranks()))
 
     def _fit_linear_probes(self) -> LinearProbes:
         """On the probe if it has labels, and otherwise on the latest training rows."""
@@ -201,7 +202,7 @@ class TrackerCore:
                 return fit_linear_probes(usable, self._memory.warn)
         # With an interval, the rows since the last report could be very few.
         found = self._reported_train if options.every_n_steps else {}
-        found = found or self._collector("train").totals(ranks) or self._reported_train
+        found = found or self._open("train")[0].totals(ranks) or self._reported_train
         if not (usable := usable_labels(found, options)):
             return LinearProbes({}, "no probe or training rows had labels to fit it on")
         if ranks.any(self.trained_weights.were_swapped()):
@@ -230,8 +231,9 @@ class TrackerCore:
         step: int,
         found: Found,
         head: Head | None,
-        holdout: Moments | None,
         extras: Mapping[str, Scalars],
+        to_score: LinearProbes | None = None,
+        holdout: Moments | None = None,
     ) -> Scalars:
         self._explain_missing(source, found)
         if not found:
@@ -249,7 +251,6 @@ class TrackerCore:
             )
             kernels[at] = FeatureKernel(inside)
             self._memory.latest[tag(source, at.layer)] = kernels[at]
-        to_score = self._linear_probes_of(source)
         report = self._builder.build(source, step, kernels, found, to_score, extras)
         for sink in self._sinks:
             sink.write(report)

@@ -33,7 +33,10 @@ class Report(NamedTuple):
 
 
 class Sink(Protocol):
-    """Where reports go. It gets them on every rank, and must make no collective."""
+    """Where reports go: a new logger is a new Sink, which an adapter gives to its TrackerCore.
+
+    It gets the reports on every rank, and must make no collective.
+    """
 
     def write(self, report: Report) -> None: ...
 

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
@@ -83,9 +84,7 @@ class Tracker:
             core.start_drift(step=0)
             on_failure.pop_all()
         core.reader.announce_head("Tracker", "`head=` to choose another")
-        # Only an optimiser tells when training has changed the weights, and nothing else has.
-        note = core.trained_weights.note
-        hook = register_optimizer_step_post_hook(lambda *_: note())
+        hook = register_optimizer_step_post_hook(partial(_after_optimizer_step, core))
         self._remove_optimizer_hook = weakref.finalize(self, hook.remove)
         self._batches: Counter[str] = Counter()  # of each source, since its last report
         self._have_run: set[str] = set()  # the sources with a call since then
@@ -113,8 +112,7 @@ class Tracker:
         self._check_is_idle("watch")
         _check_source(source)
         core, repeats = self._core, _repeats(loader, batch_idx)
-        if is_validation(source):
-            core.start_validation()
+        self._open(source)
         core.reader.look_at(batch)
         core.reader.listen()
         self._is_watching = True
@@ -175,10 +173,13 @@ class Tracker:
             "`state_dict()`, and make a new one for a copy of the model."
         )
 
+    def _open(self, source: str) -> None:
+        if is_validation(source) and source not in self._batches:
+            self._core.start_validation()
+
     def _report(self, source: str, step: int) -> dict[str, float]:
         _check_source(source)
-        if is_validation(source):
-            self._core.start_validation()  # A rank with no batches joins the others only here.
+        self._open(source)  # A rank with no batches joins the others only here.
         others = self._batches.keys() - {source, "train"}
         has_run = source in self._have_run
         self._have_run.discard(source)
@@ -208,6 +209,12 @@ class Tracker:
             raise RuntimeError(f"`{method}` was called after `close`. Make a new Tracker.")
         if self._is_watching:
             raise RuntimeError(f"`{method}` was called inside a `watch` block. End that first.")
+
+
+def _after_optimizer_step(core: TrackerCore, *_: object) -> None:
+    """A step comes after the `watch` block, so only the optimiser can tell of new weights."""
+    core.trained_weights.note()
+    core.end_evaluation()
 
 
 def _check_source(source: object) -> None:
