@@ -112,18 +112,17 @@ def _monitor(old: dict[str, Any]) -> dict[str, Any]:
 def _shaper(old: dict[str, Any]) -> dict[str, Any]:
     names = "head", "layers", "centered", "mask", "max_rows", "max_width"
     arguments = {name: old.pop(f"_{name}") for name in names} | {"transform": None}
-    label, state = old.pop("_label"), {}
+    label, modules = old.pop("_label"), {}
     if target := old.pop("_target", None):
         arguments |= {"effective_rank": None, "max_op_norm": None, label: target.value}
         modules = {name: _feedback(feedback) for name, feedback in old.pop("_feedback").items()}
-        state = {"version": 1, "modules": modules}
         del old["_streaks"]
     else:
         formula, _ = old.pop("_formula"), old.pop("_uses_head")
         arguments |= {name: old.pop(f"_{name}") for name in ("weight", "warmup", "floor")}
         (arguments["penalty"],) = getattr(formula, "args", None) or [label]
         arguments["alpha"] = getattr(formula, "keywords", {}).get("alpha")
-    return {"arguments": arguments, "warn": old.pop("_warn"), "state": state}
+    return {"arguments": arguments, "warn": old.pop("_warn"), "modules": modules}
 
 
 def _feedback(old: Any) -> dict[str, Any]:

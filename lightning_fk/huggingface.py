@@ -8,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
+from weakref import WeakSet
 
 import torch
 from transformers import Trainer, TrainerCallback
 
+from lightning_fk._arguments import kept_arguments
 from lightning_fk._capture.options import HeadName
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.run import CallbackRun
@@ -23,6 +25,12 @@ from lightning_fk._tracking.options import TrackingOptions
 __all__ = ["FeatureKernelCallback"]
 
 _FORMAT_VERSION = 1
+# The Trainer's methods that are surrounded, with their leading parameters.
+_METHODS = {
+    "training_step": ("model", "inputs"),
+    "prediction_step": ("model", "inputs"),
+    "evaluation_loop": ("dataloader", "description", "loss_only", "ignored", "metric_key_prefix"),
+}
 
 
 class FeatureKernelCallback(TrainerCallback):
@@ -39,10 +47,11 @@ class FeatureKernelCallback(TrainerCallback):
     """
 
     def __init__(self, head: HeadName = None, **options: Any) -> None:
-        self._arguments = {"head": head, **options}
+        self._arguments = kept_arguments({"head": head, **options})
         self._options = TrackingOptions.of(type(self).__name__, **self._arguments)
         self._memory = Memory()
         self._trainer: Trainer | None = None
+        self._surrounded: WeakSet[Trainer] = WeakSet()
         self._run: CallbackRun | None = None
         self._new_metrics: dict[str, float] = {}
 
@@ -58,6 +67,7 @@ class FeatureKernelCallback(TrainerCallback):
         caller = internals.caller()
         self._attach(caller["self"])
         self._end_run()
+        self._check_best_metric(args)
         self._writers = internals.SharedWriter(caller["self"])
         with self._ending_on_error():
             run = self._current_run(is_training=True)
@@ -118,29 +128,32 @@ class FeatureKernelCallback(TrainerCallback):
                 "mixed. Give each its own `name=`."
             )
         self._trainer, self._writers = trainer, internals.SharedWriter(trainer)
-        for method in ("training_step", "prediction_step", "evaluation_loop"):
-            internals.surround(trainer, method, partial(self._call, trainer, method))
+        if trainer not in self._surrounded:
+            self._surrounded.add(trainer)
+            for method in _METHODS:
+                internals.surround(trainer, method, partial(self._call, trainer, method))
 
     def _call(
         self, trainer: Trainer, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         """In place of the Trainer's `method`, for as long as this is one of its callbacks."""
         call = partial(method, *args, **kwargs)
-        if trainer is not self._trainer or self not in trainer.callback_handler.callbacks:
+        if self not in trainer.callback_handler.callbacks:
             return call()
+        self._attach(trainer)
+        given = dict(zip(_METHODS[name], args, strict=False)) | kwargs
         with self._ending_on_error():
-            if name == "evaluation_loop":
-                is_evaluation = kwargs.get("description") == "Evaluation"
-                return self._evaluate(trainer, call, args[0], kwargs) if is_evaluation else call()
-            if self._run is None:
-                return call()
-            step = self._run.train_step if name == "training_step" else self._run.prediction_step
-            return step(call, args[1] if len(args) > 1 else kwargs["inputs"])
+            if name == "training_step":
+                return self._current_run(is_training=True).train_step(call, given["inputs"])
+            if name == "prediction_step" and self._run is not None:
+                return self._run.prediction_step(call, given["inputs"])
+            if given.get("description") == "Evaluation":
+                prefix = given.get("metric_key_prefix", "eval")
+                return self._evaluate(trainer, call, given["dataloader"], prefix)
+            return call()
 
-    def _evaluate(
-        self, trainer: Trainer, loop: Callable[[], Any], loader: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        prefix, run = kwargs.get("metric_key_prefix", "eval"), self._current_run(is_training=False)
+    def _evaluate(self, trainer: Trainer, loop: Callable[[], Any], loader: Any, prefix: str) -> Any:
+        run = self._current_run(is_training=False)
         is_last = not internals.more_datasets_follow(trainer, prefix)
         output, values = run.evaluation(loop, _source_of(prefix), loader, is_last)
         if is_last and not run.is_training:
@@ -152,6 +165,15 @@ class FeatureKernelCallback(TrainerCallback):
         if best in self._new_metrics:
             output.metrics[best] = self._new_metrics[best]
         return output
+
+    def _check_best_metric(self, args: Any) -> None:
+        best = str(args.metric_for_best_model).removeprefix("eval_")
+        is_late = args.eval_strategy == "steps" and self._options.every_n_steps is None
+        if is_late and best.startswith(f"{self._options.name}_train/"):
+            raise ValueError(
+                f"{best!r} is reported at an epoch's end, so an evaluation before that has none. "
+                "Give the callback `every_n_steps=` equal to `eval_steps`."
+            )
 
     def _current_run(self, *, is_training: bool) -> CallbackRun:
         if self._run is None:

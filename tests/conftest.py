@@ -1,3 +1,4 @@
+import gc
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,14 @@ from tests.processes import run_python
 def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_hooks_of_other_modules():
+    """A Tracker that a test left open holds a setting of torch.compile until it is collected."""
+    for _ in range(2):  # Collecting a Tracker is what lets go of its hooks.
+        if not torch._dynamo.config.skip_nnmodule_hook_guards:
+            gc.collect()
 
 
 @pytest.fixture

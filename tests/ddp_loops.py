@@ -42,12 +42,13 @@ def tracker_with_batch_norm(rank, ranks):
 
 def tracker_with_an_idle_rank(rank, ranks):
     """Rank 0 has no batch of either source."""
-    tracker = fk.Tracker(model := Net(), probe=loader(PROBE))
+    tracker, values = fk.Tracker(model := Net(), probe=loader(PROBE)), {}
     for source, rows in (("val", VAL), ("val/other", TRAIN)):
         for batch in loader(rows) if rank == 1 else ():
             with tracker.watch(source, batch):
                 model(batch[0])
-    return tracker.report("val") | tracker.report("val/other") | tracker.report("probe")
+        values |= tracker.report(source)
+    return values | tracker.report("probe")
 
 
 def tracker_with_no_rows(rank, ranks):

@@ -227,6 +227,59 @@ def test_generated_tokens_do_not_count():
     assert metrics["eval_fk_val/encoder/num_samples"] == 5 * len(VAL)
 
 
+def test_nor_do_those_of_a_model_with_no_encoder():
+    rows = [row | {"labels": row["input_ids"]} for row in VAL]
+    trainer = hf_trainer(
+        FeatureKernelCallback(figures=False),
+        model=gpt(),
+        val=rows,
+        kind=transformers.Seq2SeqTrainer,
+        arguments=transformers.Seq2SeqTrainingArguments,
+        predict_with_generate=True,
+    )
+    trainer.compute_metrics = lambda predictions: {"generated": predictions[0].shape[1]}
+    metrics = trainer.evaluate(max_new_tokens=3)
+    assert metrics["eval_generated"] > 5
+    assert metrics["eval_fk_val/num_samples"] == sum(row["attention_mask"].sum() for row in VAL)
+    assert "generate" not in vars(trainer.model)
+
+
+def test_one_callback_on_two_trainers():
+    callback = FeatureKernelCallback(figures=False)
+    first, second = hf_trainer(callback), hf_trainer(callback, val=UNEVEN)
+    for trainer, rows in ((first, VAL), (second, UNEVEN), (first, VAL)):
+        assert trainer.evaluate()["eval_fk_val/num_samples"] == len(rows)
+    assert last_metrics(second)["fk_train/num_samples"] == len(EVEN)
+
+
+def test_batches_that_are_tuples():
+    class OnTuples(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return model(*inputs[:2], labels=inputs[2]).loss
+
+        def floating_point_ops(self, inputs):
+            return 0
+
+    callback = FeatureKernelCallback(layers=LAYER, figures=False)
+    settings = {"eval_strategy": "no", "remove_unused_columns": False}
+    trainer = hf_trainer(callback, kind=OnTuples, lr=0, **settings)
+    trainer.data_collator = lambda rows: list(default_collate(rows).values())
+    trainer.model_accepts_loss_kwargs = False
+    trainer._get_num_items_in_batch = lambda *_: None
+    trainer.train()
+    found = callback.latest[f"train/{LAYER}"].summary()["trace"]
+    assert found == reference.close(by_hand(bert(), EVEN)[f"{LAYER}/trace"])
+
+
+def test_a_best_metric_that_would_come_too_late():
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "fk_train/nc1"}
+    with pytest.raises(ValueError, match="every_n_steps="):
+        hf_trainer(FeatureKernelCallback(), **settings).train()
+    trainer = hf_trainer(FeatureKernelCallback(every_n_steps=2, figures=False), **settings)
+    trainer.train()
+    assert trainer.state.best_metric > 0
+
+
 @pytest.mark.parametrize(
     "settings", [{"torch_compile_backend": "aot_eager"}, {"gradient_checkpointing": True}], ids=str
 )
@@ -286,7 +339,8 @@ def test_a_lightning_callback_names_this_one(make):
 def gpt():
     torch.manual_seed(0)
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, **dropouts)
+    sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(pad_token_id=0, **sizes, **dropouts)
     return transformers.GPT2LMHeadModel(config).double()
 
 

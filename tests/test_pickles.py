@@ -114,3 +114,25 @@ def test_a_pickle_from_a_later_release_is_refused(fresh):
     state["lightning_fk"]["version"] = 2
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         fk.FeatureKernelMonitor().__setstate__(state)
+
+
+class Counting(fk.SpectrumController):
+    def __init__(self, layers):
+        super().__init__(effective_rank=3, layers=layers)
+        self.counts = {"batches": 2}
+
+    def state_dict(self):
+        return super().state_dict() | self.counts
+
+    def load_state_dict(self, state_dict):
+        self.counts["batches"] = state_dict["batches"]
+        super().load_state_dict(state_dict)
+
+
+@pytest.mark.parametrize("given", [lambda names: names, dict.fromkeys, iter])
+def test_a_subclass_with_state_and_any_container_of_layers(given):
+    trained(Net(), callback := Counting(given(names := ["body"])))
+    names.append("body.0")
+    again = pickle.loads(pickle.dumps(callback))
+    assert again.state_key == callback.state_key
+    assert_same(again.state_dict(), callback.state_dict())

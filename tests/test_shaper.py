@@ -24,6 +24,7 @@ from tests.handwritten import (
 from tests.loops import shaped, task_loss
 from tests.models import TRAIN, Net, count_hooks, loader, read_events, trained
 from tests.processes import ROOT
+from tests.test_regularizer import LineSearch
 from tests.test_shaping_logs import ratio
 
 X, Y = BATCH = TRAIN.tensors
@@ -174,6 +175,33 @@ def test_two_forward_passes_may_share_a_backward_pass():
     assert shaper.state_dict()["batches"] == 2
 
 
+@pytest.mark.parametrize(
+    ("make_callback", "options"),
+    [
+        (fk.SpectrumController, {"effective_rank": 4.9}),
+        (fk.SpectralRegularizer, {"penalty": "trace", "weight": 1, "max_rows": 5, "warmup": 2}),
+    ],
+)
+def test_a_line_search_sees_one_function_as_under_lightning(make_callback, options):
+    shaper = fk.Shaper(model := LineSearch(), **options)
+    optimizer = model.configure_optimizers()
+    for batch in loader(TRAIN, 5):
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            with shaper.watch(batch):
+                loss = task_loss(model, batch)
+            (loss := loss + shaper.loss()).backward()
+            return loss
+
+        optimizer.step(closure)
+    theirs, plain = (
+        trained(LineSearch(), *callbacks, batch_size=5, max_epochs=1)
+        for callbacks in ([make_callback(**options)], [])
+    )
+    assert_same_weights(model, theirs, unlike=plain)
+
+
 def test_no_graph_outlives_its_step():
     shaper, seen = fk.Shaper(model := Net(), effective_rank=4), []
 
@@ -289,3 +317,10 @@ def test_activation_checkpointing():
     assert_same_weights(run(False), theirs, unlike=shaped(Net()))
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         run(True)
+    shaper = fk.Shaper(model := Net(), "trace")
+    with shaper.watch():
+        loss = (
+            checkpoint(model, X.clone().requires_grad_(), use_reentrant=True).sum() + shaper.loss()
+        )
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        loss.backward()

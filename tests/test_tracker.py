@@ -30,6 +30,7 @@ from tests.models import (
 )
 from tests.reference import assert_matches
 from tests.test_drift import truth
+from tests.test_regularizer import Block
 
 X = VAL.tensors[0]
 
@@ -127,6 +128,21 @@ def test_a_source_that_waits_for_its_report_keeps_its_own_weights_and_holds_no_o
     assert_matches(tracker.report("test"), expected(Net(), VAL), "fk_test/")
 
 
+def test_weights_that_are_swapped_between_two_sources():
+    def values(tracker, source):
+        return {name.split("/")[-1]: value for name, value in tracker.report(source).items()}
+
+    other = shaped(Net(lr=1), epochs=9)
+    model = Net()
+    tracker, alone = (fk.Tracker(net, probe=loader(TRAIN)) for net in (model, other))
+    watch_all(tracker, model)
+    model.load_state_dict(other.state_dict())
+    watch_all(tracker, model, "val/swapped")
+    watch_all(alone, other)
+    assert_matches(values(tracker, "val"), expected(Net(), VAL))
+    assert values(tracker, "val/swapped") == values(alone, "val")
+
+
 def test_no_linear_probe_from_the_training_rows_if_other_weights_are_swapped_in():
     tracker = fk.Tracker(model := Net(), metrics="linear_probe_accuracy")
     assert "fk_val/linear_probe_accuracy" in tracked(model, tracker)
@@ -200,6 +216,19 @@ def test_a_compiled_model_keeps_its_names_and_its_graph():
     assert_as_logged(values, fit(Net(), fk.FeatureKernelMonitor(layers="body.0")))
 
 
+def test_closing_one_tracker_leaves_another_able_to_tell_compiled_twins_apart():
+    torch.compiler.reset()
+    first, model = fk.Tracker(Net()), nn.Sequential(Block(), Block(), Block())
+    for block in model:
+        block.compile(backend="aot_eager", fullgraph=True)
+    tracker = fk.Tracker(model, False, layers="1.linear")
+    first.close()
+    with tracker.watch("val"):
+        model(X)
+    assert tracker.report("val")["fk_val/1.linear/num_samples"] == len(X)
+    tracker.close()
+
+
 def test_fabric():
     fabric, net = Fabric(accelerator="cpu"), Net()
     model, optimizer = fabric.setup(net, sgd(net))
@@ -249,6 +278,7 @@ def inside_a_block(action):
         (lambda t: enter(t, "probe"), "runs the probe itself"),
         (lambda t: t.report("probe"), "no probe.*`probe=`"),
         (lambda t: enter(t, "val", loader=loader(VAL)), "Pass both"),
+        (lambda t: t.load_state_dict({"version": 1}), "not a Tracker's state"),
         (copy.deepcopy, r"cannot be copied.*state_dict"),
     ],
 )
@@ -297,3 +327,5 @@ def test_what_is_no_model_or_cannot_be_followed():
         fk.Tracker("head")
     with pytest.raises(ValueError, match="DataParallel is not supported"):
         fk.Tracker(nn.DataParallel(Net()))
+    with pytest.raises(ValueError, match="TorchScript"):
+        fk.Tracker(torch.jit.script(Net().body))

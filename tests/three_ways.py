@@ -6,6 +6,7 @@ As a script it does so on each of several ranks, for test_huggingface.py.
 import os
 import warnings
 
+import pytest
 import pytorch_lightning as pl
 import torch
 from accelerate import Accelerator
@@ -92,14 +93,15 @@ def by_tracker(train, lr, ranks=1):
     model, optimizer, train_loader, val_loader = parts
     tracker = fk.Tracker(model, **options())
     for _ in range(2):
-        for batch in train_loader:
-            with tracker.watch("train", batch, loader=train_loader):
+        for i, batch in enumerate(train_loader):
+            with tracker.watch("train", batch, loader=train_loader, batch_idx=i):
                 loss = model(**batch).loss
             accelerator.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
-        for batch in val_loader:
-            with torch.no_grad(), tracker.watch("val", batch, loader=val_loader):
+        # All are fetched ahead, so the loader is at its end from the first on.
+        for i, batch in enumerate(list(val_loader)):
+            with torch.no_grad(), tracker.watch("val", batch, loader=val_loader, batch_idx=i):
                 model(**batch)
         values = tracker.report("val") | tracker.report("probe") | tracker.report("train")
     tracker.close()
@@ -175,7 +177,7 @@ def resumed(ranks):
 def main():
     warnings.filterwarnings("error", "lightning_fk")
     warnings.filterwarnings("ignore", "lightning_fk. Too few rows")
-    ranks = int(os.environ["WORLD_SIZE"])
+    ranks, too_early = int(os.environ["WORLD_SIZE"]), fk.Tracker(bert())
     results = {
         (way.__name__, name): way(*case, ranks=ranks)
         for way in reversed(WAYS)
@@ -185,6 +187,8 @@ def main():
     results["streams"] = counts(ranks, Stream(UNEVEN), Stream(VAL), max_steps=4)
     results["square"] = counts(ranks, val=sentences(13, 0, TOKENS))
     results["resumed"] = resumed(ranks)
+    with pytest.raises(RuntimeError, match=r"ranks were set up after.*process_group=False"):
+        too_early.report("val")
     torch.save(results, f"rank_{os.environ['RANK']}.pt")
 
 

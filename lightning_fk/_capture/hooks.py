@@ -1,7 +1,8 @@
 """Put a hook on a module so that compiled code runs it and no copy of the module has it."""
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -29,7 +30,8 @@ class Hook:
         # statistics, need this package to load, and fail to export.
         for table in self._tables:
             vars(table)["__reduce_ex__"] = partial(_reduce_without_ours, table, self._tables[0])
-        self._restore_guards = _guard_compiled_hooks()
+        _GUARDS.hold()
+        self._release_guards = weakref.finalize(self, _GUARDS.release)
 
     def neighbours(self) -> list[Any]:
         """All hooks at the same place, this one included, in the order in which they run."""
@@ -38,7 +40,7 @@ class Hook:
     def remove(self) -> None:
         self.is_listening = False
         self._handle.remove()
-        self._restore_guards()
+        self._release_guards()
         if not any(isinstance(hook, Hook) for hook in self.neighbours()):
             for table in self._tables:
                 vars(table).pop("__reduce_ex__", None)
@@ -66,13 +68,26 @@ def _reduce_without_ours(
     return OrderedDict, (), None, None, iter(others)
 
 
-def _guard_compiled_hooks() -> Callable[[], None]:
-    """Have torch.compile tell a hooked module from its twins, and return how to undo that.
+class _CompileGuards:
+    """While any of our hooks exists, has torch.compile tell a hooked module from its twins.
 
     By default it would reuse a twin's graph, in which the hook never fires.
     """
-    config: Any = import_module("torch._dynamo").config  # It takes a second to import.
-    if not config.skip_nnmodule_hook_guards:
-        return lambda: None
-    config.skip_nnmodule_hook_guards = False
-    return lambda: setattr(config, "skip_nnmodule_hook_guards", True)
+
+    def __init__(self) -> None:
+        self._holders = 0
+
+    def hold(self) -> None:
+        self._config: Any = import_module("torch._dynamo").config  # It takes a second to import.
+        if not self._holders:
+            self._setting_before = self._config.skip_nnmodule_hook_guards
+        self._holders += 1
+        self._config.skip_nnmodule_hook_guards = False
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._config.skip_nnmodule_hook_guards = self._setting_before
+
+
+_GUARDS = _CompileGuards()

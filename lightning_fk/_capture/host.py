@@ -26,8 +26,8 @@ class Host:
     def __init__(self, model: nn.Module, group: ProcessGroup, wrapper: object = None) -> None:
         self.model = model
         self._wrapper = wrapper
-        # Resolved now, so that a group that is set up later does not change who pools.
         self._group: ProcessGroup = Ranks.of(group, torch.device("cpu")).group or False
+        self._found_no_group = group is None and self._group is False
 
     @property
     def device(self) -> torch.device:
@@ -40,6 +40,14 @@ class Host:
     @property
     def ranks(self) -> Ranks:
         return Ranks.of(self._group, self.device)
+
+    def check_ranks(self) -> None:
+        if self._found_no_group and Ranks.of(None, torch.device("cpu")).size > 1:
+            raise RuntimeError(
+                "The ranks were set up after this object was made, so it would not pool over them. "
+                "Make it after `init_process_group`, `Accelerator()` or `fabric.launch()`, or pass "
+                "`process_group=False` for this process alone."
+            )
 
     def transfer(self, batch: Any) -> Any:
         """`batch` as the model would get it in validation."""

@@ -29,6 +29,8 @@ def host_of(model: Any, process_group: ProcessGroup) -> Host:
                 f"{type(model).__name__} is not supported: it splits a batch or the head's weights "
                 "where they cannot be followed. Use DistributedDataParallel, or FSDP2."
             )
+        if "ScriptModule" in kinds:
+            raise ValueError("A TorchScript module takes no hooks. Pass the one it was made from.")
         ddp = model if isinstance(model, DistributedDataParallel) else ddp
         if not (wrappers := kinds & _INNER_ATTRIBUTES.keys()):
             break

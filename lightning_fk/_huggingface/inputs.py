@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._capture.hooks import Hook
+from lightning_fk._capture.hooks import Hook, hooks_paused
 from lightning_fk._capture.reader import Calls, FeatureReader
 from lightning_fk._capture.tap import Tap
-
-# `generate` passes one of these, with tokens that are no part of the data.
-_OF_GENERATION = "past_key_values", "encoder_outputs", "cache_position"
 
 
 class StepReader(Hook):
@@ -22,18 +19,21 @@ class StepReader(Hook):
     def __init__(self, model: nn.Module, reader: FeatureReader[Tap]) -> None:
         super().__init__(model, before=True)
         self._reader = reader
-        self._parameters = list(inspect.signature(model.forward).parameters)
+        self._argument_names = list(inspect.signature(model.forward).parameters)
+        self._model = model
         self._step_inputs: Mapping[str, Any] = {}
         self._calls: Calls = {}
 
     @contextmanager
-    def reading(self, inputs: Mapping[str, Any]) -> Iterator[Calls]:
+    def reading(self, inputs: Any) -> Iterator[Calls]:
         """Around a step on `inputs`. What it yields is filled when the step has ended."""
         calls = self._calls = {location: [] for location in self._reader.taps}
-        self._step_inputs, self.is_listening = dict(inputs), True
+        self._step_inputs = dict(inputs) if isinstance(inputs, Mapping) else {}
         try:
-            self._start(self._step_inputs)
-            yield calls
+            self.is_listening = True
+            self._start(inputs)
+            with _unseen_generation(self._model):
+                yield calls
             self._collect()
         finally:
             self._step_inputs, self._calls, self.is_listening = {}, {}, False
@@ -43,21 +43,32 @@ class StepReader(Hook):
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.is_listening:
             return
-        inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
-        of_step = self._step_inputs
-        if any(inputs.get(key) is not None and key not in of_step for key in _OF_GENERATION):
-            self._reader.discard()  # with the encoder's pass, which came just before
-            return
         self._collect()
+        inputs = dict(zip(self._argument_names, args, strict=False)) | kwargs
         # A loss function of the Trainer's own keeps the labels from the model.
+        of_step = self._step_inputs
         shared = [key for key in inputs if isinstance(of_step.get(key), Tensor)]
         is_steps = shared and all(inputs[key] is of_step[key] for key in shared)
         self._start({**of_step, **inputs} if is_steps else inputs)
 
-    def _start(self, inputs: Mapping[str, Any]) -> None:
+    def _start(self, inputs: Any) -> None:
         self._reader.look_at(inputs)
         self._reader.listen()
 
     def _collect(self) -> None:
         for location, calls in self._reader.take().items():
             self._calls[location] += calls
+
+
+@contextmanager
+def _unseen_generation(model: nn.Module) -> Iterator[None]:
+    """Keep `model.generate` from our hooks, since its tokens are no part of the data."""
+    generate, attributes = getattr(model, "generate", None), vars(model)
+    own = {"generate": generate} if "generate" in attributes else {}
+    if callable(generate):
+        attributes["generate"] = hooks_paused(model)(generate)
+    try:
+        yield
+    finally:
+        attributes.pop("generate", None)
+        attributes.update(own)

@@ -1,6 +1,6 @@
 """One call of `train` or `evaluate` under the callback: whose batch it is, and what is due."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +47,7 @@ class CallbackRun:
         self._evaluation: tuple[str, Any] | None = None  # its source and its loader
         self._values: Scalars = {}  # the latest of the training rows and the probe
 
-    def train_step(self, step: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
+    def train_step(self, step: Callable[[], Any], inputs: Any) -> Any:
         trainer = self._trainer
         epoch, into_epoch = divmod(trainer.state.epoch or 0.0, 1)
         if self._train_loader is None:
@@ -89,13 +89,13 @@ class CallbackRun:
             self._evaluation = None
         values = self.core.report(source, self._trainer.state.global_step)
         if is_last:
-            self.core.end_evaluation()
+            self.core.end_validation()
             # Before the first step too, since that evaluation has to give every value.
             self._schedule.probe_is_due |= not self._train_batches
             self._report_probe(waits=not is_validation(source))
         return output, self._values | values
 
-    def prediction_step(self, step: Callable[[], Any], inputs: Mapping[str, Any]) -> Any:
+    def prediction_step(self, step: Callable[[], Any], inputs: Any) -> Any:
         if self._evaluation is None:
             return step()
         with self._steps.reading(inputs) as calls:

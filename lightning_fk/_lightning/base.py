@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytorch_lightning as pl
 
 from lightning_fk import _old_pickles
+from lightning_fk._arguments import kept_arguments
 from lightning_fk._messages import Warner, check_format_version
 
 _FORMAT_VERSION = 1
@@ -36,16 +37,14 @@ class Callback(_EitherCallback):
 
     def _configure(self, arguments: dict[str, Any]) -> None:
         """Set up from the constructor's `arguments`, by name."""
-        self._arguments = {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
+        self._arguments = kept_arguments(arguments)
         self._warn = Warner(log="pytorch_lightning")
 
     def _stored(self) -> dict[str, Any]:
-        return {"warned": sorted(self._warn.said), "state": self.state_dict()}
+        raise NotImplementedError
 
     def _restore(self, stored: dict[str, Any]) -> None:
-        self._warn.said.update(stored["warned"])
-        if stored["state"]:
-            self.load_state_dict(stored["state"])
+        raise NotImplementedError
 
     def _end_run(self, trainer: pl.Trainer) -> None:
         raise NotImplementedError

@@ -116,7 +116,7 @@ class MonitorRun:
             self.core.start_validation()  # A rank with no batches joins the others only here.
         for index in range(len(internals.evaluation_loaders(trainer))):
             self.core.report(self._source(index), internals.logging_step(trainer))
-        self.core.end_evaluation()
+        self.core.end_validation()
         if self._schedule.probe_is_due or trainer.state.fn == "validate":
             self._schedule.report_probe()
 

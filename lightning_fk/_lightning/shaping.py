@@ -27,7 +27,7 @@ class ShapingCallback(Callback):
     def _configure(self, arguments: dict[str, Any]) -> None:
         """A subclass makes its `_rule` first."""
         super()._configure(arguments)
-        self._options = shaping_options(self._rule, arguments)
+        self._options = shaping_options(self._rule, self._arguments)
         self._run: _Run | None = None
 
     def __repr__(self) -> str:
@@ -70,6 +70,13 @@ class ShapingCallback(Callback):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).core.end_epoch()
+
+    def _stored(self) -> dict[str, Any]:
+        return {"warned": sorted(self._warn.said), "modules": self._rule.as_data()}
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        self._warn.said.update(stored["warned"])
+        self._rule.load(stored["modules"])
 
     def _current_run(self, trainer: pl.Trainer) -> _Run:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""

@@ -71,7 +71,7 @@ class FeatureKernelSummary(SpectrumMetric):
     def __init__(self, metrics: Metrics = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         Selection.of(metrics, OF_FEATURES)  # for the error, if there is one
-        self._chosen = metrics
+        self._chosen = list(metrics) if isinstance(metrics, list) else metrics
 
     def compute(self) -> dict[str, Tensor]:
         found, selection = self._decomposition(), Selection.of(self._chosen, OF_FEATURES)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from lightning_fk._arguments import check_count, check_writer
+from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
 from lightning_fk._capture.wrappers import host_of
 from lightning_fk._messages import Warner, check_format_version
@@ -104,7 +105,12 @@ class Shaper:
         self._ddp_outputs: list[Any] = []
         # Whether the watched batch had gradients, or None if no batch awaits `loss`.
         self._has_gradients: bool | None = None
-        self._is_watching = self._is_closed = False
+        self._is_watching = self._is_closed = self._is_in_optimizer_step = False
+        self._first_pass: tuple[Pass, int] | None = None  # yet to be learnt from, with its step
+        self._step_hooks = (
+            OptimizerHook(self._before_optimizer_step, before=True),
+            OptimizerHook(self._after_optimizer_step),
+        )
 
     def __repr__(self) -> str:
         return repr(self._rule)
@@ -129,10 +135,11 @@ class Shaper:
                     self._count_batch()
                     reader.look_at(batch)
                     reader.listen()
-                    stack.callback(reader.pause)
                 if isinstance(ddp, nn.Module) and ddp.find_unused_parameters:
                     stack.enter_context(ddp.register_forward_hook(lambda *c: outputs.append(c[2])))
                 yield
+            if self._has_gradients:  # Otherwise `loss` was called, and backward is awaited.
+                reader.pause()
         except BaseException:
             self._has_gradients = None
             reader.discard()
@@ -176,6 +183,8 @@ class Shaper:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from `state_dict`, on every rank."""
         check_format_version(f"The state for {self}", state_dict.get("version"), _FORMAT_VERSION)
+        if "batches" not in state_dict:
+            raise ValueError("This is not a Shaper's state. Pass what its `state_dict` gave.")
         self._rule.load(state_dict["modules"])
         self._batches = state_dict["batches"]
 
@@ -185,6 +194,8 @@ class Shaper:
             return
         self._is_closed = True
         self._core.reader.close()
+        for hook in self._step_hooks:
+            hook.remove()
         if self._batches_without_backward and not self._batches:
             self._warn_of_no_backward()
         elif self._batches and isinstance(self._rule, FixedWeight):
@@ -210,8 +221,25 @@ class Shaper:
         total.register_hook(queue)
 
     def _after_backward(self, done: Pass, scale: Tensor, step: int) -> None:
-        self._batches, self._batches_without_backward = self._batches + 1, 0
+        self._batches_without_backward = 0
         self._core.after_backward(done, scale)
+        # A line search runs its closure many times, and needs the same function in each.
+        self._first_pass = self._first_pass or (done, step)
+        if not self._is_in_optimizer_step:
+            self._end_batch()
+
+    def _before_optimizer_step(self) -> None:
+        self._is_in_optimizer_step = True
+
+    def _after_optimizer_step(self) -> None:
+        self._is_in_optimizer_step = False
+        self._end_batch()
+
+    def _end_batch(self) -> None:
+        if self._first_pass is None:
+            return
+        (done, step), self._first_pass = self._first_pass, None
+        self._batches += 1
         if self._batches == 1:
             self._core.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
         scalars = self._core.end_batch(done)
@@ -234,6 +262,7 @@ class Shaper:
     def _check_is_open(self, method: str) -> None:
         if self._is_closed:
             raise RuntimeError(f"`{method}` was called after `close`. Make a new Shaper.")
+        self._host.check_ranks()
 
 
 def _rule_of(arguments: dict[str, Any]) -> Rule:

@@ -53,6 +53,10 @@ class Head(NamedTuple):
         bias = None if self.bias is None else self.bias.to("cpu", copy=True)
         return Head(self.weight.to("cpu", copy=True), bias)
 
+    def equals(self, other: Head) -> bool:
+        pairs = zip(self, other, strict=True)
+        return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
+
     def blocks(self, device: torch.device) -> Iterator[Tensor]:
         """The rows of [W b] in float64, a block at a time, since k can be a whole vocabulary."""
         parts = [self.weight] if self.bias is None else [self.weight, self.bias[:, None]]

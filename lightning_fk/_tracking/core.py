@@ -40,17 +40,15 @@ from lightning_fk._tracking.report import Scalars, Sink, tag
 
 
 @dataclass
-class _Evaluation:
-    """What the sources of one validation or test pass share. The weights are noted in its first
-    batch, because weight averaging may have swapped them back by the time that it ends."""
+class _Source:
+    """One source since its last report. An evaluation's weights are noted in its first batch,
+    because weight averaging may have swapped them back by the time that it ends."""
 
-    linear_probes: LinearProbes | None = None
+    collector: Collector
+    linear_probes: LinearProbes | None  # that are scored on its rows
     has_begun: bool = False
     head: Head | None = None
     checksum: int | None = None
-
-    def to_score(self, source: str) -> LinearProbes | None:
-        return self.linear_probes if is_validation(source) else None
 
 
 class TrackerCore:
@@ -82,11 +80,12 @@ class TrackerCore:
             self._alerts = Alerts(count_outputs(host.model, reader.head, host.device))
         self._builder = ReportBuilder(host, options, self._alerts, memory.warn)
         self.trained_weights = TrainedWeights(host.model)
-        self._sources: dict[str, tuple[Collector, _Evaluation]] = {}  # since their last reports
+        self._sources: dict[str, _Source] = {}
         self._has_trained = self._probe_was_tried = False
-        self._evaluation = _Evaluation()
+        self._linear_probes: LinearProbes | None = None
         self._reported_train: Found = {}
-        # These two hold until the next training batch.
+        # These three hold until the next training batch.
+        self._last_head: Head | None = None
         self._probe_pass: ProbePass | None = None
         self._holdouts: dict[str, tuple[Moments, int | None]] = {}  # with the weights' checksum
 
@@ -106,40 +105,40 @@ class TrackerCore:
             self._explain_missing("probe", self._probe.run_first_batch())
 
     def start_validation(self) -> None:
-        """Fit the linear probes for the validation batches to come, unless that has been done."""
-        if self._evaluation.linear_probes is None:
-            self._evaluation.linear_probes = self._fit_linear_probes()
+        """Fit the linear probes for the validation sources to come, unless that has been done."""
+        if self._linear_probes is None:
+            self._linear_probes = self._fit_linear_probes()
 
-    def end_evaluation(self) -> None:
-        """Sources that begin from now on belong to a new validation or test pass."""
-        self._evaluation = _Evaluation()
+    def end_validation(self) -> None:
+        """Validation sources that begin from now on need linear probes of their own."""
+        self._linear_probes = None
 
     def add(
         self, source: str, calls: Calls, place: tuple[int, ...], repeats: Repeats | None = None
     ) -> None:
         """Add one batch to `source`. `place` tells it from the other batches of that source."""
-        collector, evaluation = self._open(source)
-        collector.add(self.reader.select(calls, place, repeats))
+        state = self._open(source)
+        state.collector.add(self.reader.select(calls, place, repeats))
         if source == "train":
             self._note_training_batch(calls)
-        elif not evaluation.has_begun:
-            evaluation.has_begun, evaluation.head = True, snapshot_head(self.reader.head)
-            if self._probe is not None:
-                evaluation.checksum = weights_checksum(self._host.model)
+        elif not state.has_begun:
+            state.has_begun, state.head = True, self._snapshot_head()
+            if self._probe is not None and is_validation(source):
+                state.checksum = weights_checksum(self._host.model)
 
     def report(self, source: str, step: int, extras: Scalars | None = None) -> Scalars:
         """Report the rows of `source`, which then starts afresh. `extras` are logged with them."""
-        ranks, (collector, evaluation) = self._host.ranks, self._open(source)
-        found, head_extras = collector.totals(ranks), {"": extras or {}}
+        ranks, state = self._host.ranks, self._open(source)
+        found = state.collector.totals(ranks)
         self.discard(source)
         if source == "train":
             self._reported_train, head = found, snapshot_head(self.reader.head)
         else:
-            head = share_head(evaluation.head, ranks)
+            head = share_head(state.head, ranks)
         if is_validation(source) and self._probe is not None:
             for location in filter(lambda at: at.reads_input, found):
-                self._holdouts[source] = found[location].sample, evaluation.checksum
-        return self._publish(source, step, found, head, head_extras, evaluation.to_score(source))
+                self._holdouts[source] = found[location].sample, state.checksum
+        return self._publish(source, step, found, head, {"": extras or {}}, state.linear_probes)
 
     def report_probe(self, step: int, *, weights_may_have_moved: bool = False) -> Scalars:
         """Report the probe, if there is one, by the pass that the linear probe needed or a new one.
@@ -167,17 +166,22 @@ class TrackerCore:
         for sink in self._sinks:
             sink.close()
 
-    def _open(self, source: str) -> tuple[Collector, _Evaluation]:
-        """The rows of `source` so far, and the pass in which they began."""
+    def _open(self, source: str) -> _Source:
         if source not in self._sources:
-            fits = (self._evaluation.to_score(source) or LinearProbes({})).fits
+            to_score = self._linear_probes if is_validation(source) else None
+            fits = {} if to_score is None else to_score.fits
             collector = Collector(self.reader.taps, self._options, fits)
-            self._sources[source] = collector, self._evaluation
+            self._sources[source] = _Source(collector, to_score)
         return self._sources[source]
 
+    def _snapshot_head(self) -> Head | None:
+        """Sources that see the same head share one copy, since it can be a whole vocabulary's."""
+        head, last = snapshot_head(self.reader.head), self._last_head
+        self._last_head = last if head and last and head.equals(last) else head
+        return self._last_head
+
     def _note_training_batch(self, calls: Calls) -> None:
-        self._probe_pass, self._holdouts = None, {}
-        self.end_evaluation()
+        self._probe_pass, self._holdouts, self._last_head = None, {}, None
         if self._options.every_n_steps is None:
             self._reported_train = {}
         if self._alerts is not None:
@@ -189,7 +193,7 @@ class TrackerCore:
         if self._alerts is not None:
             # The features may have collapsed by the first report already.
             with self._warn.instead_of_failing("Looking for a collapse"):
-                self._alerts.note_first_batch(self._open("train")[0].totals(Ranks()))
+                self._alerts.note_first_batch(self._open("train").collector.totals(Ranks()))
 
     def _fit_linear_probes(self) -> LinearProbes:
         """On the probe if it has labels, and otherwise on the latest training rows."""
@@ -202,7 +206,7 @@ class TrackerCore:
                 return fit_linear_probes(usable, self._memory.warn)
         # With an interval, the rows since the last report could be very few.
         found = self._reported_train if options.every_n_steps else {}
-        found = found or self._open("train")[0].totals(ranks) or self._reported_train
+        found = found or self._open("train").collector.totals(ranks) or self._reported_train
         if not (usable := usable_labels(found, options)):
             return LinearProbes({}, "no probe or training rows had labels to fit it on")
         if ranks.any(self.trained_weights.were_swapped()):

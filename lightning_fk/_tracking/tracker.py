@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from operator import length_hint
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_fk._arguments import check_writer
 from lightning_fk._capture.accelerate import is_prepared, repeats_in_last_batch
+from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import HeadName
 from lightning_fk._capture.repeats import Repeats, find_repeats
 from lightning_fk._capture.wrappers import host_of
@@ -84,8 +83,9 @@ class Tracker:
             core.start_drift(step=0)
             on_failure.pop_all()
         core.reader.announce_head("Tracker", "`head=` to choose another")
-        hook = register_optimizer_step_post_hook(partial(_after_optimizer_step, core))
-        self._remove_optimizer_hook = weakref.finalize(self, hook.remove)
+        # A step comes after the `watch` block, so only the optimiser can tell of the new weights.
+        self._step_hook = OptimizerHook(core.trained_weights.note)
+        self._last_batches: dict[str, int] = {}  # the `batch_idx` that last had repeats
         self._batches: Counter[str] = Counter()  # of each source, since its last report
         self._have_run: set[str] = set()  # the sources with a call since then
         self._reports: Counter[str] = Counter()
@@ -107,11 +107,11 @@ class Tracker:
             batch: Where the mask and the labels are found.
             loader: On several ranks, the loader that gave `batch`, so that the samples which it
                 repeats to even out the ranks are left out.
-            batch_idx: The place of `batch` in that loader, from 0. Accelerate's need none.
+            batch_idx: The place of `batch` in that loader, from 0.
         """
         self._check_is_idle("watch")
         _check_source(source)
-        core, repeats = self._core, _repeats(loader, batch_idx)
+        core, repeats = self._core, self._repeats(source, loader, batch_idx)
         self._open(source)
         core.reader.look_at(batch)
         core.reader.listen()
@@ -147,6 +147,8 @@ class Tracker:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from `state_dict`, on every rank."""
+        if state_dict and "features" not in state_dict:
+            raise ValueError("This is not a Tracker's state. Pass what its `state_dict` gave.")
         if state_dict:
             self._memory.load_state_dict(state_dict)
         elif self._options.drift:
@@ -160,7 +162,7 @@ class Tracker:
         if self._is_closed:
             return
         self._is_closed = True
-        self._remove_optimizer_hook()
+        self._step_hook.remove()
         self._core.close()
         if self._options.probe is not None and self._reports and not self._reports["probe"]:
             self._memory.warn.only_if(self._host.ranks.rank == 0).inform(
@@ -174,30 +176,47 @@ class Tracker:
         )
 
     def _open(self, source: str) -> None:
+        """Each source gets a fit of its own, since the user may change the weights between two."""
         if is_validation(source) and source not in self._batches:
+            self._core.end_validation()
             self._core.start_validation()
+
+    def _repeats(self, source: str, loader: Any, batch_idx: int | None) -> Repeats | None:
+        if loader is None and batch_idx is None:
+            return None
+        if loader is None or batch_idx is None:
+            raise ValueError(
+                "`loader` and `batch_idx` say where a batch comes from. Pass both, as from "
+                "`for batch_idx, batch in enumerate(loader)`."
+            )
+        if not is_prepared(loader):
+            return find_repeats([loader], batch_idx)
+        # A loop that fetches ahead is at the loader's end before it is at the last batch.
+        is_last = loader.end_of_dataloader and batch_idx >= length_hint(loader) - 1
+        if repeats := repeats_in_last_batch(loader) if is_last else None:
+            if self._last_batches.get(source) == batch_idx - 1:
+                self._memory.warn(
+                    f"Real samples of {source!r} were left out as repeats: batches are fetched "
+                    "ahead from a loader of unknown length. Pass `loader=` for its last one only."
+                )
+            self._last_batches[source] = batch_idx
+        return repeats
 
     def _report(self, source: str, step: int) -> dict[str, float]:
         _check_source(source)
         self._open(source)  # A rank with no batches joins the others only here.
-        others = self._batches.keys() - {source, "train"}
-        has_run = source in self._have_run
+        state = self._batches.pop(source, 0), source in self._have_run
+        was_watched, has_run = map(any, self._host.ranks.gather(*state))
         self._have_run.discard(source)
-        state = self._host.ranks.gather(self._batches.pop(source, 0), has_run, len(others))
-        was_watched, has_run, others_are_open = map(any, state)
-        try:
-            if not has_run:
-                cause = "none of the watched modules ran" if was_watched else "no batch was watched"
-                raise RuntimeError(
-                    f"There is nothing to report for {source!r}: since its last report, {cause}. "
-                    f"Write `with tracker.watch({source!r}, batch):`, and run the model inside the "
-                    f"block. {NEVER_RAN_REMEDY if was_watched else ''}".rstrip()
-                )
+        if has_run:
             return self._core.report(source, step)
-        finally:
-            self._core.discard(source)
-            if not others_are_open:
-                self._core.end_evaluation()
+        self._core.discard(source)
+        cause = "none of the watched modules ran" if was_watched else "no batch was watched"
+        raise RuntimeError(
+            f"There is nothing to report for {source!r}: since its last report, {cause}. Write "
+            f"`with tracker.watch({source!r}, batch):`, and run the model inside the block."
+            + (f" {NEVER_RAN_REMEDY}" if was_watched else "")
+        )
 
     def _report_probe(self, step: int) -> dict[str, float]:
         if self._options.probe is None:
@@ -207,14 +226,9 @@ class Tracker:
     def _check_is_idle(self, method: str) -> None:
         if self._is_closed:
             raise RuntimeError(f"`{method}` was called after `close`. Make a new Tracker.")
+        self._host.check_ranks()
         if self._is_watching:
             raise RuntimeError(f"`{method}` was called inside a `watch` block. End that first.")
-
-
-def _after_optimizer_step(core: TrackerCore, *_: object) -> None:
-    """A step comes after the `watch` block, so only the optimiser can tell of new weights."""
-    core.trained_weights.note()
-    core.end_evaluation()
 
 
 def _check_source(source: object) -> None:
@@ -225,14 +239,3 @@ def _check_source(source: object) -> None:
             "The source must be 'train', 'val' or 'test', or for a further loader 'val/NAME' or "
             f"'test/NAME', but got {source!r:.60}.{hint}"
         )
-
-
-def _repeats(loader: Any, batch_idx: int | None) -> Repeats | None:
-    if is_prepared(loader):
-        return repeats_in_last_batch(loader) if loader.end_of_dataloader else None
-    if (loader is None) != (batch_idx is None):
-        raise ValueError(
-            "`loader` and `batch_idx` say where a batch comes from. Pass both, as from "
-            "`for batch_idx, batch in enumerate(loader)`."
-        )
-    return None if batch_idx is None else find_repeats([loader], batch_idx)
