@@ -105,6 +105,7 @@ def test_as_many_tokens_as_samples_in_a_batch(ranks):
 
 
 @two_ranks
+@pytest.mark.skipif(not three_ways.CAN_RESUME, reason="transformers needs torch 2.6 to resume.")
 def test_a_resumed_epoch_counts_its_new_rows_and_keeps_the_first_features(ranks):
     for values in (ranks["resumed"], three_ways.resumed(ranks=1)):
         assert_matches(values, by_hand(bert(), UNEVEN[8:]) | {"partial": 1}, "fk_train/")

@@ -21,6 +21,7 @@ from tests.models import Stream, make_trainer
 # The batches of all ranks together have this many samples. On two ranks that is also the number of
 # tokens twice over, so the batch axis cannot be told by its length.
 BATCH, TOKENS = 8, 4
+CAN_RESUME = torch.__version__ >= "2.6"  # Before that, transformers refuses to.
 LAYER = "bert.encoder.layer.0"
 
 
@@ -186,7 +187,7 @@ def main():
     results |= {name: counts(ranks, **settings) for name, settings in DEALINGS.items()}
     results["streams"] = counts(ranks, Stream(UNEVEN), Stream(VAL), max_steps=4)
     results["square"] = counts(ranks, val=sentences(13, 0, TOKENS))
-    results["resumed"] = resumed(ranks)
+    results["resumed"] = CAN_RESUME and resumed(ranks)
     with pytest.raises(RuntimeError, match=r"ranks were set up after.*process_group=False"):
         too_early.report("val")
     torch.save(results, f"rank_{os.environ['RANK']}.pt")
