@@ -38,7 +38,7 @@ def register_old_modules() -> None:
     for folder, names in _MODULES.items():
         package = ModuleType(f"lightning_fk.{folder}")
         package.__path__ = []
-        if folder != "_capture":
+        if folder != "_capture":  # That one still exists.
             sys.modules[package.__name__] = package
         for name in names.split():
             module = ModuleType(f"lightning_fk.{folder}.{name}")

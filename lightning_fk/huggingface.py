@@ -53,7 +53,7 @@ class FeatureKernelCallback(TrainerCallback):
         self._trainer: Trainer | None = None
         self._surrounded: WeakSet[Trainer] = WeakSet()
         self._run: CallbackRun | None = None
-        self._new_metrics: dict[str, float] = {}
+        self._new_metrics: dict[str, float] | None = None  # of the evaluation that has just ended
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
@@ -89,15 +89,16 @@ class FeatureKernelCallback(TrainerCallback):
             run.end_epoch(evaluation_follows=control.should_evaluate)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (trainer := internals.caller()["self"]) is not self._trainer:
-            self._attach(trainer)
+        self._attach(internals.caller()["self"])
+        values, self._new_metrics = self._new_metrics, None
+        if values is None:
             self._memory.warn(
-                "This evaluation was not watched, since the callback was added too late to see it "
-                "begin. Later ones will be. Pass it to the Trainer in `callbacks=`."
+                "This evaluation was not watched. Either the callback was added too late to see it "
+                "begin, or the Trainer does not use its `evaluation_loop`. Pass the callback in "
+                "`callbacks=`, or use an `fk.Tracker` in the Trainer's own loop."
             )
         # Only now, so that the Trainer does not print and log them all a second time.
-        kwargs["metrics"].update(self._new_metrics)
-        self._new_metrics = {}
+        kwargs["metrics"].update(values or {})
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         path = self._state_path(Path(args.output_dir, f"checkpoint-{state.global_step}"))

@@ -209,20 +209,25 @@ def test_each_call_in_a_step_has_its_own_mask_and_calls_outside_steps_do_not_cou
     assert_matches(values, by_hand(bert(), EVEN + 3 * PROBE), "fk_train/")
 
 
-def test_generated_tokens_do_not_count():
-    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=20, decoder_start_token_id=0, **sizes)
-    rows = [row | {"labels": row["input_ids"][:2]} for row in VAL]
+def generating(model, rows, **options):
     trainer = hf_trainer(
-        FeatureKernelCallback(layers="encoder", mask=False, figures=False),
-        model=transformers.T5ForConditionalGeneration(config),
+        FeatureKernelCallback(figures=False, **options),
+        model=model,
         val=rows,
         kind=transformers.Seq2SeqTrainer,
         arguments=transformers.Seq2SeqTrainingArguments,
         predict_with_generate=True,
     )
     trainer.compute_metrics = lambda predictions: {"generated": predictions[0].shape[1]}
-    metrics = trainer.evaluate(max_new_tokens=3)
+    return trainer.evaluate(max_new_tokens=3)
+
+
+def test_generated_tokens_do_not_count():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=20, decoder_start_token_id=0, **sizes)
+    rows = [row | {"labels": row["input_ids"][:2]} for row in VAL]
+    model = transformers.T5ForConditionalGeneration(config)
+    metrics = generating(model, rows, layers="encoder", mask=False)
     assert metrics["eval_generated"] > 1
     assert metrics["eval_fk_val/num_samples"] == 2 * len(VAL)
     assert metrics["eval_fk_val/encoder/num_samples"] == 5 * len(VAL)
@@ -230,19 +235,10 @@ def test_generated_tokens_do_not_count():
 
 def test_nor_do_those_of_a_model_with_no_encoder():
     rows = [row | {"labels": row["input_ids"]} for row in VAL]
-    trainer = hf_trainer(
-        FeatureKernelCallback(figures=False),
-        model=gpt(),
-        val=rows,
-        kind=transformers.Seq2SeqTrainer,
-        arguments=transformers.Seq2SeqTrainingArguments,
-        predict_with_generate=True,
-    )
-    trainer.compute_metrics = lambda predictions: {"generated": predictions[0].shape[1]}
-    metrics = trainer.evaluate(max_new_tokens=3)
+    metrics = generating(model := gpt(), rows)
     assert metrics["eval_generated"] > 5
     assert metrics["eval_fk_val/num_samples"] == sum(row["attention_mask"].sum() for row in VAL)
-    assert "generate" not in vars(trainer.model)
+    assert "generate" not in vars(model)
 
 
 def test_one_callback_on_two_trainers():

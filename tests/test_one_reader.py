@@ -170,6 +170,19 @@ def test_with_a_transform_both_gradients_are_taken_at_the_layers_output():
     assert logged["fk_shaping/trace/grad_ratio"].item() == close(truth)
 
 
+def test_calls_that_share_only_a_part_of_their_output_both_count():
+    class Forked(nn.Module):
+        def forward(self, features, scale):
+            return {"shared": features, "features": scale * features}
+
+    model = nn.ModuleDict({"body": Net().body, "fork": Forked()})
+    shaper = fk.Shaper(model, "trace", 1, layers="fork", transform=part)
+    with shaper.watch():
+        hidden = model.body(X)
+        outputs = [model.fork(hidden, scale) for scale in (1, 2)]
+    assert shaper.loss().item() == close(penalty("trace", torch.cat([*map(part, outputs)])).item())
+
+
 def test_a_setpoint_pushes_as_hard_whatever_the_scale_of_the_transform():
     by_feedback = Controller(centered=False, effective_rank=4.5)
     theirs = shaped(Net(), loss_of=by_hand(lambda _, f, task: by_feedback(f, task)), epochs=5)

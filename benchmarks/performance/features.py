@@ -7,7 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-import lightning_fk as fk
+# By name, so that it is loaded now and not while the clock runs.
+from lightning_fk import FeatureKernelSpectrum
 
 
 def relu_features(rows: int, width: int) -> Tensor:
@@ -20,7 +21,7 @@ def relu_features(rows: int, width: int) -> Tensor:
 
 
 def our_spectrum(batches: Iterable[Tensor], centered: bool = False) -> np.ndarray:
-    metric = fk.FeatureKernelSpectrum(centered=centered)
+    metric = FeatureKernelSpectrum(centered=centered)
     for batch in batches:
         metric.update(batch)
     return metric.compute().numpy()

@@ -34,7 +34,7 @@ class GradientTap(Tap):
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
         self.is_listening, self._is_taken = True, False
         self.meter = GradientMeter(self._host.ranks.device)
-        self._eager_calls: dict[GradientNorm, Any] = {}
+        self._eager_calls: dict[tuple[GradientNorm, ...], Any] = {}
         self._compiled_calls: list[tuple[Tensor, Any]] = []
         self._peers = [hook for hook in self.neighbours() if isinstance(hook, GradientTap)]
 
@@ -55,7 +55,8 @@ class GradientTap(Tap):
 
     def take(self) -> list[Tensor]:
         # The step may have run a backward pass of its own, to make adversarial inputs, say.
-        kept = [copy for norm, copy in self._eager_calls.items() if norm.is_still_to_come]
+        calls = self._eager_calls.items()
+        kept = [copy for norms, copy in calls if all(norm.is_still_to_come for norm in norms)]
         kept += [copy for part, copy in self._compiled_calls if not compiled_graph_is_freed(part)]
         self._eager_calls, self._compiled_calls, self._is_taken = {}, [], True
         self.is_listening = True
@@ -79,15 +80,18 @@ class GradientTap(Tap):
     def _metered(self, value: Any) -> Any:
         """Keep a copy of `value`, or of its features, and return what the model goes on with."""
         is_compiling = torch.compiler.is_compiling()
-        for tensor in () if is_compiling or self.location.reads_input else self._tensors(value):
+        if not (is_compiling or self.location.reads_input):
             # An in-place activation would bypass the node of a view.
-            value = with_replaced(value, tensor, tensor.clone() if tensor._is_view() else tensor)
+            for view in filter(Tensor._is_view, self._tensors(value)):
+                value = with_replaced(value, view, view.clone())
         if tensors := self._tensors(value):
             self._keep_copy(value, tensors)
-        # A sensor must come after every tap's copy, or it takes that gradient for the task's.
-        peers = [peer for peer in self._peers if peer.is_listening] if is_compiling else []
-        for peer in peers if peers and peers[-1] is self else ():
-            value = peer.with_sensor(value)
+        if is_compiling:
+            # A sensor must come after every tap's copy, or it takes that gradient for the task's.
+            peers = [peer for peer in self._peers if peer.is_listening]
+            if peers[-1] is self:
+                for peer in peers:
+                    value = peer.with_sensor(value)
         return value
 
     def _keep_copy(self, value: Any, tensors: list[Tensor]) -> None:
@@ -101,12 +105,10 @@ class GradientTap(Tap):
         if torch.compiler.is_compiling():
             self._compiled_calls.append((parts[0], copy))
             return
-        norms = [
-            self.meter.measure(tensor, part, self._is_map(tensor))
-            for tensor, part in zip(tensors, parts, strict=True)
-        ]
+        pairs = zip(tensors, parts, strict=True)
+        norms = tuple(self.meter.measure(x, part, self._is_map(x)) for x, part in pairs)
         if not self._is_taken:
-            self._eager_calls.setdefault(norms[0], copy)  # The very same tensor counts once.
+            self._eager_calls.setdefault(norms, copy)  # The very same tensors count once.
 
     def _tensors(self, value: Any) -> list[Tensor]:
         """Those of `value` that the features are made from, if they have gradients."""

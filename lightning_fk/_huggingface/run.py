@@ -33,9 +33,8 @@ class CallbackRun:
         self.host = host_of(trainer.model, None if trainer.args.world_size > 1 else False)
         will_evaluate = not is_training or trainer.args.eval_strategy != "no"
         board = TensorBoardSink(writers, options, memory.warn, will_evaluate=will_evaluate)
-        self.core = TrackerCore(
-            self.host, options, memory, [ScalarSink(writers, memory.warn), board]
-        )
+        sinks = ScalarSink(writers, memory.warn), board
+        self.core = TrackerCore(self.host, options, memory, sinks)
         self.core.reader.announce_head("FeatureKernelCallback", "`head=` to choose another")
         self.is_training, self._trainer, self._writers = is_training, trainer, writers
         self._steps = StepReader(self.host.model, self.core.reader)
@@ -72,13 +71,14 @@ class CallbackRun:
 
     def end_epoch(self, *, evaluation_follows: bool) -> None:
         loader, self._train_loader = self._train_loader, None
-        was_cut_short = self._trainer.control.should_training_stop and not internals.has_ended(
-            loader
-        )
+        is_stopping = self._trainer.control.should_training_stop
+        was_cut_short = is_stopping and not internals.has_ended(loader)
         self._values |= self._schedule.end_epoch(was_cut_short=was_cut_short)
         self._report_probe(waits=evaluation_follows)
 
-    def evaluation(self, loop: Callable[[], Any], source: str, loader: Any, is_last: bool) -> Any:
+    def evaluation(
+        self, loop: Callable[[], Any], source: str, loader: Any, is_last: bool
+    ) -> tuple[Any, Scalars]:
         """Run the `loop` over one data set, and return its output and our values."""
         if is_validation(source):
             self.core.start_validation()
@@ -90,7 +90,7 @@ class CallbackRun:
         values = self.core.report(source, self._trainer.state.global_step)
         if is_last:
             self.core.end_validation()
-            # Before the first step too, since that evaluation has to give every value.
+            # With no training before it, an evaluation has the probe all the same.
             self._schedule.probe_is_due |= not self._train_batches
             self._report_probe(waits=not is_validation(source))
         return output, self._values | values

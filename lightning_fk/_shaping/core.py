@@ -70,10 +70,11 @@ class ShaperCore:
         self._have_run |= {at for at, meter in meters.items() if meter.has_run}
         found = Pass(meters)
         for at, rows in self.reader.select(self.reader.take(), place).items():
-            parts = [as_rows(call.kept()) for call in rows]
-            nothing = torch.zeros(0, 0, dtype=torch.float64, device=ranks.device)
-            joined = torch.cat(parts) if parts else nothing.requires_grad_()
-            batch = Batch.of(joined, rule.centered, ranks)
+            if rows:
+                joined = torch.cat([as_rows(call.kept()) for call in rows])
+            else:
+                joined = torch.zeros(0, 0, dtype=torch.float64, device=ranks.device)
+            batch = Batch.of(joined.requires_grad_(), rule.centered, ranks)
             if not batch.count:
                 continue
             term = None
