@@ -281,6 +281,8 @@ def test_a_best_metric_that_would_come_too_late():
     "settings", [{"torch_compile_backend": "aot_eager"}, {"gradient_checkpointing": True}], ids=str
 )
 def test_compiling_and_checkpointing_change_no_value(settings):
+    if "torch_compile_backend" in settings and torch.__version__ < "2.6":
+        pytest.skip("This torch cannot compile transformers' BERT, with or without the callback.")
     torch.compiler.reset()
     assert_same_values(*(three_ways.by_callback(EVEN, 0.1, **s) for s in (settings, {})))
 
