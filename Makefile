@@ -6,7 +6,7 @@ ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: benchmark demo test test-browser screenshot test-pretrained lint setup
+.PHONY: benchmark demo test test-browser screenshot test-ecosystem test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -22,6 +22,9 @@ screenshot: .venv/.browser
 
 test-pretrained: .venv-pretrained/.ready
 	.venv-pretrained/bin/python -m pytest -m pretrained
+
+test-ecosystem: .venv-ecosystem/.ready
+	.venv-ecosystem/bin/python -m pytest -m ecosystem tests/ecosystem
 
 # For example: make benchmark ARGS="spectrum mlp", or ARGS="--device cuda"
 benchmark: $(call environment_of,$(BENCHMARK_PYTHON) $(ALTERNATIVES_PYTHON))
@@ -46,6 +49,11 @@ $(READY): pyproject.toml constraints-dev.txt
 .venv-pretrained/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-pretrained
 	.venv-pretrained/bin/python -m pip install --quiet -e ".[test,pretrained]"
+	touch $@
+
+.venv-ecosystem/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-ecosystem
+	.venv-ecosystem/bin/python -m pip install --quiet -e ".[test,ecosystem]"
 	touch $@
 
 # reptrix asks for torchvision, which it never imports and which would bring another torch.

@@ -27,7 +27,7 @@ def check_writer(writer: object) -> None:
 def kept_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments among a constructor's `variables`, apart from the caller's own containers."""
     kept = {name: variables[name] for name in variables if name not in ("self", "__class__")}
-    if not isinstance(kept.get("layers", ""), str):
+    if not isinstance(kept.get("layers"), str | None):
         kept["layers"] = tuple(kept["layers"])
     for name in kept.keys() & {"metrics", "transform"}:
         kept[name] = copy.copy(kept[name]) if isinstance(kept[name], list | dict) else kept[name]

@@ -66,7 +66,7 @@ def kernel_state(old: dict[str, Any]) -> dict[str, Any]:
         "width": len(sample.mean),
         "head": head and head._asdict(),
         "centered": old["centered"],
-        "source": source and source._asdict(),
+        "source": source and source.as_data(),
         "counts_holdout": old["_holdout"] is not None,
         **_ridge(ridge),
     }
@@ -103,7 +103,7 @@ def _monitor(old: dict[str, Any]) -> dict[str, Any]:
         arguments |= {"drift": True, "max_drift_rows": settings.drift_rows}
     state = {}
     if start := memory.start:
-        modules = [source._asdict() | {"features": rows} for source, rows in start.features.items()]
+        modules = [source.as_data() | {"features": rows} for source, rows in start.features.items()]
         state = start._asdict() | {"version": 1, "features": modules}
     latest = {name: kernel.__getstate__() for name, kernel in memory.latest.items()}
     return {"arguments": arguments, "warn": memory.warn, "state": state, "latest": latest}

@@ -49,7 +49,7 @@ def second_moment(
     >>> second_moment(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).tolist()
     [[2.0, 0.0], [0.0, 0.5]]
     """
-    batch = _batch(affordable(features, max_width), centered, process_group)
+    batch = _of_all_ranks(affordable(features, max_width), centered, process_group)
     moment = batch.second_moment()
     return moment * torch.nan if batch.has_overflowed else moment
 
@@ -193,7 +193,7 @@ def _evaluate(
     process_group: ProcessGroup,
     weight_and_bias: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
-    batch = _batch(features, centered, process_group)
+    batch = _of_all_ranks(features, centered, process_group)
     if weight_and_bias is not None:
         batch = batch.with_head(Head.attached(*weight_and_bias, batch.width))
     if batch.has_overflowed:
@@ -205,6 +205,6 @@ def _evaluate(
     return _formulas.as_loss(value, features)
 
 
-def _batch(features: Tensor, centered: bool, process_group: ProcessGroup) -> Batch:
+def _of_all_ranks(features: Tensor, centered: bool, process_group: ProcessGroup) -> Batch:
     rows = as_rows(features)
     return Batch.of(rows, centered, Ranks.of(process_group, rows.device))

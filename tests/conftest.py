@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.overrides import _get_current_function_mode_stack
 
+from lightning_fk._capture.compilation import UNCOMPILED
 from tests.models import Net
 from tests.processes import run_python
 
@@ -14,6 +16,13 @@ from tests.processes import run_python
 def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_survey_outlives_its_step():
+    yield
+    assert not any("FlowTracer" in repr(mode) for mode in _get_current_function_mode_stack())
+    assert not UNCOMPILED._holders
 
 
 @pytest.fixture(autouse=True, scope="module")

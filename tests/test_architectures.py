@@ -54,13 +54,16 @@ def test_a_convolutional_head_can_be_regularised():
 
 
 @pytest.mark.parametrize(
-    "options", [{"kernel_size": 3}, {"stride": 2}, {"padding": 1}, {"groups": 2}]
+    "options", [{"kernel_size": 2}, {"stride": 2}, {"padding": 1}, {"groups": 5}]
 )
-def test_other_convolutions_are_no_head(options):
+def test_any_other_convolution_is_a_head_without_norms(options, information):
     model = Segmenter()
-    model.head = nn.Conv2d(4, 4, **{"kernel_size": 1} | options)
-    with pytest.raises(ValueError, match="plain 1×1 convolution"):
-        validated(model, head="head")
+    model.head = nn.Conv2d(5, 5, **{"kernel_size": 1} | options).double()
+    logged = validated(model, loader(first(VAL, 3)))
+    rows = model.body(X[:3]).detach().movedim(1, -1).reshape(-1, 5)
+    assert_matches(logged, reference.spectrum(rows), "fk_val/")
+    assert "fk_val/rkhs_norm" not in logged
+    assert sum("but not its norms" in line for line in information) == 1
 
 
 class LayerNorm2d(nn.LayerNorm):
@@ -250,10 +253,18 @@ class Cosine(nn.Linear):
         return linear(normalize(x), normalize(self.weight))
 
 
-@pytest.mark.parametrize(("kind", "cause"), [(LoRA, "LoRA adapter"), (Cosine, "own `forward`")])
-def test_a_head_that_does_more_than_its_weight_gets_no_norms(kind, cause):
+def test_a_head_with_an_adapter_has_the_norms_of_the_merged_weight():
     model = Net()
-    model.head = kind(model.head)
+    head = model.head = LoRA(model.head)
+    weight = head.base.weight + head.lora_B.weight @ head.lora_A.weight
+    bias = head.base.bias + head.lora_B(head.lora_A.bias)
+    truth = reference.norms(model.body(X).detach(), weight.detach(), bias.detach())
+    assert_matches(validated(model), truth, "fk_val/")
+
+
+def test_a_head_that_does_more_than_its_weight_gets_no_norms():
+    model, cause = Net(), "not affine"
+    model.head = Cosine(model.head)
     with pytest.warns(UserWarning, match=f"'head'.*{cause}.*not its norms"):
         logged = validated(model)
     assert_matches(logged, reference.spectrum(model.body(X).detach()), "fk_val/")

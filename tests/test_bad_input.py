@@ -1,53 +1,11 @@
-"""Finding the head, and what is said when the monitor is given something it cannot use."""
+"""What is said when the monitor is given something it cannot use."""
 
 import pytest
 import torch
 from torch import nn
 
 import lightning_fk as fk
-from lightning_fk._capture.heads import guess_head
 from tests.models import PROBE, TRAIN, VAL, Net, count_hooks, fit, loader, make_trainer
-
-
-class Declaring(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc, self.auxiliary = nn.Linear(2, 2), nn.Linear(2, 2)
-
-    def get_classifier(self):
-        return self.fc
-
-
-class Headless(nn.Module):
-    def get_output_embeddings(self):
-        return None
-
-
-def frozen(module):
-    return module.requires_grad_(False)
-
-
-@pytest.mark.parametrize(
-    ("modules", "head"),
-    [
-        (lambda: [nn.Linear(2, 2), nn.Linear(2, 2), nn.ReLU()], "1"),
-        (lambda: [nn.Linear(2, 2), frozen(nn.Linear(2, 2))], "0"),
-        (lambda: [frozen(nn.Linear(2, 2)), frozen(nn.Linear(2, 2))], "1"),
-        (lambda: [Declaring(), nn.Linear(2, 2)], "0.fc"),
-        (lambda: [Declaring(), frozen(Declaring())], "0.fc"),
-        (lambda: [nn.Linear(2, 2), frozen(Declaring())], "0"),
-        (lambda: [frozen(Declaring())], "0.fc"),
-        (lambda: [nn.Linear(2, 2), Headless()], "0"),
-    ],
-)
-def test_which_head_is_chosen(modules, head):
-    assert guess_head(nn.Sequential(*modules()), torch.device("cpu")) == head
-
-
-def without_linear():
-    model = Net()
-    model.body, model.head = nn.Identity(), nn.PReLU().double()
-    return model
 
 
 class WithoutForward(Net):
@@ -60,8 +18,6 @@ class WithoutForward(Net):
         (Net, {"head": "haed"}, "no module 'haed'.*Did you mean 'head'"),
         (Net, {"layers": ["body.0", "bdy.2"]}, "`layers=`. Did you mean 'body.2'"),
         (Net, {"head": "xyz"}, "It has 'body', 'body.0'"),
-        (Net, {"head": "body"}, "must be an nn.Linear.*'body.2'"),
-        (without_linear, {}, "No head found.*head=False.*layers="),
         (WithoutForward, {"probe": loader(PROBE)}, "has none.*probe_forward="),
         (Net, {"probe": loader(PROBE, batch_size=99, drop_last=True)}, "no batches"),
         (Net, {"probe": [PROBE.tensors[0][:, :3]]}, "Could not call.*shapes.*probe_forward="),
@@ -122,10 +78,12 @@ def test_a_named_module_that_never_ran_is_an_error(arguments, limit_val_batches)
         fit(Functional(), fk.FeatureKernelMonitor(**arguments), limit_val_batches=limit_val_batches)
 
 
-def test_a_guessed_head_that_never_ran_warns_once():
-    with pytest.warns(UserWarning, match="did not run.*`head=` or `layers=`") as caught:
-        trainer = fit(Functional(), fk.FeatureKernelMonitor(layers=["body"]))
-    assert sum("did not run" in str(warning.message) for warning in caught) == 1
+def test_a_model_with_no_weighted_layer_warns_once():
+    model = Net()
+    model.body, model.head = nn.Identity(), nn.PReLU().double()
+    with pytest.warns(UserWarning, match="No head was found.*`layers=`.*did run: 'body'") as caught:
+        trainer = fit(model, fk.FeatureKernelMonitor(layers=["body"]))
+    assert sum("No head" in str(warning.message) for warning in caught) == 1
     assert "fk_val/trace" not in trainer.callback_metrics
     assert "fk_val/body/trace" in trainer.callback_metrics
 

@@ -251,9 +251,22 @@ def test_the_nested_tensors_of_a_transformer_encoder():
     assert logged["fk_val/body.layers.0/op_norm"] == close(reference.spectrum(rows)["op_norm"])
 
 
-def test_an_unclear_feature_axis_is_warned_of():
+def test_an_activation_has_the_feature_axis_of_the_layer_before_it():
     model = Net()
     model.body = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 7, 1).double(), nn.ReLU())
     model.head = nn.Flatten()
-    with pytest.warns(UserWarning, match=r"'body\.2' is read as \(batch, tokens, d\)"):
+    logged = fit(model, fk.FeatureKernelMonitor(False, layers=["body.2"])).callback_metrics
+    truth = reference.spectrum(model.body(VAL.tensors[0]).mean(dim=2))
+    assert_matches(logged, truth, "fk_val/body.2/")
+
+
+def test_an_unclear_feature_axis_is_warned_of_and_the_remedy_works():
+    model = Net()
+    model.body = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 4, 1).double(), nn.ReLU())
+    model.head = nn.Flatten()
+    with pytest.warns(UserWarning, match=r"'body\.2' is read as \(batch, tokens, d\).*dim=2"):
         fit(model, fk.FeatureKernelMonitor(False, layers=["body.2"]))
+    transform = {"body.2": lambda out: out.mean(dim=2)}
+    trainer = fit(model, fk.FeatureKernelMonitor(False, layers=["body.2"], transform=transform))
+    truth = reference.spectrum(model.body(VAL.tensors[0]).mean(dim=2))
+    assert_matches(trainer.callback_metrics, truth, "fk_val/body.2/")

@@ -147,7 +147,9 @@ def test_the_meter_sees_the_monitors_hooks_and_not_the_model():
     def network():
         return torch.nn.Sequential(Layer(196, 12), torch.nn.Linear(12, 10))
 
-    monitor = fk.FeatureKernelMonitor(layers=["network.0"], transform=transform, figures=False)
+    monitor = fk.FeatureKernelMonitor(
+        "network.1", layers=["network.0"], transform=transform, figures=False
+    )
     seconds_to_fit(replace(mlp.workload(Epoch(3, 2)), network=network), *metered(monitor, meter))
     assert [len(hooks) for hooks in around_transform] == [1] * 5
     assert calls[FORWARD_HOOKS] >= 2 * 5

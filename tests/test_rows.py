@@ -237,7 +237,9 @@ def test_a_wide_layer_is_refused(kind):
 
 def test_the_limit_is_an_argument():
     with pytest.raises(ValueError, match="over the limit of 4"):
-        validated({}, max_width=4)
+        validated({}, head="head", max_width=4)
+    with pytest.warns(UserWarning, match="'head' is not watched.*over the limit of 4"):
+        assert not validated({}, max_width=4)
     for max_width in (5, None):
         assert_counts(validated({}, max_width=max_width), TOKENS)
     assert fk.FeatureKernelSpectrum(num_features=200_000, max_width=None).num_features == 200_000

@@ -123,8 +123,8 @@ def test_a_module_that_never_runs(make, rows, steps):
         def forward(self, x):
             return nn.functional.linear(self.body(x), self.head.weight)
 
-    trainer = make_trainer(make(), limit_val_batches=0)
-    with pytest.raises(RuntimeError, match=r"'head' never ran.*`layers=`"):
+    trainer = make_trainer(make(head="head"), limit_val_batches=0)
+    with pytest.raises(RuntimeError, match=r"'head' never ran.*`layers=`.*did run: 'body'"):
         trainer.fit(Functional(), loader(data(rows), 1))
     assert trainer.global_step == steps
 
@@ -136,7 +136,7 @@ def test_a_module_that_runs_in_some_steps():
                 return super().training_step(batch, batch_idx)
             return self.body(batch[0]).sin().mean()
 
-    ours = trained(Sometimes(), fk.SpectralRegularizer("trace", 2))
+    ours = trained(Sometimes(), fk.SpectralRegularizer("trace", 2, head="head"))
     assert_same_weights(ours, trained(Sometimes(adding("trace", 2))), unlike=trained(Sometimes()))
 
 

@@ -135,7 +135,7 @@ def test_the_monitor_joins_batches_of_changing_kinds():
         chosen = torch.ones(50, 3, dtype=torch.bool) if keep is None else keep
         counted.append(rows[chosen].double())
         labelled.append(torch.full((len(counted[-1]),), -1) if labels is None else labels[chosen])
-    sample, _, with_classes = accumulator.totals()
+    sample, _, with_classes, _ = accumulator.totals()
     rows, labels = torch.cat(counted), torch.cat(labelled)
     assert_close(sample.second_moment(), rows.T @ rows / len(rows), rtol=1e-9, atol=0)
     assert nc1(with_classes.paired()).item() == close(

@@ -57,13 +57,15 @@ class _ForwardHookMeter(pl.Callback):
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._brackets = ExitStack()
+        self._brackets, self._has_begun = ExitStack(), False
 
     def on_train_batch_start(self, trainer: pl.Trainer, model: nn.Module, *_: Any) -> None:
         registrars = [m.register_forward_hook for m in model.modules() if m._forward_hooks]
         registrars += [m.register_forward_pre_hook for m in model.modules() if m._forward_pre_hooks]
-        if not registrars:
+        # A head is found in the first batch, and gets its hook only then.
+        if self._has_begun and not registrars:
             raise RuntimeError("The callback has no forward hook, so its work cannot be found.")
+        self._has_begun = True
         for register in registrars:
             self._bracket(register)
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 from tqdm.auto import tqdm
 
-from lightning_fk._capture.heads import snapshot_head, why_weights_are_unknown
+from lightning_fk._capture.heads import snapshot_head
 from lightning_fk._capture.host import Forward, Host
 from lightning_fk._capture.loaders import draw_indices, forward_on_inputs, sampler_of, shard
 from lightning_fk._capture.modules import WHOLE_MODEL
-from lightning_fk._capture.options import BatchFunction, CaptureOptions, Transforms
+from lightning_fk._capture.options import CaptureOptions, MaskOption, Pool, Transforms
 from lightning_fk._capture.reader import FeatureReader
 from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
@@ -36,7 +36,8 @@ def feature_kernel(
     layer: str | None = None,
     forward: Forward | None = None,
     transform: Transforms = None,
-    mask: BatchFunction = None,
+    mask: MaskOption = None,
+    pool: Pool | None = None,
     max_rows: int | None = None,
     ridge: float | None = None,
     relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
@@ -66,6 +67,7 @@ def feature_kernel(
         layers=() if layer is None else [layer],
         transform=transform,
         mask=mask,
+        pool=pool,
         max_rows=max_rows,
         max_width=max_width,
     )
@@ -76,11 +78,13 @@ def feature_kernel(
     ):
         for rows in calls:
             accumulator.add(rows)
-    sample, unit, _ = accumulator.totals()
+    sample, unit, *_ = accumulator.totals()
     warn.nonfinite_rows(int(sample.nonfinite_rows), "`feature_kernel`")
-    if reader.head is not None and (reason := why_weights_are_unknown(reader.head)):
-        warn(f"The head {reader.head_name!r} {reason}. The kernel has a spectrum, but no norms.")
-    weights, location = snapshot_head(reader.head), reader.reproducible(*reader.taps)
+
+    def explain(tap: Tap, reason: str) -> None:
+        warn(f"The head {tap.location.name!r} {reason}. The kernel has a spectrum, but no norms.")
+
+    weights, location = snapshot_head(reader.head, explain), reader.reproducible(*reader.taps)
     return FeatureKernel(
         Decomposition(sample, weights, None, checked_ridge, centered, unit, location)
     )
@@ -94,7 +98,8 @@ def features_of(
     layer: str | None = None,
     forward: Forward | None = None,
     transform: Transforms = None,
-    mask: BatchFunction = None,
+    mask: MaskOption = None,
+    pool: Pool | None = None,
     max_rows: int | None = None,
     progress: bool = True,
 ) -> Tensor:
@@ -110,7 +115,7 @@ def features_of(
             "Pass one with `shuffle=False`."
         )
     location = location_of(kernel) if layer is None else Location(layer, reads_input=False)
-    options = options_at(location, transform=transform, mask=mask, max_rows=max_rows)
+    options = options_at(location, transform=transform, mask=mask, pool=pool, max_rows=max_rows)
     host = Host(model, False)
     with (
         closing(FeatureReader(host, options, Warner(), Tap)) as reader,
@@ -127,7 +132,7 @@ def location_of(kernel: FeatureKernel) -> Location:
 
 def options_at(location: Location, **others: Any) -> CaptureOptions:
     """For reading the features of an existing kernel again, whatever their width."""
-    name, reads_input = location
+    name, reads_input, _ = location
     head, layers = (name, []) if reads_input else (False, [name or WHOLE_MODEL])
     return CaptureOptions(head=head, layers=layers, max_width=None, **others)  # type: ignore[arg-type]
 
@@ -146,7 +151,6 @@ def _rows(
             f"A kernel is of one module, but `layer` fits {[at.name for at in reader.taps]}. Name "
             "one of them, or get a kernel for each from an `fk.Tracker` with `layers=`."
         )
-    ((location, tap),) = reader.taps.items()
     forward = forward or partial(forward_on_inputs, argument="forward")
     with host.isolated():
         indices = draw_indices(loader)
@@ -154,11 +158,14 @@ def _rows(
         batches = shard(loader, indices, rank=0, ranks=1)
         bar = tqdm(batches, "Features", total or None, disable=not progress, leave=False)
         for index, batch in enumerate(bar):
-            yield from reader.select(reader.run(forward, batch), (0, index))[location]
-    if not tap.width.value:
+            for calls in reader.select(reader.run(forward, batch), (0, index)).values():
+                yield from calls
+    if not any(tap.width.value for tap in reader.taps.values()):
+        subject = next((repr(location.name) for location in reader.taps), "a head")
         raise ValueError(
-            f"There are no features: the loader is empty, or {location.name!r} never ran. Name a "
+            f"There are no features: the loader is empty, or {subject} never ran. Name a "
             "module that runs with `head=` or `layer=`, or pass a `forward=` that reaches it."
+            + reader.those_that_ran()
         )
 
 

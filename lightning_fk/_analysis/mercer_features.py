@@ -52,7 +52,7 @@ class MercerFeatures(nn.Module):
         if last is not None:
             columns = columns.flip(0)[: checked_count(kernel, "last", last)]
         self.model = model
-        self._source: tuple[Any, ...] = tuple(location_of(kernel))
+        self._source: tuple[Any, ...] = location_of(kernel)[:2]
         if model is not None:
             self._reader(model).close()  # for the error, if the model has no such module
         self._normalize = kernel.normalized

@@ -1,26 +1,19 @@
-"""Turn what passes through a module into features (batch, ..., d)."""
+"""Find the features in what passes through a module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils import _pytree as pytree
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
-_CHANNELS_FIRST = (
-    nn.Conv1d,
-    nn.ConvTranspose1d,
-    nn.BatchNorm1d,
-    nn.SyncBatchNorm,
-    nn.InstanceNorm1d,
-    nn.GroupNorm,
-    nn.MaxPool1d,
-    nn.AvgPool1d,
-    nn.AdaptiveMaxPool1d,
-    nn.AdaptiveAvgPool1d,
-)
+from lightning_fk._capture.layers import Axes
+from lightning_fk._stats.rows import Rows
+
+Key = str | int | None
+# What tells the sequences apart in flat rows: their lengths, or a PackedSequence less its data.
+Packing = list[int] | tuple[Any, ...] | None
 
 
 def is_inside_transform() -> bool:
@@ -33,23 +26,70 @@ def is_in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
-def head_features(head: nn.Module, inputs: Tensor) -> Tensor:
-    """The head's input with the features last. A convolution has one row for each position."""
-    if isinstance(head, CONVOLUTIONS):
-        inputs = inputs.movedim(-1 - len(head.kernel_size), -1)
-    inputs = dense(inputs)
-    return inputs if inputs.ndim > 1 else inputs[None]
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return (*args, *kwargs.values(), None)[0]
 
 
-def first_tensor(name: str, output: Any) -> Tensor:
-    """A layer's output, or in a tuple, dict or model output the first real tensor of 2 or more
-    dimensions. That passes over a loss, and is the hidden states of an RNN or a transformer."""
-    if isinstance(output, Tensor) and output.ndim:
-        return output
-    for leaf in pytree.tree_leaves(output):
-        if isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.is_floating_point():
-            return leaf
-    raise NoFeaturesError(name, type(output).__name__)
+def candidates_in(output: Any, inputs: tuple[Any, ...]) -> dict[Key, Any]:
+    """What could be the features in a layer's `output`, by key or index, the likeliest first.
+
+    Each is a real tensor of 2 or more dimensions, which passes over a loss, or a PackedSequence.
+    A dict that also hands on its `inputs` has what the layer made before those.
+    """
+    if isinstance(output, PackedSequence) or (isinstance(output, Tensor) and output.ndim):
+        return {None: output}
+    if isinstance(output, Mapping):
+        # A layer that adds to the dict that it was given puts its own entries last.
+        is_given = any(output is given for given in inputs)
+        handed_on = [] if is_given else pytree.tree_leaves([_as_dict(part) for part in inputs])
+        items = list(output.items())[:: -1 if is_given else 1]
+        is_old = [any(value is given for given in handed_on) for _, value in items]
+        items = [x for old in (False, True) for i, x in enumerate(items) if is_old[i] == old]
+    elif isinstance(output, list | tuple):
+        items = list(enumerate(output))
+    else:
+        items = [(None, pytree.tree_leaves(output))]
+    found = {key: _first_features(value) for key, value in items}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def features_in(name: str, output: Any, inputs: tuple[Any, ...] = (), key: str = "") -> Any:
+    """The tensor or PackedSequence under `key` in the `output` of the layer `name`."""
+    candidates = candidates_in(output, inputs)
+    for found, value in candidates.items():
+        if not key or str(found) == key:
+            return value
+    keys = [found for found in candidates if found is not None]
+    raise NoFeaturesError(name, f"features only under {keys}" if keys else type(output).__name__)
+
+
+def tensor_of(value: Any) -> Tensor:
+    return value.data if isinstance(value, PackedSequence) else value
+
+
+def packing_of(value: Any) -> Packing:
+    if isinstance(value, PackedSequence):
+        return value.batch_sizes, value.sorted_indices, value.unsorted_indices
+    return [len(sequence) for sequence in value.unbind()] if value.is_nested else None
+
+
+def dense(features: Tensor) -> Tensor:
+    """The rows of a nested tensor, such as nn.TransformerEncoder makes of a padded batch."""
+    return torch.cat(features.unbind()) if features.is_nested else features
+
+
+def unpacked(features: Tensor, packing: Packing) -> Rows:
+    """Flat rows as (batch, tokens, d) again, padded at the end."""
+    if packing is None:
+        return Rows(features)
+    if isinstance(packing, list):
+        lengths = torch.tensor(packing, device="cpu")
+        padded = torch.nn.utils.rnn.pad_sequence(features.split(packing), batch_first=True)
+    else:
+        padded, lengths = pad_packed_sequence(PackedSequence(features, *packing), batch_first=True)
+    keep = torch.arange(padded.shape[1], device="cpu") < lengths[:, None]
+    keep = keep.view(*keep.shape, *[1] * (padded.ndim - 3)).expand(padded.shape[:-1])
+    return Rows(padded, keep.to(padded.device))
 
 
 def with_replaced(output: Any, old: Tensor, new: Tensor) -> Any:
@@ -61,12 +101,12 @@ def with_replaced(output: Any, old: Tensor, new: Tensor) -> Any:
     return pytree.tree_map(lambda leaf: new if leaf is old else leaf, output)
 
 
-def layer_features(module: nn.Module, output: Tensor) -> Tensor:
-    """A map (batch, channels, ...) gives its spatial mean."""
-    if is_map(module, output):
-        dtype = torch.promote_types(output.dtype, torch.float32)
-        return output.flatten(start_dim=2).mean(dim=2, dtype=dtype)
-    return dense(output)
+def mean_over(tensor: Tensor, axes: Axes) -> Tensor:
+    """The features of a map, in float32 at least. With no `axes`, the rows as they are."""
+    if not axes:
+        return dense(tensor)
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.flatten(axes[0], axes[-1]).mean(dim=axes[0], dtype=dtype)
 
 
 def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> Tensor:
@@ -76,25 +116,16 @@ def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> T
     return features
 
 
-def is_map(module: nn.Module, output: Tensor) -> bool:
-    has_space = output.ndim > (2 if isinstance(module, _CHANNELS_FIRST) else 3)
-    if has_space and isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        # timm and transformers subclass these for maps, and permute the axes inside.
-        says_so = getattr(module, "data_format", None) == "channels_first"
-        is_last = module.normalized_shape == output.shape[-1:]
-        return says_so or "2d" in type(module).__name__.lower() or not is_last
-    return has_space and not isinstance(module, _CHANNELS_LAST)
+def _first_features(value: Any) -> Any:
+    for leaf in pytree.tree_leaves(value, lambda part: isinstance(part, PackedSequence)):
+        is_tensor = isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.is_floating_point()
+        if is_tensor or isinstance(leaf, PackedSequence):
+            return leaf
+    return None
 
 
-def may_be_channels_first(layer: nn.Module, model: nn.Module) -> bool:
-    """Whether a 3-D output of `layer`, which is read as tokens, could be a 1-D map instead."""
-    is_known = isinstance(layer, _CHANNELS_FIRST + _CHANNELS_LAST)
-    return not is_known and any(isinstance(module, nn.Conv1d) for module in model.modules())
-
-
-def dense(features: Tensor) -> Tensor:
-    """The rows of a nested tensor, such as nn.TransformerEncoder makes of a padded batch."""
-    return torch.cat(features.unbind()) if features.is_nested else features
+def _as_dict(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 class Width:

@@ -14,6 +14,7 @@ from torch._C._autograd import _get_current_graph_task_keep_graph as backward_ke
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fk._capture.features import dense, is_in_backward
+from lightning_fk._capture.layers import Axes
 from lightning_fk._stats.rows import float64_device
 
 
@@ -28,20 +29,20 @@ class GradientMeter:
         self._norms: dict[GradientNorm, None] = {}
         self._sensor = torch.zeros((), dtype=torch.float64, device=device, requires_grad=True)
 
-    def measure(self, tensor: Tensor, copy: Tensor, is_map: bool) -> GradientNorm:
+    def measure(self, tensor: Tensor, copy: Tensor, axes: Axes) -> GradientNorm:
         """Count the gradient at `tensor`, less what comes from `copy` or any other meter's copy."""
         # Unlike the tensor itself, its place in the graph tells it from its in-place successor.
         edge = get_gradient_edge(tensor)
-        key = "lightning_fk", edge.output_nr, is_map
+        key = "lightning_fk", edge.output_nr, axes
         shared: Any = edge.node.metadata
         norm = shared.get(key) or GradientNorm(edge.node, key)
         norm.leave_out(copy)
         self._norms[norm] = None
         return norm
 
-    def sense(self, tensor: Tensor, is_map: bool) -> Tensor:
+    def sense(self, tensor: Tensor, axes: Axes) -> Tensor:
         """As `measure`, in a compiled graph. The model must go on with the result."""
-        return _Sensor.apply(tensor, self._sensor, is_map)  # type: ignore[no-any-return, no-untyped-call]
+        return _Sensor.apply(tensor, self._sensor, axes)  # type: ignore[no-any-return, no-untyped-call]
 
     def as_transform_input(self, copy: Tensor) -> Tensor:
         """A view of `copy`, whose gradient can be asked for without setting off `copy`'s hooks."""
@@ -81,11 +82,11 @@ class GradientNorm:
     It is noted on the node under `key`, so that all meters on a tensor know of each other's copies.
     """
 
-    def __init__(self, node: Any, key: tuple[str, int, bool]) -> None:
+    def __init__(self, node: Any, key: tuple[str, int, Axes]) -> None:
         self.squared: Tensor | None = None
         self.is_from_replay = is_in_backward()
         self.is_still_to_come = not self.is_from_replay  # until backward has freed the graph
-        _, self._output, self._is_map = self._key = key
+        _, self._output, self._axes = self._key = key
         self._noted_in = node.metadata
         self._noted_in[key] = self
         self._from_branches: Tensor | float = 0.0
@@ -105,7 +106,7 @@ class GradientNorm:
     def _measure(self, gradients: tuple[Tensor | None, ...]) -> None:
         self.is_still_to_come &= backward_keeps_graph()
         if (gradient := gradients[self._output]) is not None:
-            whole = _at_features(dense(gradient.detach()), self._is_map)
+            whole = _at_features(dense(gradient.detach()), self._axes)
             self.squared = _squared_norm(whole - self._from_branches)
 
 
@@ -116,13 +117,13 @@ class _Sensor(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sensor: Tensor, is_map: bool) -> Tensor:
-        ctx.is_map = is_map
+    def forward(ctx: Any, tensor: Tensor, sensor: Tensor, axes: Axes) -> Tensor:
+        ctx.axes = axes
         return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, _squared_norm(_at_features(gradient, ctx.is_map)), None
+        return gradient, _squared_norm(_at_features(gradient, ctx.axes)), None
 
 
 def compiled_graph_is_freed(output: Tensor) -> bool:
@@ -133,12 +134,12 @@ def compiled_graph_is_freed(output: Tensor) -> bool:
     return False
 
 
-def _at_features(gradient: Tensor, is_map: bool) -> Tensor:
+def _at_features(gradient: Tensor, axes: Axes) -> Tensor:
     """A map's features are its means, and moving a mean moves every position."""
-    if not is_map:
+    if not axes:
         return gradient
     dtype = torch.promote_types(gradient.dtype, torch.float32)
-    return gradient.flatten(start_dim=2).sum(dim=2, dtype=dtype)
+    return gradient.flatten(axes[0], axes[-1]).sum(dim=axes[0], dtype=dtype)
 
 
 def _squared_norm(gradient: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Find the head, and read the weights that it applies."""
+"""Read the affine map Wφ + b that a head applies, if it is one."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,70 +10,35 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from lightning_fk._capture.features import CONVOLUTIONS
+from lightning_fk._capture.hooks import hooks_paused
 from lightning_fk._capture.isolation import eval_mode, fixed_randomness, has_lazy_weights
-from lightning_fk._capture.modules import named_module
+from lightning_fk._capture.layers import CONVOLUTIONS, is_pointwise_convolution
+from lightning_fk._capture.tap import Tap
 from lightning_fk._stats.head import Head
+from lightning_fk._stats.rows import float64_device
 
-# How timm and transformers models name their own head.
-_HEAD_GETTERS = ("get_classifier", "get_output_embeddings")
-_PLAIN_FORWARDS = [kind.forward for kind in (nn.Linear, *CONVOLUTIONS)]
-
-
-def named_head(model: nn.Module, name: str) -> nn.Module:
-    module = named_module(model, name, "head")
-    if _can_be_head(module):
-        return module
-    inside = list(_candidates(module, prefix=name).values())
-    example = f", such as {inside[-1]!r}" if inside else ""
-    raise ValueError(
-        f"The head {name!r} is a {type(module).__name__}, but must be an nn.Linear or a plain 1×1 "
-        f"convolution. Name the last linear layer{example}, or watch this module's output with "
-        f"`layers=[{name!r}]`."
-    )
+_PLAIN_FORWARDS = [kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)]
+# Rounding in float64 is far below this, and any activation far above.
+_AFFINE_TOLERANCE = 1e-9
 
 
-def guess_head(model: nn.Module, device: torch.device) -> str:
-    """The name of the head that a submodule declares, else of the last linear layer defined.
-
-    A model in which nothing trains is likely a teacher, so its head comes after any that trains.
-    """
-    names = _candidates(model)
-    # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
-    with fixed_randomness(device):
-        declared = [(owner, head) for owner in model.modules() for head in _declared_heads(owner)]
-    # Where adapters train, what trains says nothing of where the model ends.
-    trained = [] if any(map(_has_adapter, names)) else list(filter(_trains, names))
-    for candidates in (
-        [head for owner, head in declared if _trains(owner)],
-        trained,
-        [head for _, head in declared],
-        list(names),
-    ):
-        if found := [names[module] for module in candidates if module in names]:
-            return found[-1]
-    raise ValueError(
-        f"No head found: {type(model).__name__} has no nn.Linear and no 1×1 convolution. To watch "
-        "features without a head, pass `head=False` and name the modules that output them in "
-        "`layers=`."
-    )
+class NotAffineError(ValueError):
+    """Says why a head has no weights W and b, as the rest of a sentence about it."""
 
 
-def why_weights_are_unknown(head: nn.Module) -> str | None:
-    """Why the head's output may not be `weight` times its input plus `bias`, or None if it is."""
-    if _has_adapter(head):
-        return "has a LoRA adapter, whose update is not in its `weight` until you merge it"
+def applies_its_weight(head: nn.Module) -> bool:
+    """Whether the class of `head` is known to apply its `weight` and `bias` to each row."""
     kind = f"{type(head).__module__}.{type(head).__name__}"
-    if type(head).forward not in _PLAIN_FORWARDS and kind != "timm.layers.linear.Linear":
-        return f"is a {kind}, whose own `forward` may not just apply its `weight`"
-    return None
+    is_plain = type(head).forward in _PLAIN_FORWARDS or kind == "timm.layers.linear.Linear"
+    return is_plain and (isinstance(head, nn.Linear) or is_pointwise_convolution(head))
 
 
-def count_outputs(model: nn.Module, head: nn.Module | None, device: torch.device) -> int | None:
-    """How many outputs `head` has, or if there is none, the head that would be guessed."""
-    with suppress(ValueError):
-        head = head or named_head(model, guess_head(model, device))
-    return getattr(head, "out_features", getattr(head, "out_channels", None))
+def count_outputs(model: nn.Module, tap: Tap | None) -> int | None:
+    """How many outputs the last linear layer or convolution of a head has, or else of `model`."""
+    head, kinds = tap.place.module if tap else None, (nn.Linear, CONVOLUTIONS)
+    found = [m for m in (model if head is None else head).modules() if isinstance(m, kinds)]
+    last = found[-1] if found else head
+    return getattr(last, "out_features", getattr(last, "out_channels", None))
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -81,21 +47,68 @@ def is_sharded(model: nn.Module) -> bool:
     return "FSDPModule" in kinds or any(hasattr(p, "full_tensor") for p in model.parameters())
 
 
-def attached_head(head: nn.Module) -> Head:
-    """The head's weights, with their gradients."""
+def attached_head(tap: Tap) -> Head:
+    """The weights of the head that `tap` reads, with their gradients, or a NotAffineError."""
+    head = tap.place.module
     # In training mode, merely reading a spectrally normalised weight advances its power iteration.
     with eval_mode(head):
+        if not applies_its_weight(head):
+            return _measured_head(tap)
         weight, bias = _current(head, "weight"), _current(head, "bias")
     return Head(weight.flatten(start_dim=1), bias)
 
 
-def snapshot_head(head: nn.Module | None) -> Head | None:
-    """A copy on the CPU, if the weights are known. If they are sharded, all ranks must call."""
-    if head is None or why_weights_are_unknown(head) or has_lazy_weights(head):
+def snapshot_head(tap: Tap | None, on_failure: Callable[[Tap, str], None]) -> Head | None:
+    """A copy on the CPU, or None. If the weights are sharded, all ranks must call."""
+    if tap is None or has_lazy_weights(tap.place.module):
         return None
-    with torch.no_grad():
-        weight, bias = attached_head(head)
-        return Head(_whole(weight), None if bias is None else _whole(bias)).snapshot()
+    if not (tap.width.value or applies_its_weight(tap.place.module)):
+        return None
+    try:
+        with torch.no_grad():
+            weight, bias = attached_head(tap)
+            return Head(_whole(weight), None if bias is None else _whole(bias)).snapshot()
+    except NotAffineError as error:
+        on_failure(tap, str(error))
+        return None
+
+
+def _measured_head(tap: Tap) -> Head:
+    """b = f(0) and W = f(I) − b for the head f in float64, checked on random rows."""
+    head, width, axes = tap.place.module, tap.width.value, tap.spatial_axes
+    if isinstance(head, CONVOLUTIONS) and not is_pointwise_convolution(head):
+        raise NotAffineError("is a convolution that mixes positions or splits its channels")
+    if is_sharded(head) or tap.place.method not in ("", "forward"):
+        raise NotAffineError("is sharded or is a method, so it cannot be checked to be affine")
+    device = float64_device(next(head.parameters(), torch.empty(0)).device)
+    state = {
+        name: tensor.to(device, torch.float64 if tensor.is_floating_point() else None, copy=True)
+        for name, tensor in chain(head.named_parameters(), head.named_buffers())
+    }
+
+    def apply(rows: Tensor) -> Tensor:
+        """From (..., d) to (..., k)."""
+        inputs = rows.movedim(-1, -1 - axes).contiguous()
+        output: Tensor = torch.func.functional_call(head, state, inputs)
+        return output.movedim(-1 - axes, -1).reshape(*rows.shape[:-1], -1)
+
+    between = list(tap.shape or (1, width))[1:]
+    between = between[1:] if axes else between[:-1]
+    try:
+        with hooks_paused(head), fixed_randomness(device):
+            basis = torch.eye(width + 1, width, dtype=torch.float64, device=device)
+            images = apply(basis.view(-1, *[1] * len(between), width)).flatten(1)
+            bias = images[-1]
+            weight = (images[:-1] - bias).T
+            rows = torch.randn(3, *[min(n, 3) for n in between], width).to(basis)
+            rows = rows * basis.new_tensor([0.01, 1, 1000]).view(3, *[1] * (rows.ndim - 1))
+            error = (apply(rows) - rows @ weight.T - bias).abs()
+    except Exception as cause:
+        reason = f"could not be called on its features alone ({type(cause).__name__})"
+        raise NotAffineError(reason) from cause
+    if not (error <= _AFFINE_TOLERANCE * (rows.abs() @ weight.abs().T + bias.abs().max())).all():
+        raise NotAffineError("is not affine in its input")
+    return Head(weight, bias if bias.any() or getattr(head, "bias", None) is not None else None)
 
 
 def _current(head: nn.Module, name: str) -> Any:
@@ -112,42 +125,3 @@ def _current(head: nn.Module, name: str) -> Any:
 
 def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _candidates(model: nn.Module, prefix: str = "") -> dict[nn.Module, str]:
-    """The modules that could be the head, in order, less the parts of any such module."""
-    found: dict[nn.Module, str] = {}
-    last = None
-    for name, module in model.named_modules(prefix=prefix):
-        if name and not (last and name.startswith(f"{last}.")) and _can_be_head(module):
-            found[module] = last = name
-    return found
-
-
-def _can_be_head(module: nn.Module) -> bool:
-    if isinstance(module, CONVOLUTIONS):
-        is_padded = not isinstance(module.padding, str) and any(module.padding)
-        return {*module.kernel_size, *module.stride, module.groups} == {1} and not is_padded
-    if isinstance(module, nn.Linear):
-        return True
-    return _has_adapter(module) and any(isinstance(c, nn.Linear) for c in module.children())
-
-
-def _has_adapter(module: nn.Module) -> bool:
-    names = (name.lower() for name in (*module._modules, *module._parameters))
-    return any(name.startswith(("lora_a", "lora_b", "lora_up", "lora_down")) for name in names)
-
-
-def _declared_heads(module: nn.Module) -> list[nn.Module]:
-    heads: list[object] = []
-    for getter in _HEAD_GETTERS:
-        # A backbone may inherit the method and have no head to return.
-        with suppress(AttributeError, NotImplementedError, TypeError):
-            head = getattr(module, getter)()
-            # A distilled model returns its own head, and then the one that mimics a teacher.
-            heads.extend(head[:1] if isinstance(head, tuple) else [head])
-    return [head for head in heads if isinstance(head, nn.Module)]
-
-
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())

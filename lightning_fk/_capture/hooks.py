@@ -1,41 +1,55 @@
 """Put a hook on a module so that compiled code runs it and no copy of the module has it."""
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from torch import nn
+
+from lightning_fk._capture.compilation import HOOK_GUARDS
+from lightning_fk._capture.methods import Surround, owners_on
 
 
 class Hook:
     """A forward hook on `module`, or if `before` a pre-hook. Both get keyword arguments.
 
-    A subclass does nothing unless `is_listening`.
+    With a `method`, it is called in the same way for each call of that. A subclass does nothing
+    unless `is_listening`.
     """
 
-    def __init__(self, module: nn.Module, *, before: bool = False) -> None:
-        self.is_listening = False
+    def __init__(self, module: nn.Module, *, before: bool = False, method: str = "") -> None:
+        self.is_listening, self._is_before = False, before
         hook: Any = self
-        if before:
+        self._handle: Any
+        self._tables: list[dict[int, Any]] = []
+        if method:
+            self._handle = Surround(module, method, self)
+        elif before:
             self._handle = module.register_forward_pre_hook(hook, with_kwargs=True)
-            self._tables = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+            self._tables = [module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs]
         else:
             self._handle = module.register_forward_hook(hook, with_kwargs=True)
-            self._tables = module._forward_hooks, module._forward_hooks_with_kwargs
+            self._tables = [module._forward_hooks, module._forward_hooks_with_kwargs]
         # `deepcopy` and `torch.save` would take the hook along. The copy would then feed our
         # statistics, need this package to load, and fail to export.
         for table in self._tables:
             vars(table)["__reduce_ex__"] = partial(_reduce_without_ours, table, self._tables[0])
-        _GUARDS.hold()
-        self._release_guards = weakref.finalize(self, _GUARDS.release)
+        self._release_guards = HOOK_GUARDS.held_by(self)
+
+    def around(self, call: Surround, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hook: Any = self
+        if self._is_before:
+            args, kwargs = hook(call.module, args, kwargs) or (args, kwargs)
+            return call.method(*args, **kwargs)
+        output = call.method(*args, **kwargs)
+        replaced = hook(call.module, args, kwargs, output)
+        return output if replaced is None else replaced
 
     def neighbours(self) -> list[Any]:
         """All hooks at the same place, this one included, in the order in which they run."""
-        return list(self._tables[0].values())
+        return list(self._tables[0].values()) if self._tables else [self]
 
     def remove(self) -> None:
         self.is_listening = False
@@ -51,6 +65,7 @@ def hooks_paused(model: nn.Module) -> Iterator[None]:
     """Keep the calls of `model` from those of our hooks that are listening now."""
     tables: Any = (t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks))
     hooks = [hook for table in tables for hook in table.values() if isinstance(hook, Hook)]
+    hooks += [owner for module in model.modules() for owner in owners_on(module) if owner]
     listening = [hook for hook in hooks if hook.is_listening]
     try:
         for hook in listening:
@@ -66,28 +81,3 @@ def _reduce_without_ours(
 ) -> tuple[Any, ...]:
     others = [item for item in table.items() if not isinstance(hooks.get(item[0]), Hook)]
     return OrderedDict, (), None, None, iter(others)
-
-
-class _CompileGuards:
-    """While any of our hooks exists, has torch.compile tell a hooked module from its twins.
-
-    By default it would reuse a twin's graph, in which the hook never fires.
-    """
-
-    def __init__(self) -> None:
-        self._holders = 0
-
-    def hold(self) -> None:
-        self._config: Any = import_module("torch._dynamo").config  # It takes a second to import.
-        if not self._holders:
-            self._setting_before = self._config.skip_nnmodule_hook_guards
-        self._holders += 1
-        self._config.skip_nnmodule_hook_guards = False
-
-    def release(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            self._config.skip_nnmodule_hook_guards = self._setting_before
-
-
-_GUARDS = _CompileGuards()

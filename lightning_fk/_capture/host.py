@@ -22,6 +22,7 @@ class Host:
     """
 
     is_trial = False  # whether the run is only a few batches, to try the code
+    is_compiled = False  # whether a wrapper compiles the model
 
     def __init__(self, model: nn.Module, group: ProcessGroup, wrapper: object = None) -> None:
         self.model = model

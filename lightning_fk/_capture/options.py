@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lightning_fk._arguments import check_count
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
@@ -12,6 +12,8 @@ from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 Function = Callable[[Any], Any]
 HeadName = str | Literal[False] | None
 BatchFunction = Function | Literal[False] | None
+MaskOption = Function | str | Literal[False] | None
+Pool = Literal["mean", "first", "last"]
 Transforms = Function | Mapping[str, Function] | None
 
 
@@ -20,18 +22,24 @@ class CaptureOptions:
     """`FeatureKernelMonitor` describes each."""
 
     head: HeadName = None
-    layers: Sequence[str] = ()
+    layers: Sequence[str] | None = ()
     transform: Transforms = None
-    mask: BatchFunction = None
+    mask: MaskOption = None
+    pool: Pool | None = None
     max_rows: int | None = None
     max_width: int | None = DEFAULT_MAX_WIDTH
     targets: BatchFunction = False
     ignore_index: int | None = None
 
     def __post_init__(self) -> None:
-        self.layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
+        if self.layers is not None:
+            self.layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
         self._check_modules()
-        _check_function("mask", self.mask, "None to use `attention_mask`, or False for no mask")
+        if not isinstance(self.mask, str):
+            others = "the name of an entry, None to use `attention_mask`, or False for no mask"
+            _check_function("mask", self.mask, others)
+        if self.pool not in (None, *get_args(Pool)):
+            raise ValueError(f"`pool` must be None or in {get_args(Pool)}, but got {self.pool!r}.")
         _check_function("targets", self.targets, "None to find plain labels, or False for none")
         for name, value in (("max_rows", self.max_rows), ("max_width", self.max_width)):
             if value is not None:
@@ -50,7 +58,7 @@ class CaptureOptions:
 
     def _check_modules(self) -> None:
         is_named = self.head is not None and self.head is not False
-        for name in (self.head, *self.layers) if is_named else self.layers:
+        for name in (*([self.head] if is_named else []), *(self.layers or ())):
             if not isinstance(name, str) or not name:
                 raise TypeError(
                     f"`head` and `layers` take names from `named_modules()`, but got {name!r}. "

@@ -1,102 +1,146 @@
 """From a model and a batch to rows. Tracking, shaping and the analysis tools all read by this."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-from torch import nn
+from torch import Tensor
 
-from lightning_fk._capture.features import may_be_channels_first
-from lightning_fk._capture.heads import guess_head, named_head
+from lightning_fk._capture.choice import Stage
+from lightning_fk._capture.compilation import HOOK_GUARDS
+from lightning_fk._capture.finder import Finder
 from lightning_fk._capture.host import Forward, Host
-from lightning_fk._capture.masks import MaskFinder, capped
-from lightning_fk._capture.modules import matches, named_layers
+from lightning_fk._capture.modules import listed
 from lightning_fk._capture.options import CaptureOptions
+from lightning_fk._capture.pairing import Batch, ModelTraits, Pairing
 from lightning_fk._capture.repeats import Repeats
-from lightning_fk._capture.tap import Tap
-from lightning_fk._capture.targets import TargetFinder
+from lightning_fk._capture.selection import capped, distinct
+from lightning_fk._capture.survey import Survey
+from lightning_fk._capture.table import table_line, table_of
+from lightning_fk._capture.watchlist import T, WatchList
 from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows, check_affordable
 
-Calls = dict[Location, list[Rows]]  # the rows of each call of each module, in one batch
-T = TypeVar("T", bound=Tap)
+Calls = dict[Location, list[Rows]]  # the rows of each call of each module, in one step
 
 
 class FeatureReader(Generic[T]):
-    """Hooks the modules that `options` name, until `close`. `tap` says what is kept of a call.
+    """Hooks the modules that `options` name or that a step shows, until `close`.
 
-    For each batch: `look_at` it, `listen`, run the model, `take` the calls, and `select` from them.
+    For each step: `look_at` its batch, `listen`, run the model, `take` the calls, and `select` from
+    them. `tap` says what is kept of a call. If it `forgives`, a module that the user did not name
+    is dropped where it would cause an error.
     """
 
-    def __init__(self, host: Host, options: CaptureOptions, warn: Warner, tap: type[T]) -> None:
-        model = host.model
-        self._host = host
-        self._options = options
-        self._rank = host.ranks.rank
+    def __init__(
+        self,
+        host: Host,
+        options: CaptureOptions,
+        warn: Warner,
+        tap: type[T],
+        *,
+        forgives: bool = False,
+    ) -> None:
+        self._host, self._options, self._rank = host, options, host.ranks.rank
         self._warn, self._warn_on_first_rank = warn, warn.only_if(self._rank == 0)
-        self._masks = MaskFinder(model, options.mask, self._warn_on_first_rank)
-        self._targets = TargetFinder(model, options.targets, options.ignore_index)
+        self._watched = WatchList(host, options, tap, forgives)
+        self.finder = Finder(host, options, self._watched, with_graph=tap.keeps_graph)
+        # Compiled code must notice the hooks that come after the first step.
+        self._release_guards = HOOK_GUARDS.held_by(self)
+        if self._watched.lacks_blocks:
+            self._warn_on_first_rank(
+                f"`layers='auto'` found no repeated blocks in {type(host.model).__name__}. Name "
+                "modules from `named_modules()` instead."
+            )
+        self._traits = ModelTraits.of(host.model)
+        self._pairings: dict[tuple[Location, Stage], Pairing] = {}
+        self._never_repeat: set[tuple[Location, Stage, int]] = set()
+        self._stage, self.batch, self._may_survey = Stage.PROBE, Batch(), False
+        self._earlier_batches: list[tuple[Batch, Calls]] = []  # of this step
+        self._table = ""
+        self._announced: list[Location] | None = None
 
-        # Every name is resolved before the first hook goes on, so that an error leaves none.
-        layers = named_layers(model, options.layers)
-        transforms = _transforms_by_layer(options, list(layers))
-        modules = {Location(name, reads_input=False): layer for name, layer in layers.items()}
-        self.head: nn.Module | None = None
-        if options.head is not False:
-            self.head_name = options.head or guess_head(model, host.device)
-            self.head = named_head(model, self.head_name)
-            modules[Location(self.head_name, reads_input=True)] = self.head
-        self.taps = {
-            at: tap(host, at, module, transforms.get(at.layer)) for at, module in modules.items()
-        }
-        self._unclear = {
-            name
-            for name, layer in layers.items()
-            if name not in transforms and may_be_channels_first(layer, model)
-        }
+    @property
+    def taps(self) -> dict[Location, T]:
+        return self._watched.taps
 
-    def look_at(self, batch: Any) -> None:
-        """Find the batch's mask and targets, before the step can change them."""
-        self._masks.look_at(batch)
-        self._targets.look_at(batch)
+    @property
+    def head(self) -> T | None:
+        return next((tap for at, tap in self.taps.items() if at.reads_input), None)
+
+    def look_at(self, batch: Any, stage: Stage) -> None:
+        """Begin a step. The batch's mask and targets are found before the step can change them."""
+        self._watched.follow_names()
+        self.finder.stop()
+        self._stage, self._may_survey, self._earlier_batches = stage, True, []
+        self.replace_batch(batch)
+
+    def replace_batch(self, batch: Any) -> None:
+        """For a step whose batch is known only afterwards. None is no batch."""
+        self.batch = Batch() if batch is None else Batch.of(batch, self._options)
+
+    def next_batch(self, batch: Any) -> None:
+        """Within a step, the calls from now on are on `batch`."""
+        self._earlier_batches.append((self.batch, self._take_from_taps()))
+        self.replace_batch(batch)
+        if self.finder.survey is not None:
+            self.finder.survey.batch += 1
+        self.listen()
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
         """Keep the calls from now on, or only those during which `only_if()` holds."""
+        if self._may_survey:
+            self._may_survey = False
+            self.finder.start(self._stage)
+        if (survey := self.finder.survey) is not None:
+            survey.counts, survey.only_if = True, only_if
         for tap in self.taps.values():
             tap.listen(only_if)
 
     def pause(self) -> None:
+        if self.finder.survey is not None:
+            self.finder.survey.counts = False
         for tap in self.taps.values():
             tap.is_listening = False
 
     def discard(self) -> None:
-        """End a batch that has failed."""
+        """End a step that has failed."""
+        self.finder.stop()
+        self.batch, self._earlier_batches = Batch(), []
         for tap in self.taps.values():
             tap.discard()
 
-    def take(self) -> Calls:
-        """End the batch, and return every row, paired with its mask and its target."""
-        found = {}
+    def take(self, loss: Tensor | None = None) -> Calls:
+        """End the step, and return every row, paired with its mask and its target.
+
+        Give the `loss` if backward has yet to run. In training, all ranks must call.
+        """
+        survey = self.finder.stop(loss)
+        batches = [*self._earlier_batches, (self.batch, self._take_from_taps())]
+        self._earlier_batches = []
+        if survey is not None:
+            self._learn_from(survey, [calls for _, calls in batches])
+        found: Calls = {location: [] for location in self.taps}
+        lines = {}
         for location, tap in self.taps.items():
-            calls = [self._masks.masked(location.name, features) for features in tap.take()]
-            where = f"The features of {location.name!r}"
-            check_affordable(tap.width.value, self._options.max_width, where)
-            if location.layer in self._unclear and any(call.features.ndim == 3 for call in calls):
-                self._warn_on_first_rank(
-                    f"The output of {location.name!r} is read as (batch, tokens, d). If it is "
-                    "(batch, channels, length), name the convolution or normalisation layer "
-                    "instead."
-                )
-            found[location] = [
-                Rows(features, keep, self._targets.paired_with(features, len(calls)))
-                for features, keep, _ in calls
-            ]
+            for batch, calls in batches:
+                raw = self._distinct(tap, calls.get(location, []))
+                pairing = self._pairing(tap)
+                found[location] += [pairing.paired(rows, batch, len(raw)) for rows in raw]
+                if self._announced != list(self.taps) and (raw or location not in lines):
+                    call = (raw[-1], found[location][-1]) if raw else None
+                    reason = self._watched.reasons[location]
+                    lines[location] = table_line(tap, reason, self._options.pool, batch, call)
+        if lines and any(found.values()):
+            self._table = table_of(
+                [lines[at] for at in sorted(lines, key=lambda at: at.layer != "")]
+            )
         return found
 
     def run(self, forward: Forward, batch: Any) -> Calls:
         """Run `forward(model, batch)` the way that validation would, and `take` its calls."""
         batch = self._host.transfer(batch)
-        self.look_at(batch)
+        self.look_at(batch, Stage.PROBE)
         self.listen()
         try:
             with self._host.precision():
@@ -119,21 +163,93 @@ class FeatureReader(Generic[T]):
 
     def reproducible(self, location: Location) -> Location | None:
         """`location`, if its features can be read again there, as those of a transform cannot."""
-        return location if self.taps[location].transform is None else None
+        return location.unlabelled if self.taps[location].transform is None else None
 
-    def announce_head(self, owner: object, alternatives: str) -> None:
-        if self.head is not None:
-            advice = "" if self._options.head else f" Pass {alternatives}."
-            line = f"{owner}: the head is {self.head_name!r}, {self.head}.{advice}"
-            self._warn_on_first_rank.announce(line)
+    def announce(self, owner: object) -> str | None:
+        """After a step, log the table of what is watched and return it, unless it has been said."""
+        if not self._table or self._announced == list(self.taps):
+            return None
+        table, self._table, self._announced = self._table, "", list(self.taps)
+        head = "" if self.head is None else f": the head is {self.head.location.name!r}"
+        is_chosen = self._options.head is None
+        advice = " Pass `head=` or `layers=` to choose other features." if is_chosen else ""
+        self._warn_on_first_rank.announce(f"{owner}{head}.{advice}\n{table}")
+        return table
+
+    def give_up(self, location: Location, cause: Exception) -> None:
+        """Stop reading a module that the user did not name, and say why."""
+        tap, warn = self.taps[location], self._warner_for(location)
+        tap.failure = tap.failure or cause
+        say = warn.inform if location.layer else warn
+        say(f"{location.name!r} is not watched from here on. {tap.failure}")
+
+    def those_that_ran(self) -> str:
+        """A sentence for an error about a module."""
+        names = self.finder.modules_that_ran
+        return f" These did run: {listed(names)}." if names else ""
 
     def close(self) -> None:
+        self.finder.stop()
+        self._watched.close()
+        self._release_guards()
+
+    def _warner_for(self, location: Location) -> Warner:
+        """Nothing is said of a spare, which has no reason to be watched yet."""
+        return self._warn_on_first_rank.only_if(bool(self._watched.reasons[location]))
+
+    def _take_from_taps(self) -> Calls:
+        return {location: self._take_from(tap) for location, tap in self.taps.items()}
+
+    def _take_from(self, tap: T) -> list[Rows]:
+        name = tap.location.name
+        try:
+            calls = tap.take()
+            check_affordable(tap.width.value, self._options.max_width, f"The features of {name!r}")
+        except (TypeError, ValueError) as error:
+            if not tap.is_optional:
+                raise
+            tap.failure = tap.failure or error
+        if tap.failure is not None:
+            self.give_up(tap.location, tap.failure)
+            return []
+        if tap.layout.is_unclear:
+            self._warner_for(tap.location)(tap.layout.doubt_about(name))
+        return calls
+
+    def _learn_from(self, survey: Survey, batches: list[Calls]) -> None:
+        """Give the modules that `survey` leads to the calls that they have missed."""
+        for tap in self.finder.conclude(survey, self._stage):
+            for index, calls in enumerate(batches):
+                tap.listen()
+                values = survey.values_at(tap.location, tap.place, index, live=tap.keeps_graph)
+                if any(value is None for value in values):
+                    self._warn.inform(f"The first batch is left out at {tap.location.name!r}.")
+                    values = []
+                for value in values:
+                    tap.keep(value)
+                calls[tap.location] = self._take_from(tap)
         for tap in self.taps.values():
-            tap.remove()
+            self._pairing(tap).order = survey.order_at(tap.location, tap.place, tap.transform)
+
+    def _pairing(self, tap: T) -> Pairing:
+        pairing = self._pairings.get((tap.location, self._stage))
+        if pairing is None or pairing.tap is not tap:
+            pairing = Pairing(tap, self._options, self._traits, self._warner_for(tap.location))
+            self._pairings[tap.location, self._stage] = pairing
+        return pairing
+
+    def _distinct(self, tap: T, calls: list[Rows]) -> list[Rows]:
+        """Comparing makes a GPU's host wait, so it is not tried again where it found nothing."""
+        kind = tap.location, self._stage, len(calls)
+        if len(calls) < 2 or tap.keeps_graph or kind in self._never_repeat:
+            return calls
+        if len(found := distinct(calls)) == len(calls):
+            self._never_repeat.add(kind)
+        return found
 
     def _without(self, repeats: Repeats, location: Location, call: Rows) -> Rows:
         count = repeats.rows_before(call.features)
-        if count is not None:
+        if count is not None and not (count and self._pairing(self.taps[location]).samples_moved):
             return call.at(slice(count))
         self._warn(
             f"{repeats.cause} on this rank, and the rows at {location.name!r} cannot be told from "
@@ -142,16 +258,3 @@ class FeatureReader(Generic[T]):
             topic="padding",
         )
         return call
-
-
-def _transforms_by_layer(options: CaptureOptions, layers: list[str]) -> dict[str, Any]:
-    """For each layer that has one, the function of the first pattern that fits."""
-    found: dict[str, Any] = {}
-    for pattern, function in options.transforms.items():
-        if not (fitting := [name for name in layers if matches(pattern, name)]):
-            raise ValueError(
-                f"`transform` names {pattern!r}, which is none of the layers {layers}. "
-                "Add it to `layers=`."
-            )
-        found = dict.fromkeys(fitting, function) | found
-    return found

@@ -8,79 +8,131 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._capture.features import (
-    Width,
-    first_tensor,
-    head_features,
-    is_in_backward,
-    is_inside_transform,
-    layer_features,
-    transformed,
-)
+from lightning_fk._capture import features as found
+from lightning_fk._capture.features import Packing, Width
 from lightning_fk._capture.hooks import Hook
 from lightning_fk._capture.host import Host
+from lightning_fk._capture.layers import Axes, Layout, spatial_axes_of_input
+from lightning_fk._capture.modules import Place
 from lightning_fk._capture.options import Function
 from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.rows import Rows
 
 
 class Tap(Hook):
-    """While it listens, keeps a copy of the features at `location`, with no graph."""
+    """While it listens, keeps a copy of the features at `location`, with no graph.
 
+    If it `is_optional`, a call with no features is kept as a `failure` and not raised.
+    """
+
+    keeps_graph = False
     _runs_before_a_head = False
 
     def __init__(
-        self, host: Host, location: Location, module: nn.Module, transform: Function | None
+        self,
+        host: Host,
+        location: Location,
+        place: Place,
+        transform: Function | None,
+        *,
+        is_optional: bool,
+        is_pooled: bool,
     ) -> None:
-        super().__init__(module, before=location.reads_input and self._runs_before_a_head)
-        self.location = location
-        self.module = module
-        self.transform = transform
+        before = location.reads_input and self._runs_before_a_head
+        super().__init__(place.module, before=before, method=place.method)
+        self.location, self.place, self.transform = location, place, transform
+        self.is_optional, self.is_pooled = is_optional, is_pooled
+        self.failure: Exception | None = None
         self.width = Width(location.name)
+        self.layout = Layout(place.module, host.model)
+        self.spatial_axes = spatial_axes_of_input(place.module) if location.reads_input else 0
+        # Of the tensor in the last uncompiled call:
+        self.shape: torch.Size | None = None
+        self.is_averaged = False
         self._host = host
         self._only_if: Callable[[], bool] | None = None
-        self._calls: list[tuple[Tensor, bool]] = []
+        self._calls: list[tuple[Tensor, Packing, bool]] = []
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
-        self.is_listening, self._only_if = True, only_if
+        self.is_listening, self._only_if = self.failure is None, only_if
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any = None
     ) -> Any:
         # torch.compile traces this, and would recompile for each value of any counter here.
-        if self.is_listening and (self._only_if is None or self._only_if()):
-            self._keep((*args, *kwargs.values())[0] if self.location.reads_input else output)
+        if not self.is_listening or not (self._only_if is None or self._only_if()):
+            return
+        try:
+            self.keep(self._value_in(args, kwargs, output))
+        except Exception as error:
+            if not self.is_optional:
+                raise
+            self.failure = error
 
-    def take(self) -> list[Tensor]:
+    def keep(self, value: Any) -> None:
+        """Count a call in which this was the head's input, or the layer's features."""
+        if not (found.is_inside_transform() or found.is_in_backward()):
+            with torch.no_grad():
+                features, packing = self._features_of(value)
+                # A later in-place activation would overwrite a mere view.
+                features = features.detach().clone()
+            self._calls.append((features, packing, torch.compiler.is_compiling()))
+
+    def take(self) -> list[Rows]:
         """Stop listening, and return the features (batch, ..., d) of each call since last time."""
         calls = self._calls
         self.discard()
         # A compiled graph may return a view of a larger tensor, or memory that it will reuse.
         return [
-            self.width.checked(features.clone() if is_from_graph else features)
-            for features, is_from_graph in calls
+            self._rows_of(features.clone() if is_from_graph else features, packing)
+            for features, packing, is_from_graph in calls
         ]
 
     def discard(self) -> None:
         self._calls, self.is_listening = [], False
 
-    def features_of(self, value: Any) -> Tensor:
-        """The features (batch, ..., d) in a head's input or a layer's whole output."""
-        if self.location.reads_input:
-            return head_features(self.module, value)
-        if self.transform is not None:
-            return transformed(self.location.name, self.transform, value)
-        return layer_features(self.module, first_tensor(self.location.name, value))
+    def axes_of_space(self, tensor: Tensor) -> Axes:
+        """Those that the features are the mean over, if `tensor` is a layer's map."""
+        if self.transform is not None or self.location.reads_input:
+            return ()
+        return self.layout.axes_of_space(tensor, remember=not torch.compiler.is_compiling())
 
-    def _keep(self, value: Any) -> None:
-        if not (is_inside_transform() or is_in_backward()):
-            with torch.no_grad():
-                # A later in-place activation would overwrite a mere view.
-                features = self.features_of(value).detach().clone()
-            self._calls.append((features, torch.compiler.is_compiling()))
+    def _value_in(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        """The tensor or PackedSequence that holds the features, or all that a transform gets."""
+        name, key = self.location.name, self.place.key
+        if self.location.reads_input:
+            return found.features_in(name, found.first_input(args, kwargs), key=key)
+        if self.transform is not None and not key:
+            return output
+        return found.features_in(name, output, (*args, *kwargs.values()), key)
+
+    def _features_of(self, value: Any) -> tuple[Tensor, Packing]:
+        if self.transform is not None:
+            value = found.transformed(self.location.name, self.transform, value)
+        tensor = found.tensor_of(value)
+        return self._with_features_last(self._averaged(tensor)), found.packing_of(value)
+
+    def _averaged(self, tensor: Tensor) -> Tensor:
+        axes = self.axes_of_space(tensor)
+        if not (torch.compiler.is_compiling() or tensor.is_nested):
+            self.shape, self.is_averaged = tensor.shape, bool(axes)
+        return found.mean_over(tensor, axes)
+
+    def _with_features_last(self, features: Tensor) -> Tensor:
+        """A convolutional head has one row for each position."""
+        if features.ndim > self.spatial_axes > 0:
+            features = features.movedim(-1 - self.spatial_axes, -1)
+        return features[None] if features.ndim == 1 and self.location.reads_input else features
+
+    def _rows_of(self, features: Tensor, packing: Packing) -> Rows:
+        return found.unpacked(self.width.checked(features), packing)
 
 
 class DifferentiableTap(Tap):
     """Keeps every call's features with their graph."""
 
-    def _keep(self, value: Any) -> None:
-        self._calls.append((self.features_of(value).clone(), False))
+    keeps_graph = True
+
+    def keep(self, value: Any) -> None:
+        features, packing = self._features_of(value)
+        self._calls.append((features.clone(), packing, False))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.hooks import Hook, hooks_paused
 from lightning_fk._capture.reader import Calls, FeatureReader
 from lightning_fk._capture.tap import Tap
@@ -22,42 +23,33 @@ class StepReader(Hook):
         self._argument_names = list(inspect.signature(model.forward).parameters)
         self._model = model
         self._step_inputs: Mapping[str, Any] = {}
-        self._calls: Calls = {}
 
     @contextmanager
-    def reading(self, inputs: Any) -> Iterator[Calls]:
+    def reading(self, inputs: Any, stage: Stage) -> Iterator[Calls]:
         """Around a step on `inputs`. What it yields is filled when the step has ended."""
-        calls = self._calls = {location: [] for location in self._reader.taps}
+        calls: Calls = {}
         self._step_inputs = dict(inputs) if isinstance(inputs, Mapping) else {}
         try:
             self.is_listening = True
-            self._start(inputs)
+            self._reader.look_at(inputs, stage)
+            self._reader.listen()
             with _unseen_generation(self._model):
                 yield calls
-            self._collect()
+            calls |= self._reader.take()
         finally:
-            self._step_inputs, self._calls, self.is_listening = {}, {}, False
+            self._step_inputs, self.is_listening = {}, False
             self._reader.discard()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.is_listening:
             return
-        self._collect()
         inputs = dict(zip(self._argument_names, args, strict=False)) | kwargs
         # A loss function of the Trainer's own keeps the labels from the model.
         of_step = self._step_inputs
         shared = [key for key in inputs if isinstance(of_step.get(key), Tensor)]
         is_steps = shared and all(inputs[key] is of_step[key] for key in shared)
-        self._start({**of_step, **inputs} if is_steps else inputs)
-
-    def _start(self, inputs: Any) -> None:
-        self._reader.look_at(inputs)
-        self._reader.listen()
-
-    def _collect(self) -> None:
-        for location, calls in self._reader.take().items():
-            self._calls[location] += calls
+        self._reader.next_batch({**of_step, **inputs} if is_steps else inputs)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.wrappers import host_of
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.inputs import StepReader
@@ -31,11 +32,11 @@ class CallbackRun:
         internals.check_parallelism(trainer)
         options = options if is_training else replace(options, alerts=False)
         self.host = host_of(trainer.model, None if trainer.args.world_size > 1 else False)
+        self.host.is_compiled |= trainer.args.torch_compile
         will_evaluate = not is_training or trainer.args.eval_strategy != "no"
         board = TensorBoardSink(writers, options, memory.warn, will_evaluate=will_evaluate)
         sinks = ScalarSink(writers, memory.warn), board
-        self.core = TrackerCore(self.host, options, memory, sinks)
-        self.core.reader.announce_head("FeatureKernelCallback", "`head=` to choose another")
+        self.core = TrackerCore("FeatureKernelCallback", self.host, options, memory, sinks)
         self.is_training, self._trainer, self._writers = is_training, trainer, writers
         self._steps = StepReader(self.host.model, self.core.reader)
         self._schedule = Schedule(
@@ -53,7 +54,7 @@ class CallbackRun:
             self._train_loader = internals.train_loader(trainer)
             self._epoch, self._train_batches = int(epoch), 0
         self._schedule.start_batch(int(into_epoch > 0), trainer.state.global_step)
-        with self._steps.reading(inputs) as calls:
+        with self._steps.reading(inputs, Stage.TRAINING) as calls:
             loss = step()
         # All batches of an optimiser step are fetched before the first of them runs.
         may_be_last = trainer.accelerator.sync_gradients
@@ -98,7 +99,7 @@ class CallbackRun:
     def prediction_step(self, step: Callable[[], Any], inputs: Any) -> Any:
         if self._evaluation is None:
             return step()
-        with self._steps.reading(inputs) as calls:
+        with self._steps.reading(inputs, Stage.EVALUATION) as calls:
             output = step()
         source, loader = self._evaluation
         self.core.add(source, calls, (0, self._evaluation_batches), internals.repeats_of(loader))

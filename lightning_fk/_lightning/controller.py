@@ -5,7 +5,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning.shaping import ShapingCallback
 from lightning_fk._messages import check_format_version
 from lightning_fk._shaping.setpoint import HoldSetpoint
@@ -30,6 +30,7 @@ class SpectrumController(ShapingCallback):
         centered: Take the spectrum of the covariance.
         transform: From a layer's output to its features, as in `FeatureKernelMonitor`.
         mask: Which rows count, likewise.
+        pool: One row for each sequence, likewise.
         max_rows: A cap on the rows of a batch, likewise.
         max_width: A limit on the width, likewise.
         name: Replaces ``fk`` in the logged names.
@@ -46,7 +47,8 @@ class SpectrumController(ShapingCallback):
         layers: Sequence[str] = (),
         centered: bool = False,
         transform: Transforms = None,
-        mask: BatchFunction = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
         name: str = "fk",

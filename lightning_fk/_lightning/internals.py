@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
@@ -76,6 +76,21 @@ def check_strategy(trainer: pl.Trainer) -> None:
 def in_step(module: pl.LightningModule) -> bool:
     """Whether one of the module's steps is running, as against another callback's hook."""
     return module._current_fx_name in ("training_step", "validation_step", "test_step")
+
+
+class Fetches(NamedTuple):
+    count_so_far: int
+    latest: Any
+    has_ended: bool
+
+
+def fetches_by_step(trainer: pl.Trainer) -> Fetches | None:
+    """The batches that steps have taken from `dataloader_iter`, if that is what they are given."""
+    loop = trainer.fit_loop if trainer.training else trainer._evaluation_loop
+    fetcher: Any = loop._data_fetcher
+    if type(fetcher).__name__ != "_DataLoaderIterDataFetcher":
+        return None
+    return Fetches(fetcher.fetched, fetcher._batch, fetcher.done)
 
 
 def train_loaders(trainer: pl.Trainer) -> list[Any]:

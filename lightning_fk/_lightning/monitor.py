@@ -7,7 +7,7 @@ import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
 from lightning_fk._capture.host import Forward
-from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._capture.options import BatchFunction, HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.base import Callback
 from lightning_fk._lightning.monitor_run import MonitorRun
@@ -27,10 +27,12 @@ class FeatureKernelMonitor(Callback):
     ``fk_val/NAME``, ``fk_test/NAME`` and ``fk_probe/NAME``. Each covers the rows of all ranks.
 
     Args:
-        head: The nn.Linear or 1×1 convolution whose input is φ, named as in `named_modules()`.
-            None finds it, and False watches `layers` alone.
+        head: The module whose input is φ, named as in `named_modules()`. None finds it from the
+            first step, and False watches `layers` alone. It gets norms if it is affine in φ.
         layers: More modules, whose outputs are logged as ``fk_val/LAYER/NAME`` and so on. In a
-            name, * stands for any text without a dot, and ** for any text.
+            name, * stands for any text without a dot, and ** for any text. "body[key]" takes an
+            entry of an output, and "body.encode" a method. "auto" is each repeated block. None is
+            the backbone, if its output is not φ already, and () is no layer.
         metrics: Which scalars to log: names, "default" or "all". A function from a FeatureKernel
             to a number, or a dict of them by name, adds to those.
         targets: A function from a batch to each row's class (integers) or regression targets
@@ -44,7 +46,9 @@ class FeatureKernelMonitor(Callback):
         transform: A function from a layer's output to features (batch, ..., d), or a dict of such
             functions by layer name.
         mask: A function from a batch to a tensor (batch, tokens) or (batch,) that is true for the
-            rows that count. None uses the batch's `attention_mask`, and False no mask.
+            rows that count. Or the name of an entry of the batch that holds such a mask, or the
+            sequences' lengths. None uses the batch's `attention_mask`, and False no mask.
+        pool: One row for each sequence: the "mean", "first" or "last" of its tokens that count.
         max_rows: Count a random choice of at most this many rows of each batch on each rank.
         max_width: Refuse wider features. None lifts the limit.
         probe: A DataLoader, the same on every rank, to run in eval mode at each report.
@@ -66,7 +70,7 @@ class FeatureKernelMonitor(Callback):
         self,
         head: HeadName = None,
         *,
-        layers: Sequence[str] = (),
+        layers: Sequence[str] | None = None,
         metrics: Metrics = None,
         targets: BatchFunction = None,
         ignore_index: int | None = None,
@@ -75,7 +79,8 @@ class FeatureKernelMonitor(Callback):
         max_drift_rows: int = DEFAULT_MAX_DRIFT_ROWS,
         alerts: bool = True,
         transform: Transforms = None,
-        mask: BatchFunction = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
         # LightningCLI can build only a plain class.
@@ -213,8 +218,7 @@ class FeatureKernelMonitor(Callback):
     def _current_run(self, trainer: pl.Trainer) -> MonitorRun:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""
         if self._run is None:
-            self._run = MonitorRun(trainer, self._options, self._memory)
-            self._run.core.reader.announce_head(type(self).__name__, "`head=` to choose another")
+            self._run = MonitorRun(type(self).__name__, trainer, self._options, self._memory)
         return self._run
 
     def _end_run(self, trainer: pl.Trainer) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.utils.hooks import RemovableHandle
 
+from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.repeats import find_repeats
 from lightning_fk._lightning import internals
+from lightning_fk._lightning.batches import StepBatches
 from lightning_fk._lightning.sink import sinks_of
 from lightning_fk._tracking.core import TrackerCore
 from lightning_fk._tracking.memory import Memory
@@ -16,13 +18,16 @@ from lightning_fk._tracking.schedule import Schedule
 
 
 class MonitorRun:
-    def __init__(self, trainer: pl.Trainer, options: TrackingOptions, memory: Memory) -> None:
+    def __init__(
+        self, owner: str, trainer: pl.Trainer, options: TrackingOptions, memory: Memory
+    ) -> None:
         if trainer.state.fn != "fit":
             options = replace(options, alerts=False)
         if trainer.testing:
             options = replace(options, probe=None, probe_forward=None, drift=False)
         model, sinks = trainer.lightning_module, sinks_of(trainer, options, memory.warn)
-        self.core = TrackerCore(internals.LightningHost(trainer), options, memory, sinks)
+        self.core = TrackerCore(owner, internals.LightningHost(trainer), options, memory, sinks)
+        self._batches = StepBatches(trainer, self.core.reader, memory.warn)
         self._schedule = Schedule(
             self.core, options.every_n_steps, lambda: internals.logging_step(trainer)
         )
@@ -39,7 +44,7 @@ class MonitorRun:
             internals.compare_emptiness(self._trainer, "training", is_empty=False)
         self._schedule.start_batch(batch_idx, self._trainer.global_step)
         self._batch_is_open = True
-        self.core.reader.look_at(batch)
+        self._batches.before_step(batch, Stage.TRAINING)
         self._listen()
 
     def listen_after_manual_backward(self) -> None:
@@ -59,6 +64,7 @@ class MonitorRun:
         # A resumed loader starts again from its first batch, unless it has saved its own place.
         has_place = any(hasattr(loader, "load_state_dict") for loader in loaders)
         repeats = find_repeats(loaders, batch_idx - (0 if has_place else self._first_batch or 0))
+        self._batches.after_step()
         core.add("train", core.reader.take(), (trainer.current_epoch, batch_idx), repeats)
         # Averaged weights can be swapped in at any hook from here on.
         if internals.validation_may_follow(trainer):
@@ -76,6 +82,7 @@ class MonitorRun:
                 schedule.report_probe()
 
     def end_train_epoch(self) -> None:
+        self.core.reader.discard()  # A batch that ends the epoch may get no hook after it.
         if self._first_batch is None:
             # A loader with no length shows only now that it is empty, while the other ranks are
             # at their first batch.
@@ -91,10 +98,11 @@ class MonitorRun:
         # Only by now have all hooks that may swap averaged weights in had their turn.
         if self._trainer.validating:
             self.core.start_validation()
-        self.core.reader.look_at(batch)
+        self._batches.before_step(batch, Stage.EVALUATION)
         self._listen()
 
     def end_evaluation_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+        self._batches.after_step()
         trainer, calls = self._trainer, self.core.reader.take()
         if trainer.sanity_checking:
             return
@@ -109,6 +117,7 @@ class MonitorRun:
         self._evaluation_has_begun = True
 
     def end_evaluation(self) -> None:
+        self.core.reader.discard()
         trainer, self._evaluation_has_begun = self._trainer, False
         if trainer.sanity_checking:
             return

@@ -6,7 +6,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
-from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.shaping import ShapingCallback
 from lightning_fk._shaping.fixed_weight import FixedWeight
@@ -33,6 +33,7 @@ class SpectralRegularizer(ShapingCallback):
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
         transform: From a layer's output to its features, as in `FeatureKernelMonitor`.
         mask: Which rows count, likewise.
+        pool: One row for each sequence, likewise.
         max_rows: A cap on the rows of a batch, likewise.
         max_width: A limit on the width, likewise.
         name: Replaces ``fk`` in the logged names.
@@ -53,7 +54,8 @@ class SpectralRegularizer(ShapingCallback):
         floor: float | None = None,
         alpha: float | None = None,
         transform: Transforms = None,
-        mask: BatchFunction = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
         name: str = "fk",

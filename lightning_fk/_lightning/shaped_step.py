@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 from torch import Tensor
 
+from lightning_fk._capture.choice import Stage
 from lightning_fk._lightning import internals
+from lightning_fk._lightning.batches import StepBatches
 from lightning_fk._shaping.core import Pass, ShaperCore
 from lightning_fk._shaping.formulas import as_loss
+
+
+class _OpenBatch(NamedTuple):
+    place: tuple[int, int]
+    passes: list[Pass]  # of each closure so far
+    batches: StepBatches
 
 
 class ShapedStep:
@@ -22,8 +30,7 @@ class ShapedStep:
     """
 
     def __init__(self, trainer: pl.Trainer) -> None:
-        # For each core that is in a batch, the batch's place and the pass of each closure so far.
-        self._open: dict[ShaperCore, tuple[tuple[int, int], list[Pass]]] = {}
+        self._open: dict[ShaperCore, _OpenBatch] = {}
         # The factor on the last backward pass, from GradScaler and gradient accumulation.
         self._loss_scale: Tensor | float = 1.0
         self._prefixes: Counter[str] = Counter()
@@ -44,9 +51,11 @@ class ShapedStep:
         self._prefixes[prefix] += 1
         return prefix if self._prefixes[prefix] == 1 else f"{prefix}_{self._prefixes[prefix]}"
 
-    def start_batch(self, core: ShaperCore, batch: Any, batch_idx: int) -> None:
-        core.reader.look_at(batch)
-        self._open[core] = (self._trainer.current_epoch, batch_idx), []
+    def start_batch(
+        self, core: ShaperCore, batches: StepBatches, batch: Any, batch_idx: int
+    ) -> None:
+        batches.before_step(batch, Stage.TRAINING)
+        self._open[core] = _OpenBatch((self._trainer.current_epoch, batch_idx), [], batches)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for core in self._open:
@@ -58,9 +67,10 @@ class ShapedStep:
 
         trainer, additions = self._trainer, []
         progress, has_scaler = internals.progress_of(trainer), internals.skips_overflow(trainer)
-        for core, (place, passes) in self._open.items():
+        for core, (place, passes, batches) in self._open.items():
+            batches.after_step()
             # Only the first closure is learnt from: LBFGS runs more, at weights it may not keep.
-            passes[1:] = [core.after_forward(place, progress, has_scaler)]
+            passes[1:] = [core.after_forward(place, progress, has_scaler, loss)]
             additions += [as_loss(term, loss) for term in passes[-1].losses]
         if not additions:
             return output
@@ -70,11 +80,11 @@ class ShapedStep:
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
     def after_backward(self, core: ShaperCore) -> None:
-        if core in self._open and (passes := self._open[core][1]):
+        if core in self._open and (passes := self._open[core].passes):
             core.after_backward(passes[-1], self._loss_scale)
 
     def end_batch(self, core: ShaperCore) -> dict[str, float]:
-        _, passes = self._open.pop(core)
+        passes = self._open.pop(core).passes
         core.reader.discard()
         return core.end_batch(passes[0] if passes else None)
 

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.base import Callback
+from lightning_fk._lightning.batches import StepBatches
 from lightning_fk._lightning.shaped_step import ShapedStep
 from lightning_fk._shaping.core import ShaperCore, shaping_options
 from lightning_fk._shaping.rule import Rule
@@ -17,6 +18,7 @@ class _Run(NamedTuple):
     core: ShaperCore
     step: ShapedStep
     prefix: str
+    batches: StepBatches
 
 
 class ShapingCallback(Callback):
@@ -49,11 +51,11 @@ class ShapingCallback(Callback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        core, step, _ = self._current_run(trainer)
-        step.start_batch(core, batch, batch_idx)
+        core, step, _, batches = self._current_run(trainer)
+        step.start_batch(core, batches, batch, batch_idx)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        core, step, _ = self._current_run(trainer)
+        core, step, *_ = self._current_run(trainer)
         step.after_backward(core)
 
     def on_train_batch_end(
@@ -64,12 +66,14 @@ class ShapingCallback(Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        core, step, prefix = self._current_run(trainer)
+        core, step, prefix, _ = self._current_run(trainer)
         if scalars := {f"{prefix}/{name}": v for name, v in step.end_batch(core).items()}:
             internals.log_step_scalars(trainer, scalars, self._warn)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer).core.end_epoch()
+        core = self._current_run(trainer).core
+        core.reader.discard()  # A batch that ends the epoch may get no hook after it.
+        core.end_epoch()
 
     def _stored(self) -> dict[str, Any]:
         return {"warned": sorted(self._warn.said), "modules": self._rule.as_data()}
@@ -85,7 +89,7 @@ class ShapingCallback(Callback):
             core = ShaperCore(host, self._rule, self._options, self._warn)
             step = ShapedStep.of(trainer)
             prefix = step.claim_prefix(f"{self._arguments['name']}_shaping/{self._rule.label}")
-            self._run = _Run(core, step, prefix)
+            self._run = _Run(core, step, prefix, StepBatches(trainer, core.reader, self._warn))
         return self._run
 
     def _end_run(self, trainer: pl.Trainer) -> None:

@@ -23,12 +23,9 @@ def sinks_of(trainer: pl.Trainer, options: TrackingOptions, warn: Warner) -> lis
     return [_LoggerSink(trainer, warn), board]
 
 
-class _LoggerSink:
+class _LoggerSink(Sink):
     def __init__(self, trainer: pl.Trainer, warn: Warner) -> None:
         self._trainer, self._warn = trainer, warn
 
     def write(self, report: Report) -> None:
         internals.log_scalars(self._trainer, report.values, self._warn)
-
-    def close(self) -> None:
-        """The Trainer closes its loggers."""

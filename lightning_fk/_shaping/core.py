@@ -52,24 +52,34 @@ class ShaperCore:
         self._warn = warn.only_if(host.ranks.rank == 0)
         self._is_sharded = rule.uses_head and is_sharded(host.model)
         self.reader = FeatureReader(host, options, warn, GradientTap)
-        self.reader.announce_head(rule, "`head=` or `layers=` to choose other features")
         self._batches = 0
         self._have_run: set[Location] = set()
         self._peak_variances: dict[Location, float] = defaultdict(float)
         self._dead_batches: dict[Location, int] = defaultdict(int)
 
-    def after_forward(self, place: tuple[int, ...], progress: Progress, has_scaler: bool) -> Pass:
-        """The terms for the batch at `place`. With a scaler, a step with NaN in it is skipped."""
+    def after_forward(
+        self,
+        place: tuple[int, ...],
+        progress: Progress,
+        has_scaler: bool,
+        loss: Tensor | None = None,
+    ) -> Pass:
+        """The terms for the batch at `place`, whose task has the `loss`, if that is known.
+
+        With a scaler, a step with NaN in it is skipped.
+        """
         if self._is_sharded:
             raise ValueError(
                 f"{self._rule} needs the head's weights, but the head is sharded by FSDP2. Use a "
                 "penalty on the features alone, such as 'op_norm' or 'trace'."
             )
         rule, ranks = self._rule, self._host.ranks
+        calls = self.reader.take(loss)
+        self.reader.announce(rule)
         meters = {at: tap.meter for at, tap in self.reader.taps.items()}
         self._have_run |= {at for at, meter in meters.items() if meter.has_run}
         found = Pass(meters)
-        for at, rows in self.reader.select(self.reader.take(), place).items():
+        for at, rows in self.reader.select(calls, place).items():
             if rows:
                 joined = torch.cat([as_rows(call.kept()) for call in rows])
             else:
@@ -117,11 +127,8 @@ class ShaperCore:
 
     def warn_of_idle_modules(self, remedy: str) -> None:
         """After the first batch, say what would otherwise come out only much later."""
-        for at in self.reader.taps:
-            if not self._host.ranks.any(at in self._have_run):
-                self._warn(
-                    f"{self._rule} has not seen {at.name!r} run in its first batch. {remedy}"
-                )
+        for name in self._idle_modules():
+            self._warn(f"{self._rule} has not seen {name} run in its first batch. {remedy}")
 
     def end_epoch(self) -> None:
         if 0 < self._batches < _BATCHES_TO_FIRST_RUN:
@@ -168,18 +175,24 @@ class ShaperCore:
         return self._dead_batches[at] >= _DEAD_BATCHES
 
     def _check_have_run(self) -> None:
-        for at in self.reader.taps:
-            if not self._host.ranks.any(at in self._have_run):
-                raise RuntimeError(
-                    f"{self._rule} has nothing to act on: {at.name!r} never ran in a training "
-                    f"step. {NEVER_RAN_REMEDY}"
-                )
+        if idle := self._idle_modules():
+            raise RuntimeError(
+                f"{self._rule} has nothing to act on: {idle[0]} never ran in a training step. "
+                + NEVER_RAN_REMEDY
+                + self.reader.those_that_ran()
+            )
+
+    def _idle_modules(self) -> list[str]:
+        taps, ranks = self.reader.taps, self._host.ranks
+        idle = [repr(at.name) for at in taps if not ranks.any(at in self._have_run)]
+        return idle if taps else ["a head"]
 
 
 def shaping_options(rule: Rule, arguments: Mapping[str, Any]) -> CaptureOptions:
     """Those among `arguments`. Shaping acts on the head's input, or instead on layers' outputs."""
-    names = "head", "layers", "transform", "mask", "max_rows", "max_width"
-    options = CaptureOptions(**{name: arguments[name] for name in names})
+    names = "head", "transform", "mask", "pool", "max_rows", "max_width"
+    given = {name: arguments[name] for name in names if name in arguments}
+    options = CaptureOptions(layers=arguments["layers"] or (), **given)
     if options.head and options.layers:
         raise ValueError(
             f"{rule} acts on the input of `head` or on the outputs of `layers`, but got both. "

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_fk._arguments import is_finite_number
-from lightning_fk._capture.heads import attached_head, why_weights_are_unknown
+from lightning_fk._capture.heads import NotAffineError, attached_head
+from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law
@@ -45,7 +46,7 @@ class FixedWeight(Rule):
     def __repr__(self) -> str:
         return f"{self._owner}({self.label!r}, weight={self._weight:g})"
 
-    def term(self, name: str, batch: Batch, head: nn.Module | None, progress: Progress) -> Term:
+    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
         batch = batch.with_head(self._weights_of(head)) if self.uses_head else batch
         value, steps = self._formula(batch), self.warmup_steps(progress)
         weight = self._weight * (min(1.0, progress.step / steps) if steps else 1.0)
@@ -80,14 +81,16 @@ class FixedWeight(Rule):
                 f"a warm-up of {steps:.0f}. Give `warmup=` a smaller number of steps."
             )
 
-    def _weights_of(self, head: nn.Module | None) -> Head:
-        assert head is not None
-        if reason := why_weights_are_unknown(head):
+    def _weights_of(self, head: Tap | None) -> Head:
+        try:
+            if head is None:
+                raise NotAffineError("is missing: this model only makes features")
+            return attached_head(head)
+        except NotAffineError as error:
             raise ValueError(
-                f"{self} needs the head's weights, but the head {reason}. Use a penalty on the "
+                f"{self} needs the head's weights, but the head {error}. Use a penalty on the "
                 "features alone, such as 'op_norm' or 'trace'."
-            )
-        return attached_head(head)
+            ) from error
 
 
 def _by_name(name: str) -> tuple[str, Penalty]:

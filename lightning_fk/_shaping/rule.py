@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 
@@ -45,7 +46,7 @@ class Rule(ABC):
     uses_head = False
 
     @abstractmethod
-    def term(self, name: str, batch: Batch, head: nn.Module | None, progress: Progress) -> Term:
+    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
         """For the module `name`, whose batch has at least one row and is finite."""
 
     @abstractmethod

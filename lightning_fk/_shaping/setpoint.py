@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
 from lightning_fk._arguments import is_finite_number
+from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.differentiable import with_slope
@@ -39,14 +38,16 @@ class HoldSetpoint(Rule):
         self._feedback = {name: Feedback.from_data(data[name]) for name in data}
         self._streaks: Counter[tuple[str, str]] = Counter()
 
-    def term(self, name: str, batch: Batch, head: nn.Module | None, progress: Progress) -> Term:
+    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
         setpoint = self._setpoint
         if not setpoint.is_cap and setpoint.value > batch.width:
             raise ValueError(
                 f"{self} cannot be reached: the features of {name!r} have only "
                 f"{batch.width} dimensions. Lower the setpoint, or widen the layer."
             )
-        feedback = self._feedback.get(name, Feedback(Moments.empty()))
+        feedback = self._feedback.get(name)
+        if feedback is None or feedback.moments.width != batch.width:  # as for a replaced module
+            feedback = Feedback(Moments.empty())
         moments = feedback.moments_with(batch, setpoint)
         measured, slope = setpoint.measure(moments, batch.own_rows.detach(), self.centered)
         error = setpoint.error(measured)

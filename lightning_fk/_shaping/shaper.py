@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from lightning_fk._arguments import check_count, check_writer
+from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.optimizers import OptimizerHook
-from lightning_fk._capture.options import BatchFunction, HeadName, Transforms
+from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._capture.wrappers import host_of
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._shaping.core import Pass, ShaperCore, shaping_options
@@ -42,7 +43,7 @@ class Shaper:
         effective_rank: In place of a penalty, a setpoint as in `SpectrumController`. Likewise
             `max_op_norm`.
         head: As in those callbacks, and likewise `layers`, `centered`, `transform`, `mask`,
-            `max_rows`, `max_width` and `name`.
+            `pool`, `max_rows`, `max_width` and `name`.
         max_steps: The length of training, if `warmup` is a fraction of it.
         scaler: Your GradScaler, if any, so that it skips a step whose features have overflowed.
             Without it, the term is left out of such a step.
@@ -77,7 +78,8 @@ class Shaper:
         floor: float | None = None,
         alpha: float | None = None,
         transform: Transforms = None,
-        mask: BatchFunction = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
         name: str = "fk",
@@ -133,7 +135,7 @@ class Shaper:
             with ExitStack() as stack:
                 if self._has_gradients:
                     self._count_batch()
-                    reader.look_at(batch)
+                    reader.look_at(batch, Stage.TRAINING)
                     reader.listen()
                 if isinstance(ddp, nn.Module) and ddp.find_unused_parameters:
                     stack.enter_context(ddp.register_forward_hook(lambda *c: outputs.append(c[2])))
@@ -146,6 +148,8 @@ class Shaper:
             raise
         finally:
             self._is_watching = False
+            if reader.finder.survey is not None:  # `loss` may never be called.
+                reader.finder.survey.stop()
 
     def loss(self, step: int | None = None) -> Tensor:
         """The scalar term for the batch that was just watched. It is 0 under `no_grad`.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._stats.energy import RowEnergy
 from lightning_fk._stats.labels import LabelAccumulator, Labelled
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.ranks import Ranks
@@ -20,6 +21,7 @@ class Totals(NamedTuple):
     sample: Moments
     unit: Moments | None  # of the rows φ/‖φ‖, if the spectrum is to be theirs
     labelled: Labelled | None  # of the rows that the spectrum is of
+    effective_rows: float | None = None  # likewise
 
 
 class Accumulator:
@@ -37,6 +39,7 @@ class Accumulator:
         normalize: bool = False,
         keeps_raw: bool = False,
         labels: LabelAccumulator | None = None,
+        energy: RowEnergy | None = None,
     ) -> None:
         self.moments = moments or Moments.empty()  # of the rows that the spectrum is of
         self.waiting = list(waiting)  # (n, d) each
@@ -46,7 +49,7 @@ class Accumulator:
         self._waiting_kind = _kind(Rows(waiting[-1])) if waiting else None
         self._normalize = normalize
         self._raw = Moments.empty() if normalize and keeps_raw else None
-        self._labels = labels
+        self._labels, self._energy = labels, energy
 
     def add(self, rows: Rows, *, copy: bool = False) -> None:
         """Add `rows`, none of whose tensors may change afterwards, except the features if `copy`.
@@ -77,7 +80,8 @@ class Accumulator:
         """Add the rows that wait to `moments`."""
         batches, keep, targets = self.waiting, _joined(self._masks), _joined(self._targets)
         self.waiting, self._masks, self._targets, self._waiting_rows = [], [], [], 0
-        if len(batches) > 1 and keep is None and not (self._normalize or self._labels):
+        needs_rows = self._normalize or self._labels or self._energy
+        if len(batches) > 1 and keep is None and not needs_rows:
             self.moments = self.moments.plus_batches(batches)
         elif (rows := _joined(batches)) is not None:
             if self._raw is not None:
@@ -85,6 +89,8 @@ class Accumulator:
             rows = unit_length(rows) if self._normalize else rows
             if self._labels is not None:
                 self._labels.add(rows, keep, targets, self.moments)
+            if self._energy is not None:
+                self._energy.add(rows, keep)
             self.moments = self.moments.plus(rows, keep)
 
     def totals(self, ranks: Ranks = _ALONE) -> Totals:
@@ -93,7 +99,8 @@ class Accumulator:
         pooled = self.moments.pooled(ranks)
         labelled = self._labels.totals(self.moments, pooled, ranks) if self._labels else None
         sample = pooled if self._raw is None else self._raw.pooled(ranks)
-        return Totals(sample, pooled if self._normalize else None, labelled)
+        share = self._energy.effective_rows(pooled, ranks) if self._energy else None
+        return Totals(sample, pooled if self._normalize else None, labelled, share)
 
 
 def _kind(rows: Rows) -> object:

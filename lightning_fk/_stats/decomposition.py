@@ -22,11 +22,21 @@ class Location(NamedTuple):
 
     name: str
     reads_input: bool
+    label: str | None = None  # what it is logged as, if not as its name
 
     @property
     def layer(self) -> str:
         """Its part of a logged name, which is empty for the head."""
+        if self.label is not None:
+            return self.label
         return "" if self.reads_input else self.name
+
+    @property
+    def unlabelled(self) -> Location:
+        return Location(self.name, self.reads_input)
+
+    def as_data(self) -> dict[str, Any]:
+        return {"name": self.name, "reads_input": self.reads_input}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +61,7 @@ class Decomposition:
             "ridge": None if absolute is None else float(absolute),
             "relative_ridge": float(self.ridge.relative),
             "centered": bool(self.centered),
-            "source": self.location and self.location._asdict(),
+            "source": self.location and self.location.as_data(),
             "counts_holdout": self.holdout is not None,
         } | {name: part.as_data() if part and part.width else None for name, part in parts.items()}
 

@@ -56,7 +56,7 @@ class Ranks(NamedTuple):
 
     def gather(self, *integers: int) -> list[list[int]]:
         """For each of `integers`, its value on every rank. One all-reduce."""
-        if self.is_alone:
+        if self.is_alone or not integers:
             return [[integer] for integer in integers]
         table = torch.zeros(len(integers), self.size, dtype=torch.int64)
         table[:, self.rank] = torch.tensor(integers)
@@ -68,17 +68,25 @@ class Ranks(NamedTuple):
 
     def from_first(self, value: T) -> T:
         """The `value` of rank 0, which must be picklable."""
+        return self.from_rank(0, value)
+
+    def from_rank(self, rank: int, value: T) -> T:
+        """The `value` of `rank`, which must be picklable."""
         box = [value]
         if self.group is not None:
-            source = dist.get_global_rank(self.group, 0)
+            source = dist.get_global_rank(self.group, rank)
             dist.broadcast_object_list(box, source, self.group, self.device)
         return box[0]
+
+
+class WidthsDifferError(ValueError):
+    """Raised on all ranks alike."""
 
 
 def common_width(widths: Sequence[int]) -> int:
     """The width of the ranks that know theirs, or 0 if none does."""
     if len(known_widths := sorted(set(widths) - {0})) > 1:
-        raise ValueError(
+        raise WidthsDifferError(
             f"The feature width differs between ranks: {known_widths}. "
             "Measure the same layer of the same model on every rank."
         )

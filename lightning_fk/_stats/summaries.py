@@ -21,10 +21,20 @@ OF_HEAD = (
     "gram_op_norm",
     "head_outside_span",
 )
+OF_ROWS = ("effective_rows",)
 OF_LINEAR_PROBE = ("linear_probe_accuracy", "linear_probe_r2")
 OF_LABELS = ("alignment", "nc1", *OF_LINEAR_PROBE)
 
-_DEFAULT = ("op_norm", "trace", "effective_rank", "rankme", "dead_units", *OF_HEAD, *OF_LABELS)
+_DEFAULT = (
+    "op_norm",
+    "trace",
+    "effective_rank",
+    "rankme",
+    "dead_units",
+    *OF_HEAD,
+    *OF_LABELS,
+    *OF_ROWS,
+)
 _RANKS = (
     "effective_rank",
     "rankme",
@@ -102,6 +112,8 @@ def _check_name(name: str, known: list[str]) -> None:
     if name in (*OF_HEAD, *OF_LABELS):
         needs = "a kernel with a head" if name in OF_HEAD else "labels, which only the monitor has"
         raise ValueError(f"{name!r} needs {needs}. Here, `metrics` can name {known}.")
+    if name in OF_ROWS:
+        raise ValueError(f"Only the monitor has {name!r}. Here, `metrics` can name {known}.")
     if name in _ALWAYS_LOGGED:
         how = "`drift=True` logs it" if name == "cka_to_start" else "it is always logged"
         raise ValueError(f"{name!r} is not chosen by `metrics`: {how}. Leave it out of the list.")

@@ -89,6 +89,10 @@ class LinearProbe(NamedTuple):
     bias: Tensor  # (k,)
     classes: Tensor | None
 
+    @property
+    def width(self) -> int:
+        return self.weight.shape[1]
+
     @classmethod
     def fit(cls, paired: Paired) -> LinearProbe:
         matrix = paired.scatter.clone()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_fk._stats import spectrum, supervised
@@ -47,9 +48,9 @@ class Vitals(NamedTuple):
 class Alerts:
     """Compares each report with the best of its source so far, and with the first batch."""
 
-    def __init__(self, outputs: int | None) -> None:
-        """`outputs` is the width of the model's last linear layer."""
-        self._has_few_outputs = outputs is not None and outputs <= _FEW_OUTPUTS
+    def __init__(self, count_outputs: Callable[[], int | None]) -> None:
+        """`count_outputs()` is the width of the model's last linear layer."""
+        self._count_outputs = count_outputs
         # Training on several views is not about the labels, so they excuse no collapse.
         self.trains_on_views = False
         self._alerted: set[Location] = set()
@@ -58,7 +59,7 @@ class Alerts:
         self._streaks: Counter[str] = Counter()
 
     def note_first_batch(self, found: Found) -> None:
-        for module, (sample, unit, labelled) in found.items():
+        for module, (sample, unit, labelled, _) in found.items():
             alignment = 0.0
             if labelled is not None:
                 # On few rows, much of the alignment is chance.
@@ -105,7 +106,8 @@ class Alerts:
                 "the scale has collapsed: the features' total variance fell from "
                 f"{best.variance:.3g} to {now.variance:.3g}"
             )
-        is_enough = self._has_few_outputs or now.alignment > _ALIGNMENT_KEPT * best.alignment
+        has_few_outputs = (self._count_outputs() or math.inf) <= _FEW_OUTPUTS
+        is_enough = has_few_outputs or now.alignment > _ALIGNMENT_KEPT * best.alignment
         if now.rank < min(_LOW_RANK, best.rank / _RANK_FALL) and not is_enough:
             return (
                 "the rank has collapsed: the participation ratio of the centred features fell from "

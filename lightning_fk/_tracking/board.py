@@ -13,7 +13,7 @@ from lightning_fk._messages import Warner
 from lightning_fk._stats.summaries import OF_HEAD
 from lightning_fk._tracking.gallery import Gallery
 from lightning_fk._tracking.options import TrackingOptions
-from lightning_fk._tracking.report import Report, tag
+from lightning_fk._tracking.report import Report, Sink, tag
 
 _BINS_PER_DECADE = 4
 _QUESTIONS = {
@@ -34,7 +34,7 @@ Layout = dict[str, dict[str, tuple[str, list[str]]]]
 _CHARTED: WeakKeyDictionary[Any, dict[str, dict[Line, None]]] = WeakKeyDictionary()
 
 
-class TensorBoardSink:
+class TensorBoardSink(Sink):
     """Writes to the SummaryWriters that `writers()` gives, which is none beyond rank 0.
 
     `will_evaluate` says that a validation or test pass is to come, which is then the one drawn.
@@ -56,14 +56,24 @@ class TensorBoardSink:
         for doing, write in (
             ("Writing the layout", _write_layout),
             ("Writing a histogram", _write_histograms),
-            ("Writing an alert", _write_alerts),
         ):
             with self._warn.instead_of_failing(doing):
                 for writer in self._writers():
                     write(writer, report)
+        if report.alerts:
+            wrapped = (textwrap.fill(text, 80, break_long_words=False) for text in report.alerts)
+            self.write_text("alerts", "\n\n".join(wrapped), report.step)
         with self._warn.instead_of_failing("Drawing a picture"):
             if self._options.figures and self._writers():
                 self._add_pictures(report)
+
+    def write_text(self, title: str, text: str, step: int) -> None:
+        """As a block of code, since the tab renders Markdown and HTML."""
+        with self._warn.instead_of_failing("Writing text"):
+            for writer in self._writers():
+                writer.add_text(
+                    f"{self._options.name}_{title}", textwrap.indent(text, "    "), step
+                )
 
     def close(self) -> None:
         self._draw(is_last=True)
@@ -101,14 +111,6 @@ def _write_histograms(writer: Any, report: Report) -> None:
             writer.add_histogram(
                 tag(report.prefix, layer, "spectrum"), logs, report.step, bins=bins
             )
-
-
-def _write_alerts(writer: Any, report: Report) -> None:
-    """As a block of code, since the tab renders Markdown and HTML."""
-    if report.alerts:
-        wrapped = (textwrap.fill(text, 80, break_long_words=False) for text in report.alerts)
-        text = textwrap.indent("\n\n".join(wrapped), "    ")
-        writer.add_text(f"{report.name}_alerts", text, report.step)
 
 
 def _write_layout(writer: Any, report: Report) -> None:

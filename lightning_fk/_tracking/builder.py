@@ -19,6 +19,7 @@ from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.report import Report, Scalars, tag
 
 _UNSEEN_SHARE, _ROWS_TO_WARN_OF_UNSEEN = 0.1, 32
+_FEW_EFFECTIVE_ROWS = 0.1
 
 
 class ReportBuilder:
@@ -49,6 +50,9 @@ class ReportBuilder:
         report = Report(options.name, source, step, {at: dict(extras[at]) for at in extras}, {}, [])
         for at, kernel in kernels.items():
             prefix, scalars = tag(report.prefix, at.layer), report.scalars.setdefault(at.layer, {})
+            if (share := found[at].effective_rows) is not None:
+                scalars["effective_rows"] = share
+                self._warn_of_dominant_rows(share, prefix)
             with self._instead_of_failing(f"Computing {prefix}"):
                 scalars |= self._of_kernel(kernel, prefix)
                 report.kernels[at.layer] = kernel
@@ -92,7 +96,11 @@ class ReportBuilder:
             values["nc1"] = supervised.nc1(paired)
         if to_score is not None and selection.has_any(OF_LINEAR_PROBE):
             fit = to_score.fits.get(at)
-            if fit is None or (fit.classes is None) != (labelled.classes is None):
+            if (
+                fit is None
+                or fit.width != labelled.width
+                or (fit.classes is None) != (labelled.classes is None)
+            ):
                 left_out = f"The linear probe is left out of {prefix}: {to_score.why_missing}"
                 self._say_of_labels(f"{left_out}. Pass a labelled `probe=`.", topic="linear probe")
             elif fit.classes is None or labelled.classes is None:
@@ -102,6 +110,15 @@ class ReportBuilder:
                 correct = labelled.classes.correct.double()
                 values["linear_probe_accuracy"] = correct / paired.num_samples
         return {name: float(value) for name, value in values.items()}
+
+    def _warn_of_dominant_rows(self, share: float, prefix: str) -> None:
+        if share < _FEW_EFFECTIVE_ROWS:
+            self._warn(
+                f"About {100 * share:.2g}% of the rows in {prefix} hold its energy, so its ranks "
+                "and CKA describe those alone. In a language model they are often first tokens. "
+                "Pass `normalize=True` to weigh all rows alike, or leave those out with `mask=`.",
+                topic="dominant rows",
+            )
 
     def _warn_of_unseen_classes(self, paired: Paired, seen: torch.Tensor, prefix: str) -> None:
         assert paired.classes is not None

@@ -1,12 +1,16 @@
 """The accumulators of one source, from one report to the next."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from lightning_fk._capture.reader import Calls
+from lightning_fk._capture.reader import Calls, FeatureReader
+from lightning_fk._capture.tap import Tap
+from lightning_fk._messages import Warner
 from lightning_fk._stats.accumulator import Accumulator, Totals
 from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.energy import RowEnergy
 from lightning_fk._stats.labels import LabelAccumulator
-from lightning_fk._stats.ranks import Ranks
+from lightning_fk._stats.ranks import Ranks, WidthsDifferError
+from lightning_fk._stats.summaries import OF_ROWS
 from lightning_fk._stats.supervised import LinearProbe
 from lightning_fk._tracking.options import TrackingOptions
 
@@ -14,29 +18,58 @@ Found = dict[Location, Totals]  # for each module that ran
 
 
 class Collector:
-    """One Accumulator for each of `locations`. Any `linear_probes` are scored on their rows."""
+    """One Accumulator for each module of `reader`. Any `linear_probes` are scored on their rows."""
 
     def __init__(
         self,
-        locations: Iterable[Location],
+        reader: FeatureReader[Tap],
         options: TrackingOptions,
         linear_probes: Mapping[Location, LinearProbe],
+        warn: Warner,
     ) -> None:
-        self._accumulators = {}
-        for location in locations:
-            labels = LabelAccumulator(options.max_classes, linear_probes.get(location))
-            self._accumulators[location] = Accumulator(
-                normalize=options.normalize,
-                keeps_raw=location.reads_input,  # for the head's norms
-                labels=None if options.targets is False else labels,
-            )
+        self._reader, self._options, self._warn = reader, options, warn
+        self._linear_probes = linear_probes
+        self._accumulators: dict[Location, Accumulator] = {}
 
     def add(self, calls: Calls) -> None:
-        for location, accumulator in self._accumulators.items():
-            for rows in calls[location]:
+        for location, its_calls in calls.items():
+            for rows in its_calls:
+                accumulator, width = self._accumulators.get(location), rows.features.shape[-1]
+                # Only a module that has been replaced can have another width.
+                if accumulator is None or accumulator.moments.width != width:
+                    accumulator = self._accumulators[location] = self._new(location, width)
                 accumulator.add(rows)
 
     def totals(self, ranks: Ranks) -> Found:
         """Those of the rows so far on all `ranks`, each of which must call."""
-        pooled = {at: accumulator.totals(ranks) for at, accumulator in self._accumulators.items()}
-        return {at: totals for at, totals in pooled.items() if totals.sample.width}
+        if not ranks.is_alone and self._reader.finder.agree() and self._accumulators:
+            self._warn(
+                f"Rank {ranks.rank} chose other modules than the first did, so its rows are "
+                "missing from this report. Name them with `head=` and `layers=`."
+            )
+        taps = self._reader.taps
+        optional = [location for location, tap in taps.items() if tap.is_optional]
+        failures = ranks.gather(*(taps[at].failure is not None for at in optional))
+        failed = {at for at, on_ranks in zip(optional, failures, strict=True) if any(on_ranks)}
+        found = {}
+        for location in [at for at in taps if at not in failed]:
+            try:
+                accumulator = self._accumulators.get(location) or self._new(location, 0)
+                found[location] = accumulator.totals(ranks)
+            except WidthsDifferError as error:
+                if location not in optional:
+                    raise
+                self._reader.give_up(location, error)
+        for location in failed:
+            self._reader.give_up(location, ValueError("Another rank could not read it."))
+        return {location: totals for location, totals in found.items() if totals.sample.width}
+
+    def _new(self, location: Location, width: int) -> Accumulator:
+        options, fit = self._options, self._linear_probes.get(location)
+        labels = LabelAccumulator(options.max_classes, fit if fit and fit.width == width else None)
+        return Accumulator(
+            normalize=options.normalize,
+            keeps_raw=location.reads_input,  # for the head's norms
+            labels=None if options.targets is False else labels,
+            energy=RowEnergy() if options.selection.has_any(OF_ROWS) else None,
+        )

@@ -10,9 +10,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 
-from lightning_fk._capture.heads import count_outputs, snapshot_head, why_weights_are_unknown
+from torch import nn
+
+from lightning_fk._capture.choice import Stage
+from lightning_fk._capture.heads import count_outputs, snapshot_head
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.isolation import has_lazy_weights, weights_checksum
+from lightning_fk._capture.layers import has_adapter
 from lightning_fk._capture.reader import Calls, FeatureReader
 from lightning_fk._capture.repeats import Repeats
 from lightning_fk._capture.tap import Tap
@@ -21,7 +25,7 @@ from lightning_fk._stats.head import Head, share_head
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.ranks import Ranks
-from lightning_fk._stats.summaries import OF_LINEAR_PROBE
+from lightning_fk._stats.summaries import OF_HEAD, OF_LINEAR_PROBE
 from lightning_fk._tracking.alerts import Alerts
 from lightning_fk._tracking.builder import ReportBuilder
 from lightning_fk._tracking.collector import Collector, Found
@@ -59,29 +63,32 @@ class TrackerCore:
     """
 
     def __init__(
-        self, host: Host, options: TrackingOptions, memory: Memory, sinks: Sequence[Sink]
+        self,
+        owner: str,
+        host: Host,
+        options: TrackingOptions,
+        memory: Memory,
+        sinks: Sequence[Sink],
     ) -> None:
+        self._owner = owner
         self._host, self._options, self._memory, self._sinks = host, options, memory, sinks
         is_first_rank = host.ranks.rank == 0
         self._warn = memory.warn.only_if(is_first_rank)
-        self.reader = reader = FeatureReader(host, options, memory.warn, Tap)
+        self.reader = reader = FeatureReader(host, options, memory.warn, Tap, forgives=True)
         with ExitStack() as on_failure:
             on_failure.callback(reader.close)
-            if reader.head is not None and (reason := why_weights_are_unknown(reader.head)):
-                self._warn(
-                    f"The head {reader.head_name!r} {reason}. The spectrum of its input is logged, "
-                    "but not its norms. For those, give `fk.RKHSNorm` the effective weight."
-                )
+            if plan := memory.plans.get(host.model):
+                reader.finder.adopt(plan)
             has_probe = options.probe is not None
             self._probe = Probe(host, reader, options, self._warn) if has_probe else None
             on_failure.pop_all()
         self._alerts: Alerts | None = None
         if options.alerts and is_first_rank:
-            self._alerts = Alerts(count_outputs(host.model, reader.head, host.device))
+            self._alerts = Alerts(lambda: count_outputs(host.model, reader.head))
         self._builder = ReportBuilder(host, options, self._alerts, memory.warn)
         self.trained_weights = TrainedWeights(host.model)
         self._sources: dict[str, _Source] = {}
-        self._has_trained = self._probe_was_tried = False
+        self._has_trained = self._probe_was_tried = self._baseline_has_spares = False
         self._linear_probes: LinearProbes | None = None
         self._reported_train: Found = {}
         # These three hold until the next training batch.
@@ -94,6 +101,7 @@ class TrackerCore:
         if self._options.drift and self._probe is not None and self._memory.baseline is None:
             model, rows = self._host.model, self._options.max_drift_rows
             self._memory.baseline = DriftBaseline.take(model, self._probe, rows, step, self._warn)
+            self._baseline_has_spares = self.reader.finder.may_choose_again
 
     def try_probe(self) -> None:
         """Bring out any error of the probe early, once.
@@ -119,6 +127,9 @@ class TrackerCore:
         """Add one batch to `source`. `place` tells it from the other batches of that source."""
         state = self._open(source)
         state.collector.add(self.reader.select(calls, place, repeats))
+        if table := self.reader.announce(self._owner):
+            for sink in self._sinks:
+                sink.write_text("watched", table, step=0)
         if source == "train":
             self._note_training_batch(calls)
         elif not state.has_begun:
@@ -132,7 +143,7 @@ class TrackerCore:
         found = state.collector.totals(ranks)
         self.discard(source)
         if source == "train":
-            self._reported_train, head = found, snapshot_head(self.reader.head)
+            self._reported_train, head = found, self._shared_head()
         else:
             head = share_head(state.head, ranks)
         if is_validation(source) and self._probe is not None:
@@ -150,9 +161,11 @@ class TrackerCore:
         if self._probe is None:
             return {}
         ranks = self._host.ranks
+        done = done if done and done.locations == list(self.reader.taps) else None
         if done and weights_may_have_moved:
             done = None if ranks.any(weights_checksum(self._host.model) != done.checksum) else done
-        found, head, checksum = done or self._probe.run(with_checksum=bool(holdouts))
+        done = done or self._probe.run(self._shared_head, with_checksum=bool(holdouts))
+        found, head, checksum, _ = done
         valid = [rows for rows, seen in holdouts if not ranks.any(seen not in (None, checksum))]
         holdout = reduce(Moments.merge, valid, Moments.empty())
         drift = self._measure_drift(self._probe)
@@ -162,6 +175,8 @@ class TrackerCore:
         self._sources.pop(source, None)
 
     def close(self) -> None:
+        if (plan := self.reader.finder.plan) and plan.stage is Stage.TRAINING:
+            self._memory.plans[self._host.model] = plan._replace(stage=Stage.EARLIER_TRAINING)
         self.reader.close()
         for sink in self._sinks:
             sink.close()
@@ -170,17 +185,35 @@ class TrackerCore:
         if source not in self._sources:
             to_score = self._linear_probes if is_validation(source) else None
             fits = {} if to_score is None else to_score.fits
-            collector = Collector(self.reader.taps, self._options, fits)
+            collector = Collector(self.reader, self._options, fits, self._memory.warn)
             self._sources[source] = _Source(collector, to_score)
         return self._sources[source]
 
     def _snapshot_head(self) -> Head | None:
         """Sources that see the same head share one copy, since it can be a whole vocabulary's."""
-        head, last = snapshot_head(self.reader.head), self._last_head
+        head, last = snapshot_head(self.reader.head, self._explain_no_norms), self._last_head
         self._last_head = last if head and last and head.equals(last) else head
         return self._last_head
 
+    def _shared_head(self) -> Head | None:
+        head = snapshot_head(self.reader.head, self._explain_no_norms)
+        return share_head(head, self._host.ranks)
+
+    def _explain_no_norms(self, tap: Tap, reason: str) -> None:
+        """It is a warning where the user has reason to expect them."""
+        head, was_asked = tap.place.module, self._options.selection.spelled_out & {*OF_HEAD}
+        is_expected = was_asked or isinstance(head, nn.Linear) or has_adapter(head)
+        say = self._warn if is_expected else self._warn.inform
+        say(
+            f"The head {tap.location.name!r} {reason}. The spectrum of its input is logged, but "
+            "not its norms."
+        )
+
     def _note_training_batch(self, calls: Calls) -> None:
+        baseline = self._memory.baseline
+        if baseline and self._baseline_has_spares and not self.reader.finder.may_choose_again:
+            self._memory.baseline = baseline.only_of(self.reader.taps)
+            self._baseline_has_spares = False
         self._probe_pass, self._holdouts, self._last_head = None, {}, None
         if self._options.every_n_steps is None:
             self._reported_train = {}
@@ -201,7 +234,7 @@ class TrackerCore:
         if options.targets is False or not options.selection.has_any(OF_LINEAR_PROBE):
             return LinearProbes({})
         if probe is not None and probe.may_have_labels and not has_lazy_weights(self._host.model):
-            self._probe_pass = probe.run(with_checksum=True)
+            self._probe_pass = probe.run(self._shared_head, with_checksum=True)
             if usable := usable_labels(self._probe_pass.found, options):
                 return fit_linear_probes(usable, self._memory.warn)
         # With an interval, the rows since the last report could be very few.
@@ -220,8 +253,8 @@ class TrackerCore:
             return {}
         now = baseline.rows_now(probe)
         with self._warn.instead_of_failing("Computing `cka_to_start`"):
-            for location in self.reader.taps if ranks.rank == 0 else ():
-                value = baseline.similarity(now, location, self._options.normalize, self._warn)
+            for location, tap in self.reader.taps.items() if ranks.rank == 0 else ():
+                value = baseline.similarity(now, tap, self._options.normalize, self._warn)
                 if value is not None:
                     scalars[location.layer] = {"cka_to_start": value}
         return ranks.from_first(scalars)
@@ -243,7 +276,7 @@ class TrackerCore:
         if not found:
             return {}
         options, kernels = self._options, {}
-        for at, (sample, unit, _) in found.items():
+        for at, (sample, unit, *_) in found.items():
             inside = Decomposition(
                 sample,
                 head if at.reads_input else None,

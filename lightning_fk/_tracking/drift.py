@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from lightning_fk._capture.isolation import has_lazy_weights, weights_checksum
+from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import unit_length
@@ -37,7 +39,7 @@ class DriftBaseline(NamedTuple):
                 "The checkpoint holds no first features, so `cka_to_start` is measured from step "
                 f"{step}, where this run starts."
             )
-        before, rows = weights_checksum(model), probe.first_rows(max_rows)
+        before, rows = weights_checksum(model), probe.first_rows_of_any_choice(max_rows)
         if weights_checksum(model) != before:
             warn(
                 "The model changed its own weights while `drift=True` ran the probe, as one does "
@@ -46,7 +48,7 @@ class DriftBaseline(NamedTuple):
         return cls(step, rows)
 
     def as_data(self) -> dict[str, Any]:
-        modules = [at._asdict() | {"features": rows} for at, rows in self.rows.features.items()]
+        modules = [at.as_data() | {"features": rows} for at, rows in self.rows.features.items()]
         own = {"step": self.step, **self.rows._asdict()}
         return own | {"version": _FORMAT_VERSION, "features": modules}
 
@@ -60,17 +62,28 @@ class DriftBaseline(NamedTuple):
         }
         return cls(data["step"], FirstRows(data["batches"], data["inputs_checksum"], features))
 
+    def only_of(self, locations: Iterable[Location]) -> DriftBaseline:
+        wanted = {location.unlabelled for location in locations}
+        features = {at: rows for at, rows in self.rows.features.items() if at in wanted}
+        return self._replace(rows=self.rows._replace(features=features))
+
     def rows_now(self, probe: Probe) -> FirstRows:
         """The same rows with the present weights. All ranks must call."""
         count = max(map(len, self.rows.features.values()), default=0)
         return probe.first_rows(count, self.rows.batches)
 
-    def similarity(
-        self, now: FirstRows, location: Location, normalize: bool, warn: Warner
-    ) -> float | None:
-        """The linear CKA between the features at `location` then and `now`, if they compare."""
+    def similarity(self, now: FirstRows, tap: Tap, normalize: bool, warn: Warner) -> float | None:
+        """The linear CKA between the features at `tap` then and `now`, if they compare."""
+        location = tap.location.unlabelled
         first, last = self.rows.features.get(location), now.features.get(location)
         if first is None and last is None:
+            return None
+        if first is None and tap.is_optional:
+            say = warn.inform if tap.location.layer else warn
+            say(
+                f"`cka_to_start` is left out for {location.name!r}, which was chosen only after "
+                "the start. To have it in a new run, name it in `head=` or `layers=`."
+            )
             return None
         if now.inputs_checksum != self.rows.inputs_checksum:
             reason = (

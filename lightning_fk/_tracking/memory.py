@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from torch import nn
+
+from lightning_fk._capture.choice import Plan
 from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.kernel import FeatureKernel
@@ -14,6 +18,8 @@ class Memory:
     warn: Warner = field(default_factory=Warner)
     latest: dict[str, FeatureKernel] = field(default_factory=dict)
     baseline: DriftBaseline | None = None
+    # What training chose, so that a later evaluation of that model logs the same features.
+    plans: WeakKeyDictionary[nn.Module, Plan] = field(default_factory=WeakKeyDictionary)
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs: the features that drift is measured from, if there are any."""

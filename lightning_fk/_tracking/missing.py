@@ -16,6 +16,7 @@ def warn_of_idle_modules(reader: FeatureReader[Tap], options: CaptureOptions, wa
             warn(
                 f"{location.name!r} has not run by the end of the first training batch. If it has "
                 "not run by the first report either, training will stop with an error."
+                + reader.those_that_ran()
             )
 
 
@@ -28,11 +29,13 @@ def explain_missing(
     warn: Warner,
 ) -> None:
     """Raise for a named module that has never run, and warn of any other that `found` lacks."""
-    is_probe, remedy = source == "probe", NEVER_RAN_REMEDY
+    is_probe, remedy = source == "probe", NEVER_RAN_REMEDY + reader.those_that_ran()
     if is_probe:
         remedy += " If `forward` does not reach it, pass `probe_forward=`."
+    if options.head is None and all(location.layer for location in reader.taps):
+        warn(f"No head was found, and no output to watch in its place. {remedy}", topic="no head")
     for location, tap in reader.taps.items():
-        if location in found:
+        if location in found or tap.failure is not None:
             continue
         # A named head must run in the probe itself, which exists to measure it.
         has_run = not is_probe and ranks.any(tap.width.value > 0)
@@ -40,7 +43,8 @@ def explain_missing(
         subject = f"the {'head' if location.reads_input else 'layer'} {location.name!r}"
         if must_run and not has_run:
             raise RuntimeError(f"Nothing to report in {source!r}: {subject} never ran. {remedy}")
-        warn(
+        say = warn.inform if tap.is_optional and location.layer else warn
+        say(
             f"Nothing is logged in {source!r} for {subject}, which did not run. {remedy}",
             topic=f"{location.layer} did not run",
         )
@@ -48,4 +52,4 @@ def explain_missing(
 
 def _is_named(location: Location, options: CaptureOptions) -> bool:
     """Whether the user named this very module, and not a pattern or none."""
-    return options.head is not None if location.reads_input else location.name in options.layers
+    return bool(options.head) if location.reads_input else location.name in (options.layers or ())

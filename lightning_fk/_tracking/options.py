@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -13,7 +13,14 @@ from lightning_fk._capture.loaders import check_probe
 from lightning_fk._capture.options import BatchFunction, CaptureOptions
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
-from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD, OF_LABELS, Metrics, Selection
+from lightning_fk._stats.summaries import (
+    OF_FEATURES,
+    OF_HEAD,
+    OF_LABELS,
+    OF_ROWS,
+    Metrics,
+    Selection,
+)
 
 DEFAULT_MAX_DRIFT_ROWS = 2048
 
@@ -22,6 +29,7 @@ DEFAULT_MAX_DRIFT_ROWS = 2048
 class TrackingOptions(CaptureOptions):
     """`FeatureKernelMonitor` describes each."""
 
+    layers: Sequence[str] | None = None
     metrics: Metrics = None
     targets: BatchFunction = None
     max_classes: int = DEFAULT_MAX_CLASSES
@@ -66,7 +74,7 @@ class TrackingOptions(CaptureOptions):
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps, least=1)
         self.projection = Ridge(self.ridge, self.relative_ridge)
-        self.selection = Selection.of(self.metrics, (*OF_FEATURES, *OF_HEAD, *OF_LABELS))
+        self.selection = Selection.of(self.metrics, (*OF_FEATURES, *OF_ROWS, *OF_HEAD, *OF_LABELS))
         for names, argument in ((OF_HEAD, "head"), (OF_LABELS, "targets")):
             asked = sorted(self.selection.spelled_out & {*names})
             if asked and getattr(self, argument) is False:

@@ -1,14 +1,14 @@
 """Run the probe through the model, the way that a validation batch goes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_fk._capture.heads import is_sharded, snapshot_head
+from lightning_fk._capture.heads import is_sharded
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.isolation import (
     checksum_of,
@@ -30,6 +30,7 @@ class ProbePass(NamedTuple):
     found: Found  # over all ranks
     head: Head | None
     checksum: int | None  # of this rank's weights
+    locations: list[Location]  # that were watched
 
 
 class FirstRows(NamedTuple):
@@ -64,7 +65,7 @@ class Probe:
                 "`fk_probe` is wrong: rely on `fk_val`, and leave `probe=` out."
             )
         assert options.probe is not None
-        self._host, self._reader, self._options = host, reader, options
+        self._host, self._reader, self._options, self._warn = host, reader, options, warn
         self._loader, self._forward = options.probe, options.probe_forward or forward_on_inputs
         self.may_have_labels = options.targets is not False
         with fixed_randomness(host.device):
@@ -73,13 +74,13 @@ class Probe:
         if self._indices == []:
             raise ValueError("The probe has no batches. Check its data set and `drop_last`.")
 
-    def run(self, *, with_checksum: bool) -> ProbePass:
+    def run(self, snapshot_head: Callable[[], Head | None], *, with_checksum: bool) -> ProbePass:
         """Each rank runs its share of the batches."""
         host, ranks = self._host, self._host.ranks
         with host.isolated():
             checksum = weights_checksum(host.model) if with_checksum else None
             found = self._collect(shard(self._loader, self._indices, ranks.rank, ranks.size))
-        return ProbePass(found, snapshot_head(self._reader.head), checksum)
+        return ProbePass(found, snapshot_head(), checksum, list(self._reader.taps))
 
     def run_first_batch(self) -> Found:
         """On every rank, so that any error comes on all alike."""
@@ -98,18 +99,26 @@ class Probe:
                 checksum, done = checksum_of([batch], checksum), done + 1
                 for location, calls in self._reader.run(self._forward, batch).items():
                     for call in calls:
-                        room = max_rows - _count_rows(parts[location])
-                        parts[location].append(call.kept()[:room].to("cpu", copy=True))
+                        room = max_rows - _count_rows(parts[location.unlabelled])
+                        parts[location.unlabelled].append(call.kept()[:room].to("cpu", copy=True))
                 if batches is None and min(map(_count_rows, parts.values()), default=0) == max_rows:
                     break
         return FirstRows(done, checksum, {at: torch.cat(kept) for at, kept in parts.items()})
+
+    def first_rows_of_any_choice(self, max_rows: int) -> FirstRows:
+        """As `first_rows`, also for the modules that the first training step may lead to."""
+        finder = self._reader.finder
+        if finder.may_choose_again and finder.plan is None:
+            self.first_rows(0, batches=1)
+        with finder.watching_spares():
+            return self.first_rows(max_rows)
 
     def _first_batches(self, count: int | None) -> Iterator[Any]:
         return islice(shard(self._loader, self._indices, rank=0, ranks=1), count)
 
     def _collect(self, batches: Iterable[Any]) -> Found:
         reader = self._reader
-        collector = Collector(reader.taps, self._options, linear_probes={})
+        collector = Collector(reader, self._options, {}, self._warn)
         for index, batch in enumerate(batches):
             collector.add(reader.select(reader.run(self._forward, batch), (index,)))
         found = collector.totals(self._host.ranks)

@@ -1,6 +1,6 @@
 """What one report found, as data, and what it can be written to."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from lightning_fk._stats.kernel import FeatureKernel
 
@@ -32,13 +32,17 @@ class Report(NamedTuple):
         }
 
 
-class Sink(Protocol):
+class Sink:
     """Where reports go: a new logger is a new Sink, which an adapter gives to its TrackerCore.
 
     It gets the reports on every rank, and must make no collective.
     """
 
-    def write(self, report: Report) -> None: ...
+    def write(self, report: Report) -> None:
+        raise NotImplementedError
+
+    def write_text(self, title: str, text: str, step: int) -> None:
+        """Keep plain `text`, if there is a place for it."""
 
     def close(self) -> None:
         """The run has ended."""

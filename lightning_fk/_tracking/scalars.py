@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_fk._messages import Warner
-from lightning_fk._tracking.report import Report
+from lightning_fk._tracking.report import Report, Sink
 
 
-class ScalarSink:
+class ScalarSink(Sink):
     def __init__(self, writers: Callable[[], Sequence[Any]], warn: Warner) -> None:
         self._writers, self._warn = writers, warn
 
@@ -17,6 +17,3 @@ class ScalarSink:
                 for name, value in report.values.items():
                     writer.add_scalar(name, value, report.step)
                 writer.flush()
-
-    def close(self) -> None:
-        """A writer is closed by whoever made it."""

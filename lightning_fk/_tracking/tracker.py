@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_fk._arguments import check_writer
 from lightning_fk._capture.accelerate import is_prepared, repeats_in_last_batch
+from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import HeadName
 from lightning_fk._capture.repeats import Repeats, find_repeats
@@ -77,12 +78,11 @@ class Tracker:
 
         board = TensorBoardSink(writers, self._options, warn, will_evaluate=False)
         sinks = ScalarSink(writers, warn), board
-        self._core = core = TrackerCore(self._host, self._options, self._memory, sinks)
+        self._core = core = TrackerCore("Tracker", self._host, self._options, self._memory, sinks)
         with ExitStack() as on_failure:
             on_failure.callback(core.close)
             core.start_drift(step=0)
             on_failure.pop_all()
-        core.reader.announce_head("Tracker", "`head=` to choose another")
         # A step comes after the `watch` block, so only the optimiser can tell of the new weights.
         self._step_hook = OptimizerHook(core.trained_weights.note)
         self._last_batches: dict[str, int] = {}  # the `batch_idx` that last had repeats
@@ -113,7 +113,7 @@ class Tracker:
         _check_source(source)
         core, repeats = self._core, self._repeats(source, loader, batch_idx)
         self._open(source)
-        core.reader.look_at(batch)
+        core.reader.look_at(batch, Stage.TRAINING if source == "train" else Stage.EVALUATION)
         core.reader.listen()
         self._is_watching = True
         try:
@@ -215,7 +215,7 @@ class Tracker:
         raise RuntimeError(
             f"There is nothing to report for {source!r}: since its last report, {cause}. Write "
             f"`with tracker.watch({source!r}, batch):`, and run the model inside the block."
-            + (f" {NEVER_RAN_REMEDY}" if was_watched else "")
+            + (f" {NEVER_RAN_REMEDY}{self._core.reader.those_that_ran()}" if was_watched else "")
         )
 
     def _report_probe(self, step: int) -> dict[str, float]:
