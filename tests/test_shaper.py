@@ -295,7 +295,7 @@ def test_a_model_that_runs_outside_the_block():
     shaper = fk.Shaper(model := Net(), "trace")
     with shaper.watch():
         pass
-    with pytest.warns(UserWarning, match=r"not seen 'head' run.*inside `with shaper.watch"):
+    with pytest.warns(UserWarning, match=r"not seen a head run.*inside `with shaper.watch"):
         (task_loss(model, BATCH) + shaper.loss()).backward()
 
 
