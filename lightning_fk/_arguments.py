@@ -1,10 +1,11 @@
 """Checks of arguments that users pass."""
 
-import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 
 def check_count(name: str, value: object, least: int) -> None:
@@ -29,6 +30,17 @@ def kept_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: variables[name] for name in variables if name not in ("self", "__class__")}
     if not isinstance(kept.get("layers"), str | None):
         kept["layers"] = tuple(kept["layers"])
-    for name in kept.keys() & {"metrics", "transform"}:
-        kept[name] = copy.copy(kept[name]) if isinstance(kept[name], list | dict) else kept[name]
-    return kept
+    return {name: value if name == "probe" else plain(value) for name, value in kept.items()}
+
+
+def plain(value: Any) -> Any:
+    """`value` in Python's own types, which `torch.load(weights_only=True)` can read."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, str):
+        return str.__str__(value)  # of an Enum too, whose `str` is its name
+    if isinstance(value, Mapping):
+        return {plain(key): plain(part) for key, part in value.items()}
+    if isinstance(value, Sequence) and not callable(value):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value

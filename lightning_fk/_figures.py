@@ -69,7 +69,7 @@ def plot_spectra(axes: Axes, spectra: Sequence[tuple[int, Tensor]]) -> None:
 def plot_head_energy(axes: Axes, eigenvalues: Tensor, energy: Tensor) -> None:
     """The share of the head's weights, Σ‖Wvⱼ‖², and of its output, Σλⱼ‖Wvⱼ‖², up to each j."""
     for label, parts in (("output", eigenvalues * energy), ("weights", energy)):
-        shares = (parts.cumsum(dim=0) / parts.sum()).cpu().numpy()
+        shares = (parts / parts.sum()).cpu().cumsum(dim=0).numpy()
         axes.plot(range(1, len(shares) + 1), shares, marker=".", label=label)
     _use_log_scale(axes, "x")
     axes.set(xlabel="leading eigendirections", ylabel="share of the head's energy", ylim=(0, 1.04))

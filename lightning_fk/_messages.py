@@ -71,8 +71,13 @@ class Warner:
         try:
             yield
         except Exception as error:
+            self.of_failure(doing, repr(error))
+
+    def of_failure(self, doing: str, cause: str) -> None:
+        """Once for each task, and once for each cause, however many tasks it stops."""
+        if self._is_new(cause):
             self(
-                f"{doing} failed ({error!r}). Training goes on without it, and this is not said "
+                f"{doing} failed ({cause}). Training goes on without it, and this is not said "
                 "again, so look for gaps in the curves.",
                 topic=doing,
             )

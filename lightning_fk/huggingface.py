@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -163,6 +164,8 @@ class FeatureKernelCallback(TrainerCallback):
         self._new_metrics = {f"{stage}_{name}": value for name, value in values.items()}
         # The one that picks the best model goes to every logger and callback, whatever their order.
         best = f"eval_{str(trainer.args.metric_for_best_model).removeprefix('eval_')}"
+        if best.removeprefix("eval_").startswith(tuple(run.gaps.prefixes)):
+            self._new_metrics.setdefault(best, math.nan)  # The Trainer would raise without it.
         if best in self._new_metrics:
             output.metrics[best] = self._new_metrics[best]
         return output

@@ -11,7 +11,7 @@ from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 import lightning_fk as fk
-from tests import ddp_choice, ddp_labels, ddp_loops, ddp_settings, ddp_shaping
+from tests import ddp_choice, ddp_faults, ddp_labels, ddp_loops, ddp_settings, ddp_shaping
 from tests.models import (
     PROBE,
     TRAIN,
@@ -227,7 +227,7 @@ def main():
     )
     outcomes = {}
     others = ddp_shaping.SCENARIOS + ddp_settings.SCENARIOS + ddp_labels.SCENARIOS
-    others += ddp_loops.SCENARIOS + ddp_choice.SCENARIOS
+    others += ddp_loops.SCENARIOS + ddp_choice.SCENARIOS + ddp_faults.SCENARIOS
     for scenario in SCENARIOS + others:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -292,7 +292,8 @@ def test_kinds_of_batch_and_a_last_one_of_one_row(pack, unpack):
             self(unpack(batch))
 
     batches = loader([pack(x) for x in X.split(4)], None, collate_fn=lambda batch: batch)
-    logged = validated(Squeezing(), batches, layers="body", probe=batches)
+    with pytest.warns(UserWarning, match="The probe holds 13"):
+        logged = validated(Squeezing(), batches, layers="body", probe=batches)
     assert_matches(logged, expected(Net(), VAL), "fk_val/")
-    assert_matches(logged, expected(Net(), VAL, VAL), "fk_probe/")
+    assert_matches(logged, expected(Net(), VAL), "fk_probe/")
     assert_matches(logged, reference.spectrum(Net().body(X).detach()), "fk_val/body/")

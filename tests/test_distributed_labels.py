@@ -25,9 +25,9 @@ def test_drift_is_that_of_the_probes_first_rows(launch):
 def test_batches_make_no_collective_and_reports_a_fixed_number(launch):
     epoch = [
         ("on_train_batch_start", 1),  # in the first batch only
-        ("on_validation_batch_start", 10),  # likewise
-        ("on_validation_epoch_end", 10),
-        ("on_train_epoch_end", 10),
+        ("on_validation_batch_start", 21),  # likewise
+        ("on_validation_epoch_end", 22),
+        ("on_train_epoch_end", 23),
     ]
     agreeing_on_the_head = ("on_train_batch_end", 2)
     for few_batches, many_batches in launch.results("counted_collectives"):

@@ -87,5 +87,5 @@ def test_an_epoch_resumed_on_more_ranks_is_partial_and_loses_no_row_as_padding(l
 def test_a_report_that_fails_on_one_rank_holds_up_none(launch):
     outcomes = launch.outcomes("eigensolver_fails_on_rank_one")
     assert {outcome["result"][0] for outcome in outcomes} == {2}
-    assert_matches(outcomes[0]["result"][1], expected(Net(), VAL), "fk_val/")
-    assert any("Computing fk_val failed" in warning for warning in outcomes[1]["warnings"])
+    assert all("fk_val/op_norm" not in outcome["result"][1] for outcome in outcomes)
+    assert any("Computing fk_val failed" in warning for warning in outcomes[0]["warnings"])

@@ -10,7 +10,7 @@ from tests.processes import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_fk"
 LIGHTNING, HUGGING_FACE = {"pytorch_lightning", "lightning"}, {"transformers", "accelerate"}
-LEAVES = {"_arguments", "_figures", "_messages", "_old_pickles"}
+LEAVES = {"_arguments", "_figures", "_messages", "_old_pickles", "_writers"}
 STATS = LEAVES | {"_stats"}
 CAPTURE = STATS | {"_capture"}
 CORE = CAPTURE | {"_tracking", "_shaping"}

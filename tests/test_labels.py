@@ -210,7 +210,7 @@ def test_flattened_tokens_are_not_paired_if_time_may_come_first():
 
 
 def test_the_number_of_regression_targets_may_not_change():
-    with pytest.raises(ValueError, match="`targets` gave 1 values for each row, but 2 before"):
+    with pytest.warns(UserWarning, match="`targets` gave 1 values for each row, but 2 before"):
         run(PROBE, PROBE, targets=lambda batch: batch[0][:, : len(batch[0]) // 16])
 
 

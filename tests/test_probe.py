@@ -100,5 +100,6 @@ def test_the_probe_goes_the_way_of_a_validation_batch(precision):
     model, monitor = Preparing().float(), fk.FeatureKernelMonitor(probe=loader(VAL))
     fit(model, monitor, precision=precision, limit_val_batches=0)
     from_probe = monitor.latest["probe"].eigenvalues
-    make_trainer(monitor, precision=precision).validate(model, loader(VAL), verbose=False)
+    with pytest.warns(UserWarning, match="The probe holds 13"):
+        make_trainer(monitor, precision=precision).validate(model, loader(VAL), verbose=False)
     assert torch.equal(from_probe, monitor.latest["val"].eigenvalues)

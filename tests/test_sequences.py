@@ -1,5 +1,7 @@
 """Tokens: pooled, padded, packed, reordered or dominant, against rows picked by hand."""
 
+from contextlib import nullcontext
+
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -172,9 +174,11 @@ def test_a_mask_on_nested_tensors():
 
 
 @pytest.mark.parametrize("count", [5, 8], ids=["oblong", "square"])
-def test_time_first(count):
+@pytest.mark.parametrize("swaps_ids", [False, True])
+def test_time_first(count, swaps_ids):
     def swapped(self, tokens, batch):
-        return self.layer(tokens.transpose(0, 1)).transpose(0, 1)
+        tokens = self.embed(batch["ids"].T.contiguous()) if swaps_ids else tokens.transpose(0, 1)
+        return self.layer(tokens).transpose(0, 1)
 
     data = [
         {"ids": (IDS * RIGHT)[:count], "attention_mask": RIGHT[:count], "labels": LABELS[:count]}
@@ -229,6 +233,33 @@ def test_rows_that_stay_sorted_get_no_labels_unless_they_are_given_in_that_order
         _, logged = watched(model, padded(), head=None, layers=(), **in_that_order)
     truth = dense.with_labels(model.tokens().mean(dim=1), LABELS)
     assert logged["fk_val/alignment"] == close(truth["alignment"])
+
+
+@pytest.mark.parametrize(
+    ("regroup", "moves"),
+    [
+        (lambda x, y: torch.cat([x[y == 1], x[y != 1]]), True),
+        (lambda x, y: torch.cat(x.chunk(2)[::-1]), True),
+        (lambda x, y: x[torch.tensor([0, 0, 3, 1, 1])], True),
+        (lambda x, y: torch.cat([part.tanh() for part in x.split(2)]), False),
+    ],
+    ids=["by class", "swapped halves", "drawn again", "in pieces"],
+)
+def test_a_batch_that_is_taken_apart_and_joined(regroup, moves):
+    model = Text(lambda self, tokens, batch: self.layer(regroup(tokens, batch["labels"])))
+    with pytest.warns(UserWarning, match="reorders the rows") if moves else nullcontext():
+        _, logged = watched(model, padded(), head=None, layers=())
+    assert ("fk_val/alignment" in logged) != moves
+
+
+def test_the_mask_of_a_text_is_not_for_an_image():
+    def two_towers(self, tokens, batch):
+        return tokens + self.layer(batch["pixels"])
+
+    pixels = torch.randn(10, 8, 4, dtype=torch.float64)
+    data = [batch | {"pixels": part} for batch, part in zip(padded(), pixels.split(5), strict=True)]
+    kernel, _ = watched(model := Text(two_towers), data)
+    assert_kernel_of(kernel, model.layer(pixels).flatten(0, 1))
 
 
 def test_a_channels_last_map():

@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import TensorBoardLogger
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lightning_fk as fk
 from tests import dense, reference, zoo
@@ -133,7 +134,7 @@ class Mimic(zoo.Specimen):
 
 
 def test_training_overrules_the_sanity_check_and_its_choice_lasts():
-    monitor = fk.FeatureKernelMonitor(probe=BATCHES, probe_forward=Mimic.loss, drift=True)
+    monitor = fk.FeatureKernelMonitor(probe=[-zoo.INPUTS], probe_forward=Mimic.loss, drift=True)
     trainer = make_trainer(monitor, max_epochs=1)
     trainer.fit(model := Mimic(), batches(), batches())
     assert_kernel_of(monitor.latest["train"], model.seen[True, ""])
@@ -141,6 +142,27 @@ def test_training_overrules_the_sanity_check_and_its_choice_lasts():
     model.seen.clear()
     trainer.test(model, batches(), verbose=False)
     assert_kernel_of(monitor.latest["test"], model.seen[False, ""])
+
+
+def test_only_the_loss_decides_and_not_what_is_logged():
+    class Logging(zoo.Spares):
+        def loss(self, x):
+            self.log("spare", self.discarded(self.body(x)).mean())
+            self.body(x.clone().requires_grad_()).sum().backward()
+            return super().loss(x)
+
+    model = fitted(Logging(), monitor := fk.FeatureKernelMonitor(layers=()), limit_val_batches=0)
+    assert_found(monitor.latest, model, "train")
+
+
+def test_validation_that_logs_a_statistic_and_returns_predictions():
+    class Predicting(zoo.DefinedFirst):
+        def validation_step(self, batch, batch_idx):
+            self.log("spread", self.body[0](batch).std())
+            return self(batch).argmax(dim=1)
+
+    make_trainer(monitor := fk.FeatureKernelMonitor()).validate(model := Predicting(), batches())
+    assert_found(monitor.latest, model, "val")
 
 
 def test_a_frozen_backbone():
@@ -197,6 +219,18 @@ def test_a_backbone_that_cannot_be_watched_is_no_error(information):
     assert monitor.latest.keys() == {"train", "val"}
     assert_kernel_of(monitor.latest["train"], model.seen[True, ""])
     assert sum("'trunk' is not watched" in line for line in information) == 1
+
+
+def test_a_mask_that_is_not_for_the_backbone(information):
+    class Frames(zoo.Autoencoder):
+        def loss(self, x):
+            tokens = self.encoder.encode(torch.cat([x, -x, 2 * x])).view(3, -1, 5)
+            return self.through(self.decoder, tokens.mean(dim=0)[::2]).mean()
+
+    monitor = fk.FeatureKernelMonitor(mask=lambda batch: batch[:, 0] > 0)
+    model = fitted(Frames(), monitor)
+    assert_kernel_of(monitor.latest["train"], torch.cat(model.seen[True, ""])[zoo.INPUTS[:, 0] > 0])
+    assert sum("'encoder.encode' is not watched" in line for line in information) == 1
 
 
 def test_each_repeated_block():
@@ -300,6 +334,47 @@ def test_a_compiled_model_trains_uncompiled_for_one_step_at_most(
     assert_found(monitor.latest, model, "train")
 
 
+def test_a_compiled_backbone_that_is_called_many_times_is_compiled_once():
+    class Recurrent(zoo.Specimen):
+        def build(self):
+            self.cell, self.head = nn.GRUCell(8, 6), mlp(6, 5, 2)
+            self.step = torch.compile(lambda *x: self.cell(*x), backend=backend, fullgraph=True)
+
+        def forward(self, x):
+            state = self.cell(x)
+            for _ in range(20):
+                state = self.step(x, self.note(state, "cell"))
+            return self.through(self.head, self.note(state, "cell"))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    graphs, monitor = [], fk.FeatureKernelMonitor()
+    model = fitted(Recurrent(), monitor, limit_val_batches=0)
+    assert_found(monitor.latest, model, "train")
+    assert len(graphs) == 1
+
+
+def test_a_checkpointed_backbone_does_not_break_a_graph():
+    class Checkpointing(Projecting):
+        def forward(self, x):
+            return self.projector(checkpoint(self.trunk, x, use_reentrant=False))
+
+    class Compiled(zoo.Specimen):
+        def build(self):
+            self.net = Checkpointing()
+            self.net.compile(backend="aot_eager", fullgraph=True)
+
+        def training_step(self, batch, batch_idx):
+            return self.net(batch).mean()
+
+    torch.compiler.reset()
+    fitted(Compiled(), monitor := fk.FeatureKernelMonitor(), limit_val_batches=0)
+    assert monitor.latest["train"].num_samples == len(zoo.INPUTS)
+
+
 class Growing(zoo.DefinedFirst):
     """After an epoch it gets a new head on wider features, and keeps the old as a teacher."""
 
@@ -327,6 +402,30 @@ def test_a_replaced_module_is_followed(head):
     truth = fk.FeatureKernel.from_features(rows, **model.weights()).summary()
     assert monitor.latest["val"].summary()["rkhs_norm"] == reference.close(truth["rkhs_norm"])
     assert count_hooks(model) == 0
+
+
+class Deepening(zoo.TargetNetwork):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            torch.manual_seed(2)
+            self.net = mlp(8, *self.widths, 2).double()
+            self.trainer.strategy.setup_optimizers(self.trainer)
+            self.seen.clear()
+
+
+@pytest.mark.parametrize("widths", [(), (6, 7)], ids=["shallower", "deeper"])
+def test_the_head_is_found_again_when_what_holds_it_is_replaced(widths):
+    def run(*callbacks, weight=0):
+        (model := Deepening(weight)).widths = widths
+        return fitted(model, *callbacks, max_epochs=2)
+
+    model = run(monitor := fk.FeatureKernelMonitor())
+    assert_found(monitor.latest, model, "train")
+    if widths:
+        assert_same_weights(run(fk.SpectralRegularizer("trace", 2)), run(weight=2), unlike=model)
+    else:
+        with pytest.warns(UserWarning, match="no longer has a module 'net.2'"):
+            run(fk.SpectralRegularizer("trace", 2, head="net.2"))
 
 
 def test_shaping_follows_a_replaced_module():

@@ -150,6 +150,54 @@ class PerceptualLoss(Specimen):
         return mse_loss(self.judge(self.through(self.net, x)), self.judge(x))
 
 
+class FrozenJudge(PerceptualLoss):
+    """Its judge never sees the data."""
+
+    def loss(self, x):
+        return self.judge(self.through(self.net, x)).sin().mean()
+
+
+class Distilling(Specimen):
+    """Only the optimiser, and its name, say that the teacher does not learn."""
+
+    watched = "student.2"
+
+    def build(self):
+        self.student, self.teacher = mlp(8, 5, 2), mlp(8, 20, 20, 2)
+
+    def loss(self, x):
+        return mse_loss(self.through(self.student, x), self.teacher(x))
+
+
+class ScaledLogits(Specimen):
+    def build(self):
+        self.body, self.head = mlp(8, 5), nn.Linear(5, 2)
+
+    def forward(self, x):
+        features = self.note(self.body(x).tanh())
+        return self.head(features) / features.norm(dim=1, keepdim=True)
+
+
+class HeadlessDenseNet(Specimen):
+    watched, has_norms = "<model>", False
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.more = nn.Conv2d(2, 3, 1), nn.Conv2d(3, 2, 1)
+            self.norm = nn.GroupNorm(1, 5)
+
+        def forward(self, x):
+            maps = self.stem(x.view(-1, 2, 2, 2))
+            return self.norm(torch.cat([maps, self.more(maps.tanh())], dim=1)).tanh().mean((2, 3))
+
+    def build(self):
+        self.net = self.Net()
+
+    def forward(self, x):
+        return self.note(self.net(x))
+
+
 class SharedTwice(Specimen):
     """The very same tensor passes the head twice."""
 
@@ -281,6 +329,7 @@ class Autoencoder(Specimen):
 ZOO = [
     *(TargetNetwork, LargerFrozenTeacher, Skip, Spares, DefinedFirst, TwoTasks, FrozenHead),
     *(PerceptualLoss, SharedTwice, UNet, OwnHead, Prototypes, Embedder, Siamese, Autoencoder),
+    *(FrozenJudge, Distilling, ScaledLogits, HeadlessDenseNet),
 ]
 
 

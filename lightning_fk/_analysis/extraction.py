@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from lightning_fk._capture.heads import snapshot_head
 from lightning_fk._capture.host import Forward, Host
-from lightning_fk._capture.loaders import draw_indices, forward_on_inputs, sampler_of, shard
+from lightning_fk._capture.loaders import batches_of, draw_indices, forward_on_inputs, sampler_of
 from lightning_fk._capture.modules import WHOLE_MODEL
 from lightning_fk._capture.options import CaptureOptions, MaskOption, Pool, Transforms
 from lightning_fk._capture.reader import FeatureReader
@@ -155,7 +155,7 @@ def _rows(
     with host.isolated():
         indices = draw_indices(loader)
         total = length_hint(loader, 0) if indices is None else len(indices)
-        batches = shard(loader, indices, rank=0, ranks=1)
+        batches = batches_of(loader, indices)
         bar = tqdm(batches, "Features", total or None, disable=not progress, leave=False)
         for index, batch in enumerate(bar):
             for calls in reader.select(reader.run(forward, batch), (0, index)).values():

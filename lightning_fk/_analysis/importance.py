@@ -35,6 +35,7 @@ def importance(
     no head with an output for each class (or one, for two classes).
     """
     (train_u, train_y), (test_u, test_y) = (_checked(kernel, *split) for split in (train, test))
+    test_u, test_y = test_u.to(train_u.device), test_y.to(train_u.device)
     classes, train_y = train_y.unique(return_inverse=True)
     targets = nn.functional.one_hot(train_y).double()
     mean = train_u.mean(dim=0)
@@ -56,7 +57,8 @@ def importance(
 def truncated_head(kernel: FeatureKernel, first: int) -> nn.Linear:
     """A new head W·VVᵀφ + b that sees only the first eigenvectors V (d, first) of the kernel.
 
-    If the kernel is centred, the features' mean passes through whole.
+    If the kernel is centred, the features' mean passes through whole. The new head is on the
+    device of the kernel's eigenvalues.
     """
     inside = decomposition_of(kernel)
     head = inside.required_head
@@ -69,8 +71,8 @@ def truncated_head(kernel: FeatureKernel, first: int) -> nn.Linear:
     directions = inside.directions[:, : checked_count(kernel, "first", first)]
     weight = weight @ directions @ directions.T
     linear = nn.Linear(kernel.num_features, len(weight), device="meta")
-    linear.weight = nn.Parameter(weight.to(head.weight))
-    linear.bias = nn.Parameter((offset - weight @ inside.origin).to(head.weight))
+    linear.weight = nn.Parameter(weight.to(head.weight.dtype))
+    linear.bias = nn.Parameter((offset - weight @ inside.origin).to(head.weight.dtype))
     return linear
 
 

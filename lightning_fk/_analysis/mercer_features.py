@@ -115,7 +115,7 @@ def extreme_samples(
     check_how_many(count)
     values = kernel.eigenfunctions(as_rows(features).detach())[:, index]
     order = values.argsort(stable=True)
-    order = order[values[order].isfinite()]
+    order = order[values[order].isfinite()].to(features.device)
     return Extremes(most=order.flip(0)[:count], least=order[:count])
 
 

@@ -16,7 +16,7 @@ from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import Ridge
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
-from lightning_fk._stats.rows import as_rows, check_width
+from lightning_fk._stats.rows import as_rows, check_width, float64_device
 
 
 def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
     inside = decomposition_of(kernel)
     blocks = inside.required_head.blocks(inside.origin.device)
     solved = _solved(inside, _rows(inside, features))
-    return torch.cat([solved @ block.T for block in blocks], dim=1)
+    return torch.cat([solved @ block.T for block in blocks], dim=1).to(_home_of(features))
 
 
 class Influence(NamedTuple):
@@ -66,7 +66,9 @@ def influential_samples(
         )
     contributions = (rows @ _solved(inside, weights[output])) * (rows @ z[0])
     indices = contributions.abs().nan_to_num(-1).argsort(descending=True, stable=True)[:count]
-    return Influence(indices, contributions[indices], output)
+    return Influence(
+        indices.to(features.device), contributions[indices].to(_home_of(features)), output
+    )
 
 
 def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor:
@@ -78,12 +80,18 @@ def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor
     """
     inside = decomposition_of(kernel)
     values, vectors = inside.head_basis
-    rho = torch.as_tensor(ridges, dtype=torch.float64).to(values.device)
+    given = ridges if isinstance(ridges, Tensor) else torch.tensor(ridges, dtype=torch.float64)
+    rho = given.to(values.device).double()
     for ridge in rho.flatten().tolist():
         Ridge(absolute=ridge)
     blocks = inside.required_head.blocks(values.device)
     energy = torch.stack([(block @ vectors).square().sum(dim=0) for block in blocks]).sum(dim=0)
-    return ((values / (values + rho[..., None])).square() @ energy).sqrt()
+    return ((values / (values + rho[..., None])).square() @ energy).sqrt().to(_home_of(given))
+
+
+def _home_of(given: Tensor) -> torch.device:
+    """A result goes where its input was, wherever the kernel is."""
+    return float64_device(given.device)
 
 
 def _solved(inside: Decomposition, rows: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from lightning_fk._capture import layers
 from lightning_fk._capture.features import Key
 from lightning_fk._capture.flow import union
 from lightning_fk._capture.modules import WHOLE_MODEL, find_place, is_within, listed
+from lightning_fk._capture.samples import Sample
 from lightning_fk._capture.survey import Call, Survey
 from lightning_fk._stats.decomposition import Location
 
@@ -49,25 +51,39 @@ class Plan(NamedTuple):
 
 
 def choose(
-    survey: Survey, model: nn.Module, head: str | bool, *, backbone: bool, stage: Stage
+    survey: Survey,
+    model: nn.Module,
+    head: str | bool,
+    backbone: bool,
+    stage: Stage,
+    *,
+    compiles: bool,
 ) -> Plan | None:
     """`head` is True to find it, False for none, or a name. None if no weighted layer was used."""
     outcome = survey.outcome()
     used = [call for call in survey.weighted if call.bit & (outcome.live or outcome.behind)]
     if not used:
         return None
-    ends = sorted(_ends(survey, used), key=_Ranking(survey, model), reverse=True)
+    ends = sorted(_ends(survey, model, used), key=_Ranking(survey, model), reverse=True)
     chosen, others = [], []
     if head is True and (main := _main_choice(survey, ends[0], has_gradient=bool(outcome.live))):
-        rivals = (call for call in ends[1:] if _is_head(call) and call.module is not ends[0].module)
+        rivals = (
+            call
+            for call in ends[1:]
+            if _is_head(survey, call) and call.module is not ends[0].module
+        )
         others = list(dict.fromkeys(Location(call.name, True) for call in rivals))
         more = f"; others: {listed([at.name for at in others], 4)}" if others else ""
         chosen.append(main._replace(reason=main.reason + more))
     place = find_place(model, head) if isinstance(head, str) else None
     heads = [c for c in survey.calls if c.module is place.module] if place else ends[:1]
-    if backbone and heads and (place or not _is_inner(heads[-1])):
-        chosen += filter(None, [_backbone(survey, model, heads[-1])])
-    latest = [Location(call.name, True) for call in used[-_SPARE_HEADS:] if _is_head(call)]
+    if backbone and heads and (place or not _is_inner(survey, heads[-1])):
+        found = _backbone(survey, model, heads[-1])
+        # A hook within a checkpointed region would break the graph.
+        checkpointed = {call.name for call in survey.calls if compiles and call.is_checkpointed}
+        if found and found.location.name.partition("[")[0] not in checkpointed:
+            chosen.append(found)
+    latest = [Location(call.name, True) for call in used[-_SPARE_HEADS:] if _is_head(survey, call)]
     children = (c for c in survey.calls if backbone and "." not in c.path and c.outputs)
     outputs = [Location(call.name, False) for call in children if not call.is_layer]
     unused = filter(layers.has_matrix, survey.layers - {call.module for call in used})
@@ -76,14 +92,25 @@ def choose(
     return Plan(tuple(chosen), spares, stage, is_conclusive)
 
 
-def _ends(survey: Survey, used: list[Call]) -> list[Call]:
+def _ends(survey: Survey, model: nn.Module, used: list[Call]) -> list[Call]:
     """The calls that no other follows, passing over a frozen network that only judges the output.
 
-    Such a network, as in a perceptual loss, also runs on the targets.
+    Such a network, as in a perceptual loss, also runs on the targets, or has several layers.
     """
     learned = union(call.bit for call in survey.weighted if _trains(call))
-    untouched = {call.module for call in survey.weighted if not call.behind & learned}
-    own = [call for call in used if _trains(call) or call.module not in untouched] or used
+    judges = {call.module for call in survey.weighted if not call.behind & learned}
+    # Where adapters train, what trains says nothing of where the model ends.
+    if not any(map(layers.has_adapter, model.modules())):
+        owners = [
+            next((c for c in call.enclosing() if c.module is not model), call) for call in used
+        ]
+        sizes = Counter(owners)
+        judges |= {
+            call.module
+            for call, owner in zip(used, owners, strict=True)
+            if sizes[owner] > 1 and not _trains(owner)
+        }
+    own = [call for call in used if _trains(call) or call.module not in judges] or used
     followed = union(call.behind for call in own)
     return [call for call in own if not call.bit & followed]
 
@@ -100,17 +127,17 @@ class _Ranking:
         behind = _calls_in(self._survey, call.behind)
         return (
             bool(behind),
-            not _is_inner(call),
+            not _is_inner(self._survey, call),
             any(map(_trains, [call, *behind])),
             call.module in self._declared,
-            _count_parameters(behind),
             not _TEACHER.search(call.path),
+            _count_parameters(behind),
             self._positions[call.module] if call.module else -1,
         )
 
 
 def _main_choice(survey: Survey, end: Call, *, has_gradient: bool) -> Choice | None:
-    if _is_head(end):
+    if _is_head(survey, end):
         outcome = "the loss" if has_gradient else "the step's result"
         caveat = "" if end.behind else ", though its input is not learned"
         return Choice(Location(end.name, True), f"the last weighted layer before {outcome}{caveat}")
@@ -128,11 +155,11 @@ def _main_choice(survey: Survey, end: Call, *, has_gradient: bool) -> Choice | N
     return None
 
 
-def _is_head(call: Call) -> bool:
-    return call.module is not None and not _is_inner(call)
+def _is_head(survey: Survey, call: Call) -> bool:
+    return call.module is not None and not _is_inner(survey, call)
 
 
-def _is_inner(call: Call) -> bool:
+def _is_inner(survey: Survey, call: Call) -> bool:
     """Whether `call` only makes features, even if no weighted layer follows it."""
     module = call.module
     if isinstance(module, layers.FUSED + layers.RECURRENT) or not (
@@ -141,22 +168,48 @@ def _is_inner(call: Call) -> bool:
         return True
     if module is None or not call.outputs:
         return False
-    own = next(iter(call.outputs.values())).shape
-    is_map = isinstance(module, layers.CONVOLUTIONS)
-    # A classifier may be a 1×1 convolution before the pooling, but then no norm follows it.
-    may_classify = layers.is_pointwise_convolution(module) and module.bias is not None
-    for outer in call.enclosing()[:-1]:
-        if any(isinstance(head, nn.Identity) for head in _declared_heads(outer.module)):
+    outers = call.enclosing()[:-1]
+    if any(isinstance(head, nn.Identity) for c in outers for head in _declared_heads(c.module)):
+        return True
+    return _is_a_branch(survey, call) or _makes_a_backbones_map(survey, call)
+
+
+def _is_a_branch(survey: Survey, call: Call) -> bool:
+    """Whether its result is added to a residual stream, which a module then returns."""
+    axis = 1 if isinstance(call.module, layers.CONVOLUTIONS) else -1
+
+    def width(sample: Sample | None) -> int | None:
+        return sample.shape[axis] if sample and len(sample.shape) > 1 else None
+
+    own = width(next(iter(call.outputs.values())))
+    for outer, sample in _returned(call):
+        earlier = _calls_in(survey, sample.flow.last & call.behind)
+        stream = [c for c in earlier if own in map(width, c.outputs.values())]
+        # One earlier term alone may be a first guess at the output, which this call refines.
+        if width(sample) == own and len(stream) > (width(outer.input) != own):
             return True
-        for flow, shape in ((sample.flow, sample.shape) for sample in outer.outputs.values()):
-            if not flow.last & call.bit or len(shape) < 2:
-                continue
-            has_width = own[1] == shape[1] if is_map else own[-1] == shape[-1]
-            is_residual = flow.last & call.behind
-            is_pooled = is_map and not may_classify and shape[2:].numel() == 1 < own[2:].numel()
-            if has_width and (is_residual or is_pooled):
-                return True
     return False
+
+
+def _makes_a_backbones_map(survey: Survey, call: Call) -> bool:
+    """Whether it is a convolution whose result is normalised, or unless it is 1×1, pooled."""
+    if not isinstance(call.module, layers.CONVOLUTIONS):
+        return False
+    norms = (other.input for other in survey.calls if isinstance(other.module, layers.MAP_NORMS))
+    if any(sample and sample.flow.last & call.bit for sample in norms):
+        return True
+    own = next(iter(call.outputs.values())).shape
+    shapes = (sample.shape for _, sample in _returned(call))
+    is_pooled = any(x[1] >= own[1] and x[2:].numel() == 1 < own[2:].numel() for x in shapes)
+    return is_pooled and not layers.is_pointwise_convolution(call.module)
+
+
+def _returned(call: Call) -> Iterator[tuple[Call, Sample]]:
+    """The enclosing calls' outputs that no later weights have touched."""
+    for outer in call.enclosing()[:-1]:
+        for sample in outer.outputs.values():
+            if sample.flow.last & call.bit and len(sample.shape) > 1:
+                yield outer, sample
 
 
 def _backbone(survey: Survey, model: nn.Module, head: Call) -> Choice | None:

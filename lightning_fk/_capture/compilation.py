@@ -1,5 +1,6 @@
 """The settings of torch.compile that reading features needs, each held only while it is needed."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -9,6 +10,8 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+
+from lightning_fk._capture.methods import Surround
 
 
 class _Setting:
@@ -68,11 +71,18 @@ def keep_backward_uncompiled(result: Tensor) -> None:
     result.register_hook(hold)
 
 
-def is_compiled(model: nn.Module) -> bool:
-    """Whether `model`, or a part of it, shows that it was compiled. A plain function does not."""
-    return any(
-        getattr(module, "_compiled_call_impl", None)
-        or vars(module).get("_compiler_ctx")
-        or "_orig_mod" in module._modules
+def compiled_methods(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module of `model` that has a compiled function as an attribute, with that name."""
+    return [
+        (module, name)
         for module in model.modules()
-    )
+        for name, value in (vars(type(module)) | vars(module)).items()
+        if _is_compiled(value)
+    ]
+
+
+def _is_compiled(value: object) -> bool:
+    while isinstance(value, Surround):
+        value = value.method
+    marks = vars(value) if inspect.isfunction(value) else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")

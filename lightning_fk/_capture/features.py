@@ -136,6 +136,8 @@ class Width:
         self.value = 0
 
     def checked(self, features: Tensor) -> Tensor:
+        if features.is_complex():
+            raise NoFeaturesError(self.name, "complex numbers")
         if features.ndim == 1:
             # A model that calls `squeeze()` drops the batch axis of a last batch of one row.
             if len(features) != self.value:

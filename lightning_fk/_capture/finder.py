@@ -10,13 +10,14 @@ from typing import Generic
 from torch import Tensor
 
 from lightning_fk._capture.choice import Choice, Plan, Stage, choose
-from lightning_fk._capture.compilation import is_compiled
+from lightning_fk._capture.compilation import compiled_methods
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.isolation import fixed_randomness
 from lightning_fk._capture.options import CaptureOptions
 from lightning_fk._capture.samples import SampleStore
 from lightning_fk._capture.survey import Survey
 from lightning_fk._capture.watchlist import T, WatchList
+from lightning_fk._messages import Warner
 
 # Steps may run no layer at first, as while an agent fills its buffer.
 _MOST_SURVEYS = 100
@@ -26,13 +27,19 @@ class Finder(Generic[T]):
     """Surveys the first step of each stage, and keeps `watched` on the modules of the best plan."""
 
     def __init__(
-        self, host: Host, options: CaptureOptions, watched: WatchList[T], *, with_graph: bool
+        self,
+        host: Host,
+        options: CaptureOptions,
+        watched: WatchList[T],
+        warn: Warner,
+        *,
+        with_graph: bool,
     ) -> None:
         self.plan: Plan | None = None
         self.survey: Survey | None = None  # while one is running
         self.modules_that_ran: list[str] = []
         self._host, self._options, self._watched = host, options, watched
-        self._with_graph = with_graph
+        self._warn, self._with_graph = warn, with_graph
         self._has_to_choose = options.head is None or options.layers is None
         self._surveys: Counter[Stage] = Counter()
         self._agreed_stage = 0
@@ -46,7 +53,7 @@ class Finder(Generic[T]):
         self.stop()
         if self._surveys[stage] >= _MOST_SURVEYS:
             return
-        compiles = self._host.is_compiled or is_compiled(self._host.model)
+        compiles = self._compiles()
         if compiles and stage is Stage.TRAINING and self._chooses_in(stage):
             self._settle_if_conclusive()
         chooses = self._chooses_in(stage)
@@ -76,15 +83,21 @@ class Finder(Generic[T]):
             return []
         head = True if self._options.head is None else self._options.head
         # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
-        with fixed_randomness(self._host.device):
+        plan = None
+        with self._warn.instead_of_failing("Finding the head"), fixed_randomness(self._host.device):
             model, wants_backbone = self._host.model, self._options.layers is None
-            plan = choose(survey, model, head, backbone=wants_backbone, stage=stage)
+            plan = choose(survey, model, head, wants_backbone, stage, compiles=self._compiles())
         if stage is Stage.TRAINING:
             plan = self._best_of_ranks(plan)
         if plan is None:
             return []
         self._surveys[stage] = _MOST_SURVEYS
         return self.adopt(plan)
+
+    def start_over(self) -> None:
+        """After the model has changed on all ranks, choose again by the next step."""
+        self.plan, self._surveys, self._agreed_stage = None, Counter(), 0
+        self._watched.watch(())
 
     def adopt(self, plan: Plan) -> list[T]:
         self.plan = plan
@@ -113,6 +126,9 @@ class Finder(Generic[T]):
         own = self.plan if self.plan and self.plan.stage > Stage.PROBE else None
         if not self._host.ranks.any(own is None or not own.is_conclusive) and own:
             self.adopt(self._best_of_ranks(own._replace(stage=Stage.TRAINING)) or own)
+
+    def _compiles(self) -> bool:
+        return self._host.is_compiled or bool(compiled_methods(self._host.outermost))
 
     def _chooses_in(self, stage: Stage) -> bool:
         return self._has_to_choose and (self.plan is None or self.plan.stage < stage)

@@ -35,6 +35,7 @@ class Flow(NamedTuple):
     live: int = 0  # those that its gradient would reach
     has_data: bool = False
     has_parameters: bool = False
+    has_ids: bool = False  # integers such as tokens, or a mask
     has_gradient: bool = False
     order: Order = Order()
 
@@ -91,7 +92,8 @@ class FlowTracer(TorchFunctionMode):
     def flow_of(self, tensor: Tensor) -> Flow:
         if isinstance(tensor, nn.Parameter):
             return Flow(has_parameters=True)
-        flow: Flow = self._flows.get(tensor, Flow(has_data=True))
+        has_ids = tensor.ndim > 1 and not tensor.is_floating_point()
+        flow: Flow = self._flows.get(tensor, Flow(has_data=True, has_ids=has_ids))
         if not tensor.requires_grad:
             return flow._replace(live=0)
         # The result of an autograd.Function gets its gradient only after it was computed.
@@ -119,7 +121,8 @@ class FlowTracer(TorchFunctionMode):
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         results = tensors_in(args[0] if name == "__setitem__" else result)
-        if results and self._listener.is_active:
+        # A framework may scale the loss after the step.
+        if results and (self._listener.is_active or _is_a_number(results[0])):
             with unobtrusively():
                 self._follow(func, args, kwargs, results)
         return result
@@ -173,6 +176,11 @@ def union(sets: Iterable[int]) -> int:
     return reduce(or_, sets, 0)
 
 
+def _is_a_number(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return not tensor.is_nested and tensor.numel() == 1
+
+
 def _joined(flows: list[Flow]) -> Flow:
-    parts: list[Any] = [union(part) for part in zip(*(flow[:5] for flow in flows), strict=True)]
+    parts: list[Any] = [union(part) for part in zip(*(flow[:6] for flow in flows), strict=True)]
     return Flow(*parts)

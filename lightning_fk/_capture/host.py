@@ -22,10 +22,11 @@ class Host:
     """
 
     is_trial = False  # whether the run is only a few batches, to try the code
-    is_compiled = False  # whether a wrapper compiles the model
+    is_compiled = False  # whether it is known to be compiled, where `outermost` does not show it
 
     def __init__(self, model: nn.Module, group: ProcessGroup, wrapper: object = None) -> None:
-        self.model = model
+        self.model = self.outermost = model  # without and with its wrappers
+        self._checked_ranks: Ranks | None = None
         self._wrapper = wrapper
         self._group: ProcessGroup = Ranks.of(group, torch.device("cpu")).group or False
         self._found_no_group = group is None and self._group is False
@@ -40,7 +41,21 @@ class Host:
 
     @property
     def ranks(self) -> Ranks:
-        return Ranks.of(self._group, self.device)
+        return self._checked_ranks or Ranks.of(self._group, self.device)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the process has been told to stop, and must hurry to save a checkpoint."""
+        return False
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Have `ranks` be those of `Ranks.all_or_none`."""
+        with self.ranks.all_or_none() as self._checked_ranks:
+            try:
+                yield
+            finally:
+                self._checked_ranks = None
 
     def check_ranks(self) -> None:
         if self._found_no_group and Ranks.of(None, torch.device("cpu")).size > 1:
@@ -66,6 +81,13 @@ class Host:
         if searches and ddp.require_backward_grad_sync and not ddp.static_graph:
             ddp.reducer.prepare_for_backward(list(outputs))
 
+    def stand_in_for_evaluation(self) -> None:
+        """On a rank with no batches, join the broadcast that DDP makes in the others' first."""
+        ddp: Any = self.wrapper
+        if isinstance(ddp, DistributedDataParallel) and ddp.will_sync_module_buffers():
+            ddp._sync_buffers()
+            ddp.require_forward_param_sync = False
+
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Run the model as for validation, and leave no trace on training. All ranks must enter."""
@@ -73,6 +95,7 @@ class Host:
             ddp: Any = self.wrapper
             is_ddp = isinstance(ddp, DistributedDataParallel)
             if is_ddp and ddp.broadcast_buffers and ddp.modules_buffers:
+                self.ranks.check()
                 # Each rank has updated its own batch-norm statistics since DDP last sent rank 0's.
                 ddp._sync_buffers()
             yield

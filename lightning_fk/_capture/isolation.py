@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields, is_dataclass
 from itertools import chain
 from typing import Any
@@ -84,7 +84,7 @@ def _scratch_metrics(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def fixed_randomness(device: torch.device) -> Iterator[None]:
-    """Seed the global generators of the CPU alike on every call, and restore all afterwards."""
+    """Seed the global generators of the CPU and `device` alike each time, and then restore them."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
@@ -92,10 +92,18 @@ def fixed_randomness(device: torch.device) -> Iterator[None]:
             random.seed(0)
             np.random.seed(0)
             torch.default_generator.manual_seed(0)
+            for accelerator in accelerators:
+                _seed(accelerator)
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def _seed(accelerator: torch.device) -> None:
+    backend = torch.get_device_module(accelerator)
+    with backend.device(accelerator) if hasattr(backend, "device") else nullcontext():
+        backend.manual_seed(0)
 
 
 def weights_checksum(model: nn.Module) -> int:

@@ -10,10 +10,11 @@ from torch.nn.parameter import is_lazy
 CONVOLUTIONS = _ConvNd
 # torch runs these as one kernel when it can, but only if nothing watches their parts.
 FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+MAP_NORMS = (_NormBase, nn.GroupNorm)
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 _CHANNELS_LAST = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding)
 _CHANNELS_FIRST = (
-    *(CONVOLUTIONS, _NormBase, nn.GroupNorm),
+    *(CONVOLUTIONS, *MAP_NORMS),
     *(nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveMaxPool1d, nn.AdaptiveAvgPool1d),
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d),
 )

@@ -2,14 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby, islice
+from operator import length_hint
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_fk._capture.entries import count_samples
 from lightning_fk._capture.features import NoFeaturesError
 
 
@@ -46,18 +48,41 @@ def draw_indices(probe: Iterable[Any]) -> list[Any] | None:
     return list(source)
 
 
-def shard(probe: Iterable[Any], indices: list[Any] | None, rank: int, ranks: int) -> Iterator[Any]:
-    """Batches rank, rank + ranks, ... of the probe. None is repeated, so a rank may get none."""
-    if isinstance(probe, DataLoader):
+def batches_of(loader: Iterable[Any], indices: list[Any] | None) -> Iterator[Any]:
+    """Those at `indices`, which are as `draw_indices` gives them, or else all."""
+    if isinstance(loader, DataLoader):
         # Iterating the user's object would draw on its generator and restart its persistent
         # workers, in the middle of an epoch if it is also the training loader.
-        probe = copy.copy(probe)
-        vars(probe).update(generator=None, persistent_workers=False, _iterator=None)
+        loader = copy.copy(loader)
+        vars(loader).update(generator=None, persistent_workers=False, _iterator=None)
         if indices is not None:
-            attribute = "sampler" if probe.batch_sampler is None else "batch_sampler"
-            vars(probe)[attribute] = indices[rank::ranks]
-            return iter(probe)
-    return islice(probe, rank, None, ranks)
+            vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+    return iter(loader)
+
+
+def shard(
+    probe: Iterable[Any], indices: list[Any] | None, rank: int, ranks: int
+) -> Iterator[tuple[Any, bool]]:
+    """The batches for `rank` to run, each with whether it counts there.
+
+    A model may communicate in `forward`, so all ranks get equally many, and of equal sizes.
+    """
+    if indices is None:
+        return _dealt(batches_of(probe, None), count_samples, rank, ranks)
+    own = list(_dealt(indices, length_hint, rank, ranks))
+    batches = batches_of(probe, [index for index, _ in own])
+    return zip(batches, [counts for _, counts in own], strict=True)
+
+
+def _dealt(
+    items: Iterable[Any], size_of: Callable[[Any], object], rank: int, ranks: int
+) -> Iterator[tuple[Any, bool]]:
+    for _, of_one_size in groupby(items, size_of):
+        for first in of_one_size:
+            own = (first, rank == 0)
+            for its_rank, item in enumerate(islice(of_one_size, ranks - 1), start=1):
+                own = (item, True) if its_rank == rank else own
+            yield own
 
 
 def has_forward(model: nn.Module) -> bool:

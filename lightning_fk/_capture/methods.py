@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +60,11 @@ def own_methods(module: nn.Module) -> list[str]:
     return [
         name for name in added if inspect.isfunction(inspect.getattr_static(type(module), name))
     ]
+
+
+def is_called_from(module_name: str) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(frame.f_globals.get("__name__") == module_name for frame in frames)
 
 
 def is_called_by_torch() -> bool:

@@ -10,9 +10,10 @@ from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 
 # To a tensor or None. Given that type, LightningCLI would refuse a function with no annotations.
 Function = Callable[[Any], Any]
-HeadName = str | Literal[False] | None
+# In this order, so that LightningCLI does not read `false` as a name.
+HeadName = Literal[False] | str | None
 BatchFunction = Function | Literal[False] | None
-MaskOption = Function | str | Literal[False] | None
+MaskOption = Literal[False] | Function | str | None
 Pool = Literal["mean", "first", "last"]
 Transforms = Function | Mapping[str, Function] | None
 

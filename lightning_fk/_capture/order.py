@@ -21,6 +21,10 @@ class Order(NamedTuple):
     # For features (..., d), the number (...) of each row from before any axes were rearranged.
     places: Tensor | None = None
     has_lost_places: bool = False
+    # For some of the n samples of a batch: n, and the number of each.
+    part: tuple[int, Tensor] | None = None
+    # The shapes of the tokens that the model has embedded, if none of them led to this tensor.
+    other_tokens: tuple[torch.Size, ...] = ()
 
     @property
     def is_rearranged(self) -> bool:
@@ -64,7 +68,11 @@ def order_after(
     source, order = max(inputs, key=lambda pair: (pair[0].numel(), *_tidiness(pair[1])))
     if name in _INDEXING and (index := _permutation(name, source, args[1:], kwargs)) is not None:
         order = order.shuffled(index)
+    elif source.ndim and result.ndim:
+        order = _with_part(order, _part_after(name, args, inputs, source, result))
     places = order.places
+    if source.ndim == result.ndim == 2 and not result.is_floating_point():
+        return _of_ids(order, source, result)
     if places is None and not order.has_lost_places and source.ndim > 2:
         places = torch.arange(source.shape[:-1].numel(), device="cpu").view(source.shape[:-1])
     if places is None:
@@ -80,7 +88,47 @@ def order_after(
 
 
 def _tidiness(order: Order) -> tuple[bool, bool]:
-    return not (order.shuffles or order.is_rearranged), order.places is not None
+    is_rearranged = order.is_rearranged and not order.is_time_first
+    return not (order.shuffles or is_rearranged), order.places is not None
+
+
+def _of_ids(order: Order, source: Tensor, result: Tensor) -> Order:
+    """Tokens have no axis of features yet, and may be put time first before they get one."""
+    places = order.places if source.shape == getattr(order.places, "shape", None) else None
+    is_transposed = result.shape == source.shape[::-1] and result.stride() == source.stride()[::-1]
+    if is_transposed and _is_view(result, source) and min(source.shape) > 1:
+        counting = torch.arange(source.numel(), device="cpu").view(source.shape)
+        return order._replace(places=(counting if places is None else places).T)
+    return order._replace(places=places if result.shape == source.shape else None)
+
+
+def _part_after(
+    name: str,
+    args: Sequence[Any],
+    inputs: list[tuple[Tensor, Order]],
+    source: Tensor,
+    result: Tensor,
+) -> tuple[int, Tensor] | None:
+    own = next(order.part for tensor, order in inputs if tensor is source)
+    whole, numbers = own or (len(source), torch.arange(len(source), device="cpu"))
+    if name in ("cat", "concat") and len(result) > len(source):
+        parts = [order.part for _, order in inputs if order.part and order.part[0] == whole]
+        joined = torch.cat([numbers[:0], *(part for _, part in parts)])
+        return (whole, joined) if len(joined) == len(result) else None
+    if name == "__getitem__" and isinstance(args[1], Tensor) and args[1].ndim == 1:
+        return whole, numbers[args[1].cpu()]
+    is_slice = _is_view(result, source) and result.stride() == source.stride() and source.stride(0)
+    if is_slice and name in ("__getitem__", "chunk", "split") and len(result) < len(source):
+        start = (result.storage_offset() - source.storage_offset()) // source.stride(0)
+        return whole, numbers[start : start + len(result)]
+    return own if len(result) == len(source) else None
+
+
+def _with_part(order: Order, part: tuple[int, Tensor] | None) -> Order:
+    """Parts that make up as many rows as the batch has could be taken for it."""
+    if part is not None and part[0] == len(part[1]):
+        return order.shuffled(part[1])._replace(part=None)
+    return order._replace(part=part)
 
 
 def _permutation(
@@ -117,3 +165,8 @@ def _permutation(
 
 def _counts_up(index: Tensor) -> bool:
     return bool((index == torch.arange(index.shape[-1], device=index.device)).all())
+
+
+def _is_view(result: Tensor, source: Tensor) -> bool:
+    """Also in inference mode, where torch keeps no note of views."""
+    return result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()

@@ -13,12 +13,21 @@ from lightning_fk._capture.options import CaptureOptions
 from lightning_fk._capture.order import Order
 from lightning_fk._capture.selection import pooled
 from lightning_fk._capture.tap import Tap
-from lightning_fk._capture.targets import Targets, find_targets, fitted_targets
+from lightning_fk._capture.targets import (
+    Targets,
+    check_affordable_targets,
+    find_targets,
+    fitted_targets,
+)
 from lightning_fk._messages import Warner
 from lightning_fk._stats.rows import Rows
 
 # Looking for padding under another name makes a GPU's host wait, so it is done ever more rarely.
 _CALLS_ALWAYS_SEARCHED = 16
+
+
+class UnpairedError(ValueError):
+    """The user's mask does not fit a backbone, which the user has not asked for."""
 
 
 class Batch(NamedTuple):
@@ -68,6 +77,7 @@ class Pairing:
     is_time_first: bool = False
     _needs_swapped_mask: bool = False
     _has_misfit: bool = False
+    _has_other_tokens: bool = False  # than those that the mask is for, as in an image tower
     _unmasked_calls: int = 0
     _has_lengths_for_labels: bool | None = None
 
@@ -110,6 +120,8 @@ class Pairing:
             self.is_time_first = order.is_time_first
         if order is None:
             return
+        if mask is not None and not self.traits.has_two_sequences:
+            self._has_other_tokens = mask.shape in order.other_tokens
         if mask is not None and leading == (mask.numel(),):
             leading = mask.shape
         moved = [length in order.shuffled_lengths for length in leading[:2]]
@@ -120,7 +132,7 @@ class Pairing:
     def _masked(self, rows: Rows, found: Mask) -> Rows:
         features, own, _ = rows
         is_automatic, is_flat = self.options.mask is None, features.ndim == 2
-        if is_automatic and own is not None:
+        if is_automatic and (own is not None or self._has_other_tokens):
             return rows
         mask = self._mask_for(features, found)
         mask = mask if own is None or mask.ndim < 2 else mask[:, : own.shape[1]]
@@ -187,6 +199,8 @@ class Pairing:
             fitted = targets if calls == 1 and targets.shape == rows else None
         else:
             fitted = fitted_targets(targets, rows, may_be_swapped=self.traits.may_put_time_first)
+        if fitted is not None and fitted.is_floating_point():
+            check_affordable_targets(fitted.shape[-1], self.options.max_width)
         if fitted is None or not (self.tokens_moved if len(rows) > 1 else self.samples_moved):
             return fitted
         if not is_automatic:
@@ -204,6 +218,9 @@ class Pairing:
 
     def _warn_of_padding(self, problem: str, remedy: str) -> None:
         name = self.tap.location.name
+        is_backbone = self.options.layers is None and self.tap.location.layer
+        if is_backbone and self.options.mask is not None:
+            raise UnpairedError(f"`mask=` is not for its rows: {problem}.")
         self.warn(
             f"Padding counts as rows at {name!r}: {problem}. Pass {remedy}, or `mask=False` if "
             "there is no padding.",

@@ -1,17 +1,19 @@
 """From a model and a batch to rows. Tracking, shaping and the analysis tools all read by this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic
 
 from torch import Tensor
 
 from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.compilation import HOOK_GUARDS
+from lightning_fk._capture.cuda_graphs import AfterCompiledCalls
 from lightning_fk._capture.finder import Finder
 from lightning_fk._capture.host import Forward, Host
-from lightning_fk._capture.modules import listed
+from lightning_fk._capture.modules import find_place, listed
 from lightning_fk._capture.options import CaptureOptions
-from lightning_fk._capture.pairing import Batch, ModelTraits, Pairing
+from lightning_fk._capture.pairing import Batch, ModelTraits, Pairing, UnpairedError
 from lightning_fk._capture.repeats import Repeats
 from lightning_fk._capture.selection import capped, distinct
 from lightning_fk._capture.survey import Survey
@@ -29,7 +31,7 @@ class FeatureReader(Generic[T]):
 
     For each step: `look_at` its batch, `listen`, run the model, `take` the calls, and `select` from
     them. `tap` says what is kept of a call. If it `forgives`, a module that the user did not name
-    is dropped where it would cause an error.
+    is dropped where it would cause an error. If it `defers_errors`, only `take` raises them.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class FeatureReader(Generic[T]):
         self._host, self._options, self._rank = host, options, host.ranks.rank
         self._warn, self._warn_on_first_rank = warn, warn.only_if(self._rank == 0)
         self._watched = WatchList(host, options, tap, forgives)
-        self.finder = Finder(host, options, self._watched, with_graph=tap.keeps_graph)
+        self.finder = Finder(host, options, self._watched, warn, with_graph=tap.keeps_graph)
         # Compiled code must notice the hooks that come after the first step.
         self._release_guards = HOOK_GUARDS.held_by(self)
         if self._watched.lacks_blocks:
@@ -57,6 +59,9 @@ class FeatureReader(Generic[T]):
         self._never_repeat: set[tuple[Location, Stage, int]] = set()
         self._stage, self.batch, self._may_survey = Stage.PROBE, Batch(), False
         self._earlier_batches: list[tuple[Batch, Calls]] = []  # of this step
+        self.defers_errors = False
+        self._error: Exception | None = None
+        self._after_compiled_calls: dict[Stage, AfterCompiledCalls] = {}
         self._table = ""
         self._announced: list[Location] | None = None
 
@@ -70,18 +75,34 @@ class FeatureReader(Generic[T]):
 
     def look_at(self, batch: Any, stage: Stage) -> None:
         """Begin a step. The batch's mask and targets are found before the step can change them."""
-        self._watched.follow_names()
+        for location in self._watched.follow_names():
+            if self._watched.is_chosen(location):
+                self.finder.start_over()
+            elif find_place(self._host.model, location.name) is None:
+                self._warn_on_first_rank(
+                    f"The model no longer has a module {location.name!r}, so nothing is watched or "
+                    "shaped there. Name one that keeps its name when it is replaced."
+                )
         self.finder.stop()
         self._stage, self._may_survey, self._earlier_batches = stage, True, []
+        self._error = None
+        if stage not in self._after_compiled_calls:  # A model can be compiled at any hook.
+            outermost = self._host.outermost
+            self._after_compiled_calls[stage] = AfterCompiledCalls(
+                outermost, self._copy_from_graphs
+            )
         self.replace_batch(batch)
 
     def replace_batch(self, batch: Any) -> None:
         """For a step whose batch is known only afterwards. None is no batch."""
-        self.batch = Batch() if batch is None else Batch.of(batch, self._options)
+        self.batch = Batch()
+        with self._deferring_errors():
+            self.batch = Batch() if batch is None else Batch.of(batch, self._options)
 
     def next_batch(self, batch: Any) -> None:
         """Within a step, the calls from now on are on `batch`."""
-        self._earlier_batches.append((self.batch, self._take_from_taps()))
+        with self._deferring_errors():
+            self._earlier_batches.append((self.batch, self._take_from_taps()))
         self.replace_batch(batch)
         if self.finder.survey is not None:
             self.finder.survey.batch += 1
@@ -95,6 +116,7 @@ class FeatureReader(Generic[T]):
         if (survey := self.finder.survey) is not None:
             survey.counts, survey.only_if = True, only_if
         for tap in self.taps.values():
+            tap.defers_errors = self.defers_errors
             tap.listen(only_if)
 
     def pause(self) -> None:
@@ -120,13 +142,19 @@ class FeatureReader(Generic[T]):
         self._earlier_batches = []
         if survey is not None:
             self._learn_from(survey, [calls for _, calls in batches])
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
         found: Calls = {location: [] for location in self.taps}
         lines = {}
         for location, tap in self.taps.items():
             for batch, calls in batches:
                 raw = self._distinct(tap, calls.get(location, []))
-                pairing = self._pairing(tap)
-                found[location] += [pairing.paired(rows, batch, len(raw)) for rows in raw]
+                try:
+                    found[location] += [self._pairing(tap).paired(x, batch, len(raw)) for x in raw]
+                except UnpairedError as cause:
+                    self.give_up(location, cause)
+                    raw = []
                 if self._announced != list(self.taps) and (raw or location not in lines):
                     call = (raw[-1], found[location][-1]) if raw else None
                     reason = self._watched.reasons[location]
@@ -145,10 +173,10 @@ class FeatureReader(Generic[T]):
         try:
             with self._host.precision():
                 forward(self._host.model, batch)
+            return self.take()
         except BaseException:
             self.discard()
             raise
-        return self.take()
 
     def select(self, calls: Calls, place: tuple[int, ...], repeats: Repeats | None = None) -> Calls:
         """The rows of `calls` that are no `repeats`, and of those at most `max_rows`.
@@ -183,15 +211,31 @@ class FeatureReader(Generic[T]):
         say = warn.inform if location.layer else warn
         say(f"{location.name!r} is not watched from here on. {tap.failure}")
 
-    def those_that_ran(self) -> str:
-        """A sentence for an error about a module."""
-        names = self.finder.modules_that_ran
+    def those_that_ran(self, but: str = "") -> str:
+        """A sentence for an error about the module `but`."""
+        names = [name for name in self.finder.modules_that_ran if name != but]
         return f" These did run: {listed(names)}." if names else ""
 
     def close(self) -> None:
         self.finder.stop()
         self._watched.close()
         self._release_guards()
+        for after_calls in self._after_compiled_calls.values():
+            after_calls.remove()
+
+    @contextmanager
+    def _deferring_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.defers_errors:
+                raise
+            self._error = error
+
+    def _copy_from_graphs(self) -> None:
+        with self._deferring_errors():
+            for tap in self.taps.values():
+                tap.copy_from_graphs()
 
     def _warner_for(self, location: Location) -> Warner:
         """Nothing is said of a spare, which has no reason to be watched yet."""
@@ -205,8 +249,9 @@ class FeatureReader(Generic[T]):
         try:
             calls = tap.take()
             check_affordable(tap.width.value, self._options.max_width, f"The features of {name!r}")
-        except (TypeError, ValueError) as error:
-            if not tap.is_optional:
+        except Exception as error:
+            may_pass = self.defers_errors and not isinstance(error, TypeError | ValueError)
+            if may_pass or not tap.is_optional:
                 raise
             tap.failure = tap.failure or error
         if tap.failure is not None:

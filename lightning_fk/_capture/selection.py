@@ -48,7 +48,7 @@ def capped(calls: list[Rows], max_rows: int, seed: int) -> list[Rows]:
     rows = Rows(features, keep, torch.cat(targets) if len(targets) == len(calls) else None)
     generator = torch.Generator().manual_seed(seed)
     lots = torch.rand(total, generator=generator, device="cpu", dtype=torch.float32)
-    lots = lots.to(keep.device, non_blocking=keep.is_cuda)
+    lots = lots.to(keep.device, non_blocking=not keep.is_mps)
     return [rows.at((lots + 2 * keep).topk(max_rows).indices)]
 
 

@@ -16,7 +16,7 @@ from lightning_fk._capture import features
 from lightning_fk._capture.compilation import UNCOMPILED, keep_backward_uncompiled
 from lightning_fk._capture.flow import Flow, FlowTracer, tensors_in, union, unobtrusively
 from lightning_fk._capture.layers import FUSED, RECURRENT, is_single_layer
-from lightning_fk._capture.methods import Surround, is_called_by_torch, own_methods
+from lightning_fk._capture.methods import Surround, is_called_by_torch, is_called_from, own_methods
 from lightning_fk._capture.modules import WHOLE_MODEL, Place, is_within
 from lightning_fk._capture.order import Order
 from lightning_fk._capture.samples import Sample, SampleStore
@@ -40,6 +40,7 @@ class Call:
     outputs: dict[features.Key, Sample] = field(default_factory=dict)
     is_layer: bool = False
     is_weighted: bool = False
+    is_checkpointed: bool = False
     bit: int = 0
     behind: int = 0  # the weighted calls before its inputs
 
@@ -103,7 +104,10 @@ class Survey:
     def outcome(self) -> Flow:
         """The flow of the loss, or as there is none, of the step's scalars, or of its results."""
         unused = [flow for flows in self._unused.values() for flow in flows]
-        for flows in (self._losses, self._scalars, unused):
+        scalars, logged = self._scalars, self._modules_behind(self._scalars)
+        if not any(flow.live for flow in scalars):  # They may be mere statistics of inner features.
+            scalars = scalars + [flow for flow in unused if logged <= self._modules_behind([flow])]
+        for flows in (self._losses, scalars, unused):
             if behind := union(flow.behind for flow in flows):
                 return Flow(behind, live=union(flow.live for flow in flows))
         return Flow()
@@ -127,8 +131,11 @@ class Survey:
         samples += [c.input for c in fused if c.input and is_within(place.path, c.path)]
         if not samples:
             return None
-        order = samples[0].flow.order
-        return order if transform is None else Order(order.shuffles)
+        flow = samples[0].flow
+        order = flow.order if transform is None else Order(flow.order.shuffles)
+        embedded = [c.input for c in self.weighted if c.input and c.input.flow.has_ids]
+        shapes = () if flow.has_ids else tuple(x.shape for x in embedded if not x.is_real)
+        return order._replace(other_tokens=shapes)
 
     def around(self, method: Surround, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, outer = method.module, self._running
@@ -140,6 +147,7 @@ class Survey:
         counts = self.counts and not features.is_inside_transform()
         call = Call(self._paths[module], module, name, outer, self.batch, counts)
         call.is_layer = module in self.layers
+        call.is_checkpointed = not call.is_layer and is_called_from("torch.utils.checkpoint")
         call.is_weighted = call.is_layer and isinstance(module, (nn.Linear, *FUSED, *RECURRENT))
         inputs, before = tensors_in((args, kwargs)), Flow()
         with unobtrusively():
@@ -180,6 +188,10 @@ class Survey:
         flow = self._tracer.joint_flow(losses)
         self._losses += [flow] if is_step else []
         self.spent |= flow.live if frees_graph else 0
+
+    def _modules_behind(self, flows: list[Flow]) -> set[nn.Module | None]:
+        behind = union(flow.behind for flow in flows)
+        return {call.module for call in self.weighted if call.bit & behind}
 
     def _samples_at(self, location: Location, place: Place) -> Iterator[tuple[Call, Sample]]:
         for call in self.calls:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,10 +19,27 @@ from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
 
 
+class _Calls:
+    """A linked list. torch.compile would recompile a hook for each length of a plain one."""
+
+    def __init__(
+        self, earlier: _Calls | None = None, features: Any = None, packing: Packing = None
+    ) -> None:
+        self.earlier, self.features, self.packing = earlier, features, packing
+        self.is_from_graph = torch.compiler.is_compiling()
+
+    def last_first(self) -> Iterator[_Calls]:
+        call = self
+        while call.earlier is not None:
+            yield call
+            call = call.earlier
+
+
 class Tap(Hook):
     """While it listens, keeps a copy of the features at `location`, with no graph.
 
-    If it `is_optional`, a call with no features is kept as a `failure` and not raised.
+    If it `is_optional` or `defers_errors`, an error in a call is raised only by `take`, so that it
+    does not end the model's forward pass.
     """
 
     keeps_graph = False
@@ -42,7 +59,9 @@ class Tap(Hook):
         super().__init__(place.module, before=before, method=place.method)
         self.location, self.place, self.transform = location, place, transform
         self.is_optional, self.is_pooled = is_optional, is_pooled
-        self.failure: Exception | None = None
+        self.defers_errors = False
+        self.failure: Exception | None = None  # for which it is no longer read
+        self._error: Exception | None = None
         self.width = Width(location.name)
         self.layout = Layout(place.module, host.model)
         self.spatial_axes = spatial_axes_of_input(place.module) if location.reads_input else 0
@@ -51,7 +70,7 @@ class Tap(Hook):
         self.is_averaged = False
         self._host = host
         self._only_if: Callable[[], bool] | None = None
-        self._calls: list[tuple[Tensor, Packing, bool]] = []
+        self._calls = _Calls()
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
         self.is_listening, self._only_if = self.failure is None, only_if
@@ -65,9 +84,9 @@ class Tap(Hook):
         try:
             self.keep(self._value_in(args, kwargs, output))
         except Exception as error:
-            if not self.is_optional:
+            if not (self.is_optional or self.defers_errors):
                 raise
-            self.failure = error
+            self._error = error
 
     def keep(self, value: Any) -> None:
         """Count a call in which this was the head's input, or the layer's features."""
@@ -76,20 +95,26 @@ class Tap(Hook):
                 features, packing = self._features_of(value)
                 # A later in-place activation would overwrite a mere view.
                 features = features.detach().clone()
-            self._calls.append((features, packing, torch.compiler.is_compiling()))
+            self._calls = _Calls(self._calls, features, packing)
 
     def take(self) -> list[Rows]:
         """Stop listening, and return the features (batch, ..., d) of each call since last time."""
-        calls = self._calls
+        self.copy_from_graphs()
+        calls, error = list(self._calls.last_first())[::-1], self._error
         self.discard()
-        # A compiled graph may return a view of a larger tensor, or memory that it will reuse.
-        return [
-            self._rows_of(features.clone() if is_from_graph else features, packing)
-            for features, packing, is_from_graph in calls
-        ]
+        if error is not None:
+            raise error
+        # A subclass of Tensor would spread to the sums, and from them to checkpoints.
+        return [self._rows_of(_plain(call.features), call.packing) for call in calls]
+
+    def copy_from_graphs(self) -> None:
+        """A compiled graph may return a view of a larger tensor, or memory that it will reuse."""
+        for call in self._calls.last_first():
+            if call.is_from_graph:
+                call.features, call.is_from_graph = call.features.clone(), False
 
     def discard(self) -> None:
-        self._calls, self.is_listening = [], False
+        self._calls, self._error, self.is_listening = _Calls(), None, False
 
     def axes_of_space(self, tensor: Tensor) -> Axes:
         """Those that the features are the mean over, if `tensor` is a layer's map."""
@@ -135,4 +160,9 @@ class DifferentiableTap(Tap):
 
     def keep(self, value: Any) -> None:
         features, packing = self._features_of(value)
-        self._calls.append((features.clone(), packing, False))
+        self._calls = _Calls(self._calls, features.clone(), packing)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor if type(tensor) is Tensor or wraps_others else tensor.as_subclass(Tensor)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_fk._capture.options import BatchFunction
 
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Targets(NamedTuple):
@@ -60,13 +60,22 @@ def fitted_targets(targets: Tensor, rows: torch.Size, *, may_be_swapped: bool) -
     return None
 
 
+def check_affordable_targets(count: int, max_width: int | None) -> None:
+    if max_width is not None and count > max_width:
+        raise ValueError(
+            f"`targets` gave {count:,} floats for each row, over the limit of {max_width:,}. Their "
+            f"moments would take {8 * count**2 / 2**30:.3g} GiB. For soft labels, return the "
+            "classes by `argmax`. Otherwise return fewer, or pass `max_width=None`."
+        )
+
+
 def _plain_labels(batch: Any) -> tuple[str, Tensor | None]:
     """The only vector after the inputs, or under a usual key, if it is one of integers."""
     candidates: list[tuple[Any, Any]] = []
     if isinstance(batch, list | tuple):
         candidates = list(enumerate(batch))[1:]
     elif isinstance(batch, Mapping):
-        candidates = [(key, batch[key]) for key in _LABEL_KEYS if key in batch]
+        candidates = [(key, batch[key]) for key in LABEL_KEYS if key in batch]
     vectors = [(key, x) for key, x in candidates if isinstance(x, Tensor) and x.ndim == 1]
     if len(vectors) != 1 or vectors[0][1].is_floating_point() or vectors[0][1].is_sparse:
         return "", None

@@ -49,6 +49,7 @@ class WatchList(Generic[T]):
         self._transforms = _transforms_by_layer(options, layers)
         self.taps: dict[Location, T] = {}
         self.reasons: dict[Location, str] = {}
+        self._parents: dict[Location, object] = {}
         self.watch(())
 
     def watch(self, chosen: Iterable[Choice]) -> list[T]:
@@ -63,21 +64,32 @@ class WatchList(Generic[T]):
             before[location].remove()
         return list(new.values())
 
-    def follow_names(self) -> None:
-        """Move each tap whose name now stands for another module."""
-        model = self._host.model
+    def is_chosen(self, location: Location) -> bool:
+        return all(location != choice.location for choice in self._fixed)
+
+    def follow_names(self) -> list[Location]:
+        """Move each tap whose name now stands for another module.
+
+        Returns those for which more has changed than one module for another of its class.
+        """
+        model, changed = self._host.model, []
         for location, tap in self.taps.items():
             if module_at(model, tap.place.path) is tap.place.module:
                 continue
-            if place := find_place(model, location.name):
+            old_parent, place = self._parents[location], find_place(model, location.name)
+            if place is not None:
                 tap.remove()
                 self.taps[location] = self._tap(location, place)
+            is_alike = place is not None and type(place.module) is type(tap.place.module)
+            changed += [] if is_alike and self._parents[location] is old_parent else [location]
+        return changed
 
     def close(self) -> None:
         for tap in self.taps.values():
             tap.remove()
 
     def _tap(self, location: Location, place: Place) -> T:
+        self._parents[location] = module_at(self._host.model, place.path.rpartition(".")[0])
         transform = self._transforms.get(location.layer)
         is_optional = self._forgives and location not in self._named and transform is None
         flags = {"is_optional": is_optional, "is_pooled": self._is_pooled}

@@ -21,7 +21,7 @@ def host_of(model: Any, process_group: ProcessGroup) -> Host:
     """For `model` with or without wrappers. By default it pools over the ranks that DDP does."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, but got {type(model).__name__}.")
-    ddp, is_compiled = None, False
+    ddp, outermost = None, model
     while True:
         kinds = {kind.__name__ for kind in type(model).__mro__}
         if kinds & _UNSUPPORTED:
@@ -32,12 +32,11 @@ def host_of(model: Any, process_group: ProcessGroup) -> Host:
         if "ScriptModule" in kinds:
             raise ValueError("A TorchScript module takes no hooks. Pass the one it was made from.")
         ddp = model if isinstance(model, DistributedDataParallel) else ddp
-        is_compiled |= "OptimizedModule" in kinds
         if not (wrappers := kinds & _INNER_ATTRIBUTES.keys()):
             break
         model = getattr(model, _INNER_ATTRIBUTES[wrappers.pop()])
     if process_group is None and ddp is not None:
         process_group = ddp.process_group
     host = Host(model, process_group, ddp)
-    host.is_compiled = is_compiled
+    host.outermost = outermost
     return host

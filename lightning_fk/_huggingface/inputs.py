@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.hooks import Hook, hooks_paused
-from lightning_fk._capture.reader import Calls, FeatureReader
+from lightning_fk._capture.reader import FeatureReader
 from lightning_fk._capture.tap import Tap
 
 
@@ -25,17 +25,15 @@ class StepReader(Hook):
         self._step_inputs: Mapping[str, Any] = {}
 
     @contextmanager
-    def reading(self, inputs: Any, stage: Stage) -> Iterator[Calls]:
-        """Around a step on `inputs`. What it yields is filled when the step has ended."""
-        calls: Calls = {}
+    def reading(self, inputs: Any, stage: Stage) -> Iterator[None]:
+        """Around a step on `inputs`, and the taking of its calls."""
         self._step_inputs = dict(inputs) if isinstance(inputs, Mapping) else {}
         try:
             self.is_listening = True
             self._reader.look_at(inputs, stage)
             self._reader.listen()
             with _unseen_generation(self._model):
-                yield calls
-            calls |= self._reader.take()
+                yield
         finally:
             self._step_inputs, self.is_listening = {}, False
             self._reader.discard()

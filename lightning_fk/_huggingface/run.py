@@ -14,9 +14,17 @@ from lightning_fk._tracking.board import TensorBoardSink
 from lightning_fk._tracking.core import TrackerCore, is_validation
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
-from lightning_fk._tracking.report import Scalars
+from lightning_fk._tracking.report import Report, Scalars, Sink
 from lightning_fk._tracking.scalars import ScalarSink
 from lightning_fk._tracking.schedule import Schedule
+
+
+class _Gaps(Sink):
+    def __init__(self) -> None:
+        self.prefixes: set[str] = set()  # of the sources whose last report had one
+
+    def write(self, report: Report) -> None:
+        (self.prefixes.add if report.has_gap else self.prefixes.discard)(f"{report.prefix}/")
 
 
 class CallbackRun:
@@ -33,9 +41,11 @@ class CallbackRun:
         options = options if is_training else replace(options, alerts=False)
         self.host = host_of(trainer.model, None if trainer.args.world_size > 1 else False)
         self.host.is_compiled |= trainer.args.torch_compile
+        memory.turn_to(self.host.model, trains=is_training)
         will_evaluate = not is_training or trainer.args.eval_strategy != "no"
         board = TensorBoardSink(writers, options, memory.warn, will_evaluate=will_evaluate)
-        sinks = ScalarSink(writers, memory.warn), board
+        self.gaps = _Gaps()
+        sinks = ScalarSink(writers, memory.warn), board, self.gaps
         self.core = TrackerCore("FeatureKernelCallback", self.host, options, memory, sinks)
         self.is_training, self._trainer, self._writers = is_training, trainer, writers
         self._steps = StepReader(self.host.model, self.core.reader)
@@ -54,12 +64,12 @@ class CallbackRun:
             self._train_loader = internals.train_loader(trainer)
             self._epoch, self._train_batches = int(epoch), 0
         self._schedule.start_batch(int(into_epoch > 0), trainer.state.global_step)
-        with self._steps.reading(inputs, Stage.TRAINING) as calls:
+        with self._steps.reading(inputs, Stage.TRAINING):
             loss = step()
-        # All batches of an optimiser step are fetched before the first of them runs.
-        may_be_last = trainer.accelerator.sync_gradients
-        repeats = internals.repeats_of(self._train_loader) if may_be_last else None
-        self.core.add("train", calls, (self._epoch, self._train_batches), repeats)
+            # All batches of an optimiser step are fetched before the first of them runs.
+            may_be_last = trainer.accelerator.sync_gradients
+            repeats = internals.repeats_of(self._train_loader) if may_be_last else None
+            self.core.add("train", (self._epoch, self._train_batches), repeats)
         self._train_batches += 1
         return loss
 
@@ -99,10 +109,10 @@ class CallbackRun:
     def prediction_step(self, step: Callable[[], Any], inputs: Any) -> Any:
         if self._evaluation is None:
             return step()
-        with self._steps.reading(inputs, Stage.EVALUATION) as calls:
-            output = step()
         source, loader = self._evaluation
-        self.core.add(source, calls, (0, self._evaluation_batches), internals.repeats_of(loader))
+        with self._steps.reading(inputs, Stage.EVALUATION):
+            output = step()
+            self.core.add(source, (0, self._evaluation_batches), internals.repeats_of(loader))
         self._evaluation_batches += 1
         return output
 

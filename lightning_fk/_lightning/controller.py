@@ -5,6 +5,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from lightning_fk._arguments import kept_arguments
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning.shaping import ShapingCallback
 from lightning_fk._messages import check_format_version
@@ -56,7 +57,7 @@ class SpectrumController(ShapingCallback):
         self._configure(locals())
 
     def _configure(self, arguments: dict[str, Any]) -> None:
-        self._rule = HoldSetpoint(type(self).__name__, arguments)
+        self._rule = HoldSetpoint(type(self).__name__, arguments := kept_arguments(arguments))
         super()._configure(arguments)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.rule import Progress
+from lightning_fk._writers import sheltered
 
 
 class LightningHost(Host):
@@ -31,6 +32,10 @@ class LightningHost(Host):
     @property
     def wrapper(self) -> object:
         return self._trainer.strategy.model
+
+    @property
+    def is_ending(self) -> bool:
+        return self._trainer.received_sigterm
 
     def transfer(self, batch: Any) -> Any:
         batch = self._trainer.precision_plugin.convert_input(batch)
@@ -195,6 +200,12 @@ def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
         )
 
 
+def pause_early_stopping(stopper: Any, *, is_paused: bool) -> None:
+    vars(stopper).pop("_should_skip_check", None)
+    if is_paused:
+        vars(stopper)["_should_skip_check"] = bool  # It is given the Trainer.
+
+
 def skips_overflow(trainer: pl.Trainer) -> bool:
     """Whether a GradScaler will skip a step whose gradients are not finite."""
     scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -211,29 +222,56 @@ def logging_step(trainer: pl.Trainer) -> int:
     return step - 1 if trainer.lightning_module._current_fx_name == "on_train_epoch_end" else step
 
 
-def log_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
-    """Give `scalars`, which are the same on all ranks, to every logger and monitoring callback."""
+def users_step(trainer: pl.Trainer) -> int | None:
+    """What the module last logged as "step", which Lightning takes as the axis of its curves."""
+    step = trainer.callback_metrics.get("step")
+    return None if step is None else int(step)
+
+
+def is_at_an_epochs_end(trainer: pl.Trainer) -> bool:
+    return str(trainer.lightning_module._current_fx_name).endswith("_epoch_end")
+
+
+def summary_writers(loggers: Sequence[Any]) -> list[Any]:
+    """Told by a method, since the two Lightnings share no logger class."""
+    experiments = (getattr(logger, "experiment", None) for logger in loggers)
+    return [writer for writer in experiments if hasattr(type(writer), "add_histogram")]
+
+
+def show_to_callbacks(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None:
+    """`scalars` are the same on all ranks. Outside `fit`, this also takes them to the loggers."""
     values = _as_tensors(scalars)
-    if trainer.state.fn != "fit":
+    if trainer.state.fn == "fit":
+        trainer.callback_metrics.update(values)
+        trainer.logged_metrics.update(values)
+    else:
         # This puts them in what `validate` and `test` print and return. Together the flags mean
         # "already reduced": no collective, and no advice to add one.
         trainer.lightning_module.log_dict(values, sync_dist=True, rank_zero_only=True)
-        return
-    # Through `log`, a logger's failure would end the run, and values logged after a batch would
-    # be dropped or repeated according to `log_every_n_steps`.
-    trainer.callback_metrics.update(values)
-    trainer.logged_metrics.update(values)
+
+
+def write_to_loggers(
+    trainer: pl.Trainer, scalars: Mapping[str, float], step: int, warn: Warner
+) -> None:
+    """Through `log`, a logger's failure would end the run, and values logged after a batch would
+    be dropped or repeated according to `log_every_n_steps`."""
     for logger in trainer.loggers:
-        with warn.instead_of_failing(f"Writing to {type(logger).__name__}"):
-            logger.log_metrics({**scalars, "epoch": trainer.current_epoch}, logging_step(trainer))
+        with (
+            warn.instead_of_failing(f"Writing to {type(logger).__name__}"),
+            sheltered(summary_writers([logger] if trainer.is_global_zero else [])),
+        ):
+            logger.log_metrics(dict(scalars), step)
             logger.save()
 
 
 def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
-    """As `log_scalars`, but loggers get them only every `log_every_n_steps` and at epoch ends."""
+    """Callbacks get them at once, and loggers every `log_every_n_steps` and at epoch ends."""
     is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
     if is_due and not trainer.fit_loop._should_accumulate():
-        log_scalars(trainer, scalars, warn)
+        show_to_callbacks(trainer, scalars)
+        step = users_step(trainer)
+        step = logging_step(trainer) if step is None else step
+        write_to_loggers(trainer, {**scalars, "epoch": trainer.current_epoch}, step, warn)
     else:
         trainer.callback_metrics.update(_as_tensors(scalars))
 

@@ -129,6 +129,7 @@ class FeatureKernelMonitor(Callback):
         if stage == "predict":
             return
         internals.check_strategy(trainer)
+        self._memory.turn_to(pl_module, trains=stage == "fit")
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(callback.state_key == self.state_key for callback in callbacks) > 1:
             raise ValueError(
@@ -204,6 +205,10 @@ class FeatureKernelMonitor(Callback):
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).end_evaluation()
 
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._current_run(trainer).sink.flush()
+
+    on_train_epoch_start = on_train_end = on_test_end = on_validation_end
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end

@@ -10,7 +10,7 @@ from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.repeats import find_repeats
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.batches import StepBatches
-from lightning_fk._lightning.sink import sinks_of
+from lightning_fk._lightning.sink import TrainerSink
 from lightning_fk._tracking.core import TrackerCore
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
@@ -25,8 +25,9 @@ class MonitorRun:
             options = replace(options, alerts=False)
         if trainer.testing:
             options = replace(options, probe=None, probe_forward=None, drift=False)
-        model, sinks = trainer.lightning_module, sinks_of(trainer, options, memory.warn)
-        self.core = TrackerCore(owner, internals.LightningHost(trainer), options, memory, sinks)
+        model, self.sink = trainer.lightning_module, TrainerSink(trainer, options, memory.warn)
+        self._host = internals.LightningHost(trainer)
+        self.core = TrackerCore(owner, self._host, options, memory, [self.sink])
         self._batches = StepBatches(trainer, self.core.reader, memory.warn)
         self._schedule = Schedule(
             self.core, options.every_n_steps, lambda: internals.logging_step(trainer)
@@ -65,7 +66,7 @@ class MonitorRun:
         has_place = any(hasattr(loader, "load_state_dict") for loader in loaders)
         repeats = find_repeats(loaders, batch_idx - (0 if has_place else self._first_batch or 0))
         self._batches.after_step()
-        core.add("train", core.reader.take(), (trainer.current_epoch, batch_idx), repeats)
+        core.add("train", (trainer.current_epoch, batch_idx), repeats)
         # Averaged weights can be swapped in at any hook from here on.
         if internals.validation_may_follow(trainer):
             core.trained_weights.note()
@@ -103,26 +104,36 @@ class MonitorRun:
 
     def end_evaluation_batch(self, batch_idx: int, dataloader_idx: int) -> None:
         self._batches.after_step()
-        trainer, calls = self._trainer, self.core.reader.take()
+        trainer, has_begun, self._evaluation_has_begun = (
+            self._trainer,
+            self._evaluation_has_begun,
+            True,
+        )
         if trainer.sanity_checking:
+            self.core.add_before_training(self._source(dataloader_idx), is_first=batch_idx == 0)
             return
         repeats = find_repeats(internals.evaluation_loaders(trainer)[dataloader_idx], batch_idx)
-        self.core.add(self._source(dataloader_idx), calls, (dataloader_idx, batch_idx), repeats)
+        self.core.add(self._source(dataloader_idx), (dataloader_idx, batch_idx), repeats)
         skipped = internals.evaluation_batches_begun(trainer) - 1
-        if skipped and not self._evaluation_has_begun:
+        if skipped and not has_begun:
             self._warn(
                 f"This validation pass was resumed after {skipped} batches, so its report covers "
                 "only a part of the rows, as `num_samples` shows. The next pass is whole again."
             )
-        self._evaluation_has_begun = True
 
     def end_evaluation(self) -> None:
         self.core.reader.discard()
-        trainer, self._evaluation_has_begun = self._trainer, False
-        if trainer.sanity_checking:
-            return
+        trainer, has_begun, self._evaluation_has_begun = (
+            self._trainer,
+            self._evaluation_has_begun,
+            False,
+        )
         if trainer.validating:
             self.core.start_validation()  # A rank with no batches joins the others only here.
+        if not has_begun:
+            self._host.stand_in_for_evaluation()
+        if trainer.sanity_checking:
+            return
         for index in range(len(internals.evaluation_loaders(trainer))):
             self.core.report(self._source(index), internals.logging_step(trainer))
         self.core.end_validation()

@@ -39,6 +39,7 @@ class ShapingCallback(Callback):
         if stage != "fit":
             return
         internals.check_strategy(trainer)
+        self._warn.said.clear()  # They were about another run.
         if not pl_module.automatic_optimization:
             raise ValueError(
                 f"{self} cannot add to the loss under manual optimization, where `training_step` "

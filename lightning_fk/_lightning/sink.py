@@ -1,5 +1,6 @@
-"""Where a Trainer's reports go: scalars to every logger, and all else to TensorBoard."""
+"""Where a Trainer's reports go: scalars to callbacks and loggers, and all else to TensorBoard."""
 
+import math
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,21 +12,65 @@ from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.report import Report, Sink
 
 
-def sinks_of(trainer: pl.Trainer, options: TrackingOptions, warn: Warner) -> list[Sink]:
-    def summary_writers() -> list[Any]:
-        """Told by a method, since the two Lightnings share no logger class."""
-        loggers = trainer.loggers if trainer.is_global_zero else []
-        experiments = (getattr(logger, "experiment", None) for logger in loggers)
-        return [writer for writer in experiments if hasattr(type(writer), "add_histogram")]
+class TrainerSink(Sink):
+    """At an epoch's end writing waits for `flush`, since the module may yet log a "step"."""
 
-    will_evaluate = trainer.state.fn != "fit" or trainer.enable_validation
-    board = TensorBoardSink(summary_writers, options, warn, will_evaluate=will_evaluate)
-    return [_LoggerSink(trainer, warn), board]
-
-
-class _LoggerSink(Sink):
-    def __init__(self, trainer: pl.Trainer, warn: Warner) -> None:
+    def __init__(self, trainer: pl.Trainer, options: TrackingOptions, warn: Warner) -> None:
         self._trainer, self._warn = trainer, warn
+        self._waiting: list[tuple[Report, int]] = []  # each with its epoch
+        self._board = TensorBoardSink(
+            lambda: internals.summary_writers(trainer.loggers if trainer.is_global_zero else []),
+            options,
+            warn,
+            will_evaluate=trainer.state.fn != "fit" or trainer.enable_validation,
+            is_ending=lambda: trainer.received_sigterm,
+        )
 
     def write(self, report: Report) -> None:
-        internals.log_scalars(self._trainer, report.values, self._warn)
+        trainer = self._trainer
+        internals.show_to_callbacks(trainer, report.values)
+        if trainer.state.fn == "fit":
+            _bridge_gap(trainer, report)
+        self._waiting.append((report, trainer.current_epoch))
+        if not internals.is_at_an_epochs_end(trainer):
+            self.flush()
+
+    def write_text(self, title: str, text: str, step: int) -> None:
+        self._board.write_text(title, text, step)
+
+    def flush(self) -> None:
+        trainer, waiting, self._waiting = self._trainer, self._waiting, []
+        for report, epoch in waiting:
+            if (step := internals.users_step(trainer)) is not None:
+                report = report._replace(step=step)
+            if trainer.state.fn == "fit" and (values := report.values):
+                values["epoch"] = epoch
+                internals.write_to_loggers(trainer, values, report.step, self._warn)
+            self._board.write(report)
+
+    def close(self) -> None:
+        self.flush()
+        self._board.close()
+        for stopper in self._trainer.early_stopping_callbacks:
+            internals.pause_early_stopping(stopper, is_paused=False)
+
+
+def _bridge_gap(trainer: pl.Trainer, report: Report) -> None:
+    """Keep what monitors a missing value from raising, and from taking the last one for it."""
+    values = report.values
+
+    def is_in_source(name: Any) -> bool:
+        return str(name).startswith(f"{report.prefix}/")
+
+    def is_missing(name: Any) -> bool:
+        return report.has_gap and is_in_source(name) and name not in values
+
+    for name in list(filter(is_missing, trainer.callback_metrics)) if report.has_gap else ():
+        del trainer.callback_metrics[name]
+    for stopper in trainer.early_stopping_callbacks:
+        if is_in_source(stopper.monitor):
+            internals.pause_early_stopping(stopper, is_paused=is_missing(stopper.monitor))
+    # To these two, NaN is the worst of values.
+    rankers = [*trainer.checkpoint_callbacks, *trainer.lr_scheduler_configs]
+    names = filter(is_missing, (getattr(ranker, "monitor", "") for ranker in rankers))
+    internals.show_to_callbacks(trainer, dict.fromkeys(names, math.nan))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_fk import _old_pickles
+from lightning_fk._arguments import plain
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.decomposition import Decomposition
@@ -71,7 +72,7 @@ class MomentMetric(Metric):
             )
         check_affordable(num_features or 0, max_width)
         self.num_features = num_features
-        self.max_width = max_width
+        self.max_width = plain(max_width)
         self._warned: set[str] = set()
         for part in self._parts:
             for name, default in Moments.empty()._asdict().items():
@@ -163,9 +164,10 @@ class MomentMetric(Metric):
         Warner(self._warned).nonfinite_rows(count, type(self).__name__)
 
     def _ranks(self, process_group: Any) -> Ranks:
-        """On the features' device, or on a rank that saw none, where the Metric was put."""
-        seen = [moments.mean for moments in map(self._moments, self._parts) if moments.width]
-        return Ranks.of(process_group or self.process_group, (seen[0] if seen else self).device)
+        """On the accelerator that the features were on, or else where the Metric was put."""
+        means = (self._moments(part).mean for part in self._parts)
+        device = next((mean.device for mean in means if not mean.is_cpu), self.device)
+        return Ranks.of(process_group or self.process_group, device)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         for part in self._parts:
@@ -206,6 +208,9 @@ class MomentMetric(Metric):
 
         @functools.wraps(compute)
         def wrapped() -> Any:
+            # Other ranks may have had updates since, and would wait for this one.
+            if self._to_sync and self.distributed_available_fn():
+                self._computed = None
             return torch.atleast_1d(squeezing()) if self._returns_vector else squeezing()
 
         return wrapped
@@ -230,7 +235,7 @@ class HeadMetric(MomentMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(num_features=num_features, **kwargs)
-        self._ridges = astuple(Ridge(ridge, relative_ridge))  # Plain data, for pickles.
+        self._ridges = plain(astuple(Ridge(ridge, relative_ridge)))  # Plain data, for pickles.
         # As states, they reach the other members of a MetricCollection's compute group.
         self.add_state("weight", torch.empty(0))
         self.add_state("bias", torch.empty(0))
@@ -283,8 +288,8 @@ class SpectrumMetric(MomentMetric):
     ) -> None:
         self._parts = ("unit",) if normalize else ("sample",)
         super().__init__(num_features=num_features, **kwargs)
-        self.centered = centered
-        self.normalize = normalize
+        self.centered = bool(centered)
+        self.normalize = bool(normalize)
 
     def update(self, features: Tensor, *, holdout: bool = False) -> None:
         """Add `features` (..., d), one row for each leading index.

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_fk._arguments import plain
 from lightning_fk._figures import new_axes, plot_spectra
 from lightning_fk._messages import Warner
 from lightning_fk._metrics.base import HeadMetric, SpectrumMetric
@@ -71,7 +72,7 @@ class FeatureKernelSummary(SpectrumMetric):
     def __init__(self, metrics: Metrics = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         Selection.of(metrics, OF_FEATURES)  # for the error, if there is one
-        self._chosen = list(metrics) if isinstance(metrics, list) else metrics
+        self._chosen = plain(metrics)
 
     def compute(self) -> dict[str, Tensor]:
         found, selection = self._decomposition(), Selection.of(self._chosen, OF_FEATURES)
@@ -118,7 +119,7 @@ class RKHSNorm(HeadMetric):
                 f"Unknown reduction {reduction!r}. Use 'norm' for one value, or 'none' for one "
                 "value for each output."
             )
-        self.reduction = reduction
+        self.reduction: str = plain(reduction)
 
     def update(
         self, features: Tensor, weight: Tensor, bias: Tensor | None = None, *, holdout: bool = False

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.differentiable import with_slope
+from lightning_fk._stats import blas
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.spectrum import zero_noise
@@ -114,7 +115,10 @@ def as_loss(value: Tensor, like: Tensor) -> Tensor:
 
 def _spectrum(moment: Tensor, width: int) -> Tensor:
     """The `width` eigenvalues of C, descending, given its `smaller_moment`."""
-    return zero_noise(pad(torch.linalg.eigvalsh(moment).flip(0), (0, width - len(moment))))
+    _, vectors = blas.eigh(moment.detach())
+    # Each quotient is stationary in its vector, which therefore needs no gradient.
+    values = (moment @ vectors * vectors).sum(dim=0)
+    return zero_noise(pad(values.flip(0), (0, width - len(moment))))
 
 
 def _shifted(matrix: Tensor, shift: Tensor | float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from lightning_fk._arguments import check_count, check_writer
+from lightning_fk._arguments import check_count, check_writer, kept_arguments
 from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
@@ -24,6 +24,7 @@ from lightning_fk._shaping.rule import Progress, Rule
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+from lightning_fk._writers import sheltered
 
 _FORMAT_VERSION = 1
 # Several forward passes may share one backward pass, but not this many.
@@ -88,7 +89,7 @@ class Shaper:
         writer: Any = None,
         process_group: ProcessGroup = None,
     ) -> None:
-        arguments = dict(locals())
+        arguments = kept_arguments(locals())
         self._rule = rule = _rule_of(arguments)
         options = shaping_options(rule, arguments)
         check_writer(writer)
@@ -248,8 +249,10 @@ class Shaper:
             self._core.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
         scalars = self._core.end_batch(done)
         self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
-        with self._warn.instead_of_failing("Writing to TensorBoard"):
-            for name, value in self._latest.items() if self._writer else ():
+        if self._writer is None:
+            return
+        with self._warn.instead_of_failing("Writing to TensorBoard"), sheltered([self._writer]):
+            for name, value in self._latest.items():
                 self._writer.add_scalar(name, value, step)
 
     def _count_batch(self) -> None:

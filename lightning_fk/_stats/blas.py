@@ -1,8 +1,11 @@
 """The costly float64 operations, each by NumPy or by torch, whichever is quicker. No gradients."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 # Up to this size a plain call of torch is quick enough.
 _SMALL = 64
@@ -36,23 +39,34 @@ def addmm(addend: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
 
 def eigvalsh(matrix: Tensor) -> Tensor:
     """The (d,) eigenvalues of a finite, symmetric `matrix`, ascending."""
-    if _suits_numpy(matrix):
-        return torch.from_numpy(np.linalg.eigvalsh(matrix.numpy()))
-    # This is the lower triangle, in the layout that LAPACK is a tenth faster on.
-    values: Tensor = torch.linalg.eigvalsh(matrix.T, UPLO="U")
-    return values
+    if not _suits_numpy(matrix):
+        with suppress(LinAlgError):
+            # This is the lower triangle, in the layout that LAPACK is a tenth faster on.
+            values: Tensor = torch.linalg.eigvalsh(matrix.T, UPLO="U")
+            return values
+    return torch.from_numpy(np.linalg.eigvalsh(matrix.cpu().numpy())).to(matrix.device)
 
 
 def eigh(matrix: Tensor, *, spare_memory: bool = False) -> tuple[Tensor, Tensor]:
     """The eigenvalues (d,) of a finite, symmetric `matrix`, ascending, and eigenvectors as columns.
 
-    `spare_memory` keeps to torch, since NumPy holds one more d×d matrix.
+    If torch fails, NumPy tries again. On the CPU `spare_memory` keeps to torch, since NumPy holds
+    one more d×d matrix.
     """
-    if _suits_numpy(matrix) and not spare_memory:
-        values, vectors = map(torch.from_numpy, np.linalg.eigh(matrix.numpy()))
-    else:
-        values, vectors = torch.linalg.eigh(matrix.T, UPLO="U")
-    return values, vectors
+    if spare_memory or not _suits_numpy(matrix):
+        try:
+            values, vectors = torch.linalg.eigh(matrix.T, UPLO="U")
+            return values, vectors
+        except LinAlgError:
+            if spare_memory and matrix.is_cpu:
+                raise
+    return eigh_by_numpy(matrix)
+
+
+def eigh_by_numpy(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """As `eigh`, on the CPU. The results are on the device of `matrix`."""
+    values, vectors = map(torch.from_numpy, np.linalg.eigh(matrix.cpu().numpy()))
+    return values.to(matrix.device), vectors.to(matrix.device)
 
 
 def _product_by_strips(rows: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._arguments import plain
 from lightning_fk._stats import spectrum
 from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
@@ -36,7 +37,7 @@ class Location(NamedTuple):
         return Location(self.name, self.reads_input)
 
     def as_data(self) -> dict[str, Any]:
-        return {"name": self.name, "reads_input": self.reads_input}
+        return {"name": plain(self.name), "reads_input": self.reads_input}
 
 
 @dataclass(frozen=True, eq=False)

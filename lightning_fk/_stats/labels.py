@@ -17,7 +17,8 @@ DEFAULT_MAX_CLASSES = 1000
 
 class ClassSums(NamedTuple):
     counts: Tensor  # (c,) the rows of each label
-    sums: Tensor  # (c, d) their sum
+    sums: Tensor  # (c, d) their sum, measured from `origin`
+    origin: Tensor  # (d,) near the mean, or a large mean would take the digits of the sums
     over_limit: Tensor  # () rows whose label is too high to be held
     correct: Tensor  # () rows that a linear probe got right
 
@@ -25,25 +26,30 @@ class ClassSums(NamedTuple):
     def empty(cls, width: int, device: torch.device) -> ClassSums:
         zero = torch.zeros((), dtype=torch.int64, device=device)
         sums = torch.zeros(1, width, dtype=torch.float64, device=device)
-        return cls(zero.new_zeros(1), sums, zero, zero)
+        return cls(zero.new_zeros(1), sums, sums[0], zero, zero)
 
     def plus(
         self, features: Tensor, labels: Tensor, max_classes: int, classifier: LinearProbe | None
     ) -> ClassSums:
         """With `features` (n, d) and `labels` (n,), less negative labels and rows not finite."""
         rows, counted = features.double(), labels >= 0
-        if not (is_known_finite(rows.sum()) and counted.all()):
+        if not (all_count := is_known_finite(rows.sum()) and bool(counted.all())):
             counted &= rows.isfinite().all(dim=1)
             rows = torch.where(counted[:, None], rows, 0.0)
         # Asking a GPU for the highest label would make its host wait.
         size = min(int(labels.max()) + 1, max_classes) if labels.is_cpu else max_classes
-        counts, sums, over_limit, correct = self.widened(size)
+        counts, sums, origin, over_limit, correct = self.widened(size)
+        if not (counts.is_cpu and counts.any()):
+            first = rows.index_select(0, counted.byte().argmax()[None])[0]
+            origin = torch.where(counts.any(), origin, first)
+        offsets = rows - origin if all_count else (rows - origin) * counted[:, None]
         if classifier is not None and classifier.classes is not None:
             correct = correct + (counted & (classifier.classify(rows) == labels)).sum()
         places = labels.clamp(0, len(counts) - 1)
         return ClassSums(
             counts.index_add(0, places, counted.long()),
-            sums.index_add(0, places, rows),
+            sums.index_add(0, places, offsets),
+            origin,
             over_limit + (counted & (labels >= max_classes)).sum(),
             correct,
         )
@@ -56,11 +62,12 @@ class ClassSums(NamedTuple):
             counts=pad(self.counts, (0, more)), sums=pad(self.sums, (0, 0, 0, more))
         )
 
-    def pooled(self, size: int, ranks: Ranks) -> ClassSums:
-        """Over all ranks, none of which has rows with a label of `size` or more."""
-        counts, sums, over_limit, correct = self.widened(size)
+    def pooled(self, size: int, mean: Tensor, ranks: Ranks) -> ClassSums:
+        """Over all ranks, whose rows have this `mean` and labels below `size`."""
+        counts, sums, origin, over_limit, correct = (x.to(mean.device) for x in self.widened(size))
+        sums = sums[:size].addr(counts[:size].double(), origin - mean)
         integers = ranks.sum(torch.cat([counts[:size], over_limit[None], correct[None]]))
-        return ClassSums(integers[:-2], ranks.sum(sums[:size].clone()), *integers[-2:])
+        return ClassSums(integers[:-2], ranks.sum(sums), mean, *integers[-2:])
 
 
 class Labelled(NamedTuple):
@@ -116,7 +123,7 @@ class LabelAccumulator:
         size, is_regression, has_own_rows = map(max, state)
         if size:
             classes = classes or ClassSums.empty(pooled.width, pooled.mean.device)
-            classes = classes if ranks.is_alone else classes.pooled(size, ranks)
+            classes = classes if ranks.is_alone else classes.pooled(size, pooled.mean, ranks)
             if not has_own_rows:
                 return Labelled(pooled, pooled.width, classes)
         elif is_regression:

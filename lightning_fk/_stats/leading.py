@@ -6,7 +6,10 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 from torch.nn.functional import normalize
+
+from lightning_fk._stats import blas
 
 # Up to this size, a full decomposition costs no more than the iteration and its proof.
 _LARGEST_DECOMPOSED = 192
@@ -30,7 +33,14 @@ def top_eigenvector(matrix: Tensor) -> Tensor:
                 if _stands_clear(matrix, vector, value):
                     return vector
                 break
-    vectors: Tensor = torch.linalg.eigh(matrix).eigenvectors
+    return _by_decomposition(matrix)
+
+
+def _by_decomposition(matrix: Tensor) -> Tensor:
+    try:
+        vectors: Tensor = torch.linalg.eigh(matrix).eigenvectors
+    except LinAlgError:
+        _, vectors = blas.eigh_by_numpy(matrix)
     return vectors[:, -1]
 
 
@@ -45,7 +55,7 @@ def _lanczos(matrix: Tensor) -> Iterator[Tensor]:
         basis[size - 1] = normalize(direction, dim=0, eps=1e-20)
         images[size - 1] = direction = matrix @ basis[size - 1]
         if size % _STEPS_PER_CHECK == 0:
-            within = torch.linalg.eigh(basis[:size] @ images[:size].T).eigenvectors[:, -1]
+            within = _by_decomposition(basis[:size] @ images[:size].T)
             yield normalize(within @ basis[:size], dim=0)
 
 

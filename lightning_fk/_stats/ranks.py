@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,10 @@ ProcessGroup: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
 T = TypeVar("T")
 
 
+class RankFailedError(RuntimeError):
+    """Another rank has failed. Gives its number and its error."""
+
+
 class Ranks(NamedTuple):
     """The processes of `group`, which communicate on `device`, or with no group this one alone.
 
@@ -24,12 +29,17 @@ class Ranks(NamedTuple):
 
     device: torch.device = torch.device("cpu")
     group: dist.ProcessGroup | None = None
+    is_checked: bool = False  # whether these are within `all_or_none`
 
     @classmethod
     def of(cls, process_group: ProcessGroup, device: torch.device) -> Ranks:
         if process_group is False or not (dist.is_available() and dist.is_initialized()):
             return cls(float64_device(device))
-        return cls(float64_device(device), process_group or dist.group.WORLD)
+        group: Any = process_group or dist.group.WORLD
+        takes_cpu = torch.device("cpu") in group._device_types and dist.get_backend(group) != "nccl"
+        if device.type == "cpu" and not takes_cpu:
+            device = torch.device(torch._C._get_accelerator().type)  # the current one
+        return cls(float64_device(device), group)
 
     @property
     def is_alone(self) -> bool:
@@ -47,12 +57,13 @@ class Ranks(NamedTuple):
         """The sum of every rank's `tensor`, which it may overwrite."""
         if self.is_alone:
             return tensor
+        self.check()
         # gloo writes from a thread of its own, where a tensor made in inference mode is read-only.
         with torch.inference_mode(False):
-            tensor = tensor.clone() if tensor.is_inference() else tensor
-            tensor = tensor.contiguous()  # The ranks must agree on the order in memory.
-            dist.all_reduce(tensor, group=self.group)
-        return tensor
+            total = tensor.to(self.device, copy=tensor.is_inference())
+            total = total.contiguous()  # The ranks must agree on the order in memory.
+            dist.all_reduce(total, group=self.group)
+        return total.to(tensor.device)
 
     def gather(self, *integers: int) -> list[list[int]]:
         """For each of `integers`, its value on every rank. One all-reduce."""
@@ -74,9 +85,38 @@ class Ranks(NamedTuple):
         """The `value` of `rank`, which must be picklable."""
         box = [value]
         if self.group is not None:
+            self.check()
             source = dist.get_global_rank(self.group, rank)
             dist.broadcast_object_list(box, source, self.group, self.device)
         return box[0]
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[Ranks]:
+        """Gives ranks on which an error on one becomes an error on all, and leaves none waiting.
+
+        Before each collective and at the end, each rank says whether it has failed. A rank that
+        fails says so at once, and so meets the others at the next of those points.
+        """
+        try:
+            yield self._replace(is_checked=True)
+        except RankFailedError:
+            raise
+        except Exception as error:
+            self._first_failure(error)
+            raise
+        self._replace(is_checked=True).check()
+
+    def check(self) -> None:
+        """Within `all_or_none`, raise if a rank has failed. Call it before any other collective."""
+        if self.is_checked and (failure := self._first_failure(None)):
+            raise RankFailedError(failure)
+
+    def _first_failure(self, own: Exception | None) -> str | None:
+        plain = self._replace(is_checked=False)
+        (flags,) = plain.gather(int(own is not None))
+        if not any(flags):
+            return None
+        return plain.from_rank(flags.index(1), f"{own!r} on rank {self.rank}")
 
 
 class WidthsDifferError(ValueError):

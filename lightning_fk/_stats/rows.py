@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 DEFAULT_MAX_WIDTH = 16_384
+DEVICES_WITHOUT_FLOAT64 = {"mps"}
 
 
 class Rows(NamedTuple):
@@ -68,7 +69,7 @@ def unit_length(features: Tensor) -> Tensor:
 
 def float64_device(device: torch.device) -> torch.device:
     """`device`, or the CPU if it has no float64."""
-    return torch.device("cpu") if device.type == "mps" else device
+    return torch.device("cpu") if device.type in DEVICES_WITHOUT_FLOAT64 else device
 
 
 def check_affordable(width: int, max_width: int | None, where: str = "The features") -> None:

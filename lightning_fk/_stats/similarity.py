@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_fk._stats.moments import refined_mean
 from lightning_fk._stats.rows import as_rows
+from lightning_fk._stats.spectrum import ratio
 
 
 def linear_cka(one: Tensor, other: Tensor) -> Tensor:
@@ -25,5 +26,7 @@ def linear_cka(one: Tensor, other: Tensor) -> Tensor:
 
 
 def _centred(rows: Tensor) -> Tensor:
+    """And scaled to at most 1, so that their fourth powers neither overflow nor vanish."""
     count = torch.tensor(len(rows))
-    return rows - refined_mean(lambda centre: (rows - centre).sum(dim=0), count, rows)
+    rows = rows - refined_mean(lambda centre: (rows - centre).sum(dim=0), count, rows)
+    return ratio(rows, rows.abs().max()) if len(rows) else rows

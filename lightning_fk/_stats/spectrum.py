@@ -102,10 +102,10 @@ def _is_finite(matrix: Tensor) -> bool:
 
 
 def _count_holding_most(descending: Tensor) -> Tensor:
-    sums = descending.cumsum(dim=0)
+    sums = descending.cpu().cumsum(dim=0)  # Before torch 2.6, CUDA has none that is deterministic.
     # Rounding must not decide where a flat spectrum meets 99% exactly.
     count = (sums < (0.99 - 1e-12) * sums[-1]).sum() + 1
-    return torch.where(sums[-1] > 0, count.double(), sums[-1])
+    return torch.where(sums[-1] > 0, count.double(), sums[-1]).to(descending.device)
 
 
 # By logged name. A function added here can be picked with `metrics=` wherever that is taken.

@@ -1,5 +1,6 @@
 """Files of plain tensors, with a format version."""
 
+import uuid
 import zipfile
 from os import PathLike
 from pathlib import Path
@@ -17,7 +18,7 @@ FORMAT_VERSION = 1
 def write(path: str | PathLike[str], content: dict[str, Any]) -> None:
     """Write `content` from the CPU. An existing file is replaced only once the new one is whole."""
     content = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, content)
-    unfinished = Path(f"{path}.unfinished")
+    unfinished = Path(f"{path}.{uuid.uuid4().hex}.unfinished")  # All ranks may write at once.
     try:
         with unfinished.open("wb") as file:
             torch.save({"kind": _KIND, "version": FORMAT_VERSION, **content}, file)

@@ -28,11 +28,11 @@ class Paired(NamedTuple):
 
     @classmethod
     def of_classes(cls, features: Moments, counts: Tensor, sums: Tensor) -> Paired:
-        """From the `counts` (c,) and `sums` (c, d) of each label's rows."""
+        """From the `counts` (c,) and `sums` (c, d) of each label's rows, from any origin."""
         classes = counts.nonzero()[:, 0]
         counts = counts[classes].double()
         shares = counts / counts.sum()
-        cross = sums[classes].addr(counts, features.mean, alpha=-1)
+        cross = sums[classes].addr(shares, sums.sum(dim=0), alpha=-1)
         # The scatter is n·(diag(p) − ppᵀ).
         diagonal, squares = shares * (1 - shares), shares.square()
         norm = (diagonal @ diagonal + squares @ (squares.sum() - squares)).sqrt()
@@ -46,20 +46,27 @@ class Paired(NamedTuple):
         mean, scatter = joint.mean, joint.scatter()
         own = joint.num_samples, mean[:width], scatter[:width, :width]
         targets, cross = scatter[width:, width:], scatter[width:, :width]
-        return cls(*own, mean[width:], targets.trace(), targets.norm(), cross, None)
+        return cls(*own, mean[width:], targets.trace(), _norm(targets), cross, None)
 
 
 def alignment(paired: Paired) -> Tensor:
     """⟨K, L⟩/(‖K‖·‖L‖) for the centred Gram matrices of features and targets; 0 if either is 0."""
-    norms = paired.scatter.norm() * paired.target_norm
-    return ratio(paired.cross.square().sum(), norms)
+    norms = _norm(paired.scatter).sqrt() * paired.target_norm.sqrt()
+    return ratio(paired.cross, norms).square().sum()
 
 
 def chance_alignment(paired: Paired) -> Tensor:
     """The mean `alignment` over all orders of the targets, tr K·tr L/((n − 1)·‖K‖·‖L‖)."""
     n, scatter = paired.num_samples, paired.scatter
-    traces = scatter.trace() * paired.target_trace
-    return ratio(traces, (n - 1) * scatter.norm() * paired.target_norm)
+    of_targets = ratio(paired.target_trace, (n - 1) * paired.target_norm)
+    return ratio(scatter.trace(), _norm(scatter)) * of_targets
+
+
+def _norm(scatter: Tensor) -> Tensor:
+    """The Frobenius norm, even if the squares of the entries would overflow or vanish."""
+    trace = scatter.trace()
+    norm: Tensor = trace * ratio(scatter, trace).norm()
+    return norm
 
 
 def nc1(paired: Paired) -> Tensor:

@@ -11,6 +11,7 @@ from lightning_fk._stats import spectrum, supervised
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.moments import Moments
 from lightning_fk._tracking.collector import Found
+from lightning_fk._tracking.report import tag
 
 _LEAST_ROWS = 32
 # Early training can pass through such a state, so it has to last for this many reports.
@@ -46,7 +47,10 @@ class Vitals(NamedTuple):
 
 
 class Alerts:
-    """Compares each report with the best of its source so far, and with the first batch."""
+    """Compares each report with the best of its source so far, and with that source's first batch.
+
+    Dropout and augmentation change a kernel, so one source says nothing of another.
+    """
 
     def __init__(self, count_outputs: Callable[[], int | None]) -> None:
         """`count_outputs()` is the width of the model's last linear layer."""
@@ -54,11 +58,10 @@ class Alerts:
         # Training on several views is not about the labels, so they excuse no collapse.
         self.trains_on_views = False
         self._alerted: set[Location] = set()
-        self._first: dict[Location, Vitals] = {}
-        self._best: dict[str, Vitals] = {}
+        self._best: dict[tuple[str, Location], Vitals] = {}
         self._streaks: Counter[str] = Counter()
 
-    def note_first_batch(self, found: Found) -> None:
+    def note_first_batch(self, prefix: str, found: Found) -> None:
         for module, (sample, unit, labelled, _) in found.items():
             alignment = 0.0
             if labelled is not None:
@@ -67,7 +70,7 @@ class Alerts:
                 chance = supervised.chance_alignment(paired)
                 alignment = max(float(supervised.alignment(paired) - 2 * chance), 0.0)
             if math.isfinite(sum(vitals := Vitals.of(unit or sample, alignment))):
-                self._first[module] = vitals
+                self._best.setdefault((tag(prefix, module.layer), module), vitals)
 
     def check(
         self, prefix: str, module: Location, moments: Moments, alignment: float
@@ -78,8 +81,7 @@ class Alerts:
         now = Vitals.of(moments, 0.0 if self.trains_on_views else alignment)
         if not math.isfinite(sum(now)):
             return None
-        best = self._best.get(prefix, self._first.get(module, now))
-        best = self._best[prefix] = best.or_better(now)
+        best = self._best[prefix, module] = self._best.get((prefix, module), now).or_better(now)
         symptom = self._symptom(now, best)
         self._streaks[prefix] = self._streaks[prefix] + 1 if symptom else 0
         if self._streaks[prefix] < _REPORTS:

@@ -14,6 +14,7 @@ from lightning_fk._stats.summaries import OF_HEAD
 from lightning_fk._tracking.gallery import Gallery
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.report import Report, Sink, tag
+from lightning_fk._writers import sheltered
 
 _BINS_PER_DECADE = 4
 _QUESTIONS = {
@@ -38,6 +39,7 @@ class TensorBoardSink(Sink):
     """Writes to the SummaryWriters that `writers()` gives, which is none beyond rank 0.
 
     `will_evaluate` says that a validation or test pass is to come, which is then the one drawn.
+    Nothing is drawn once `is_ending()`, since a checkpoint is waiting.
     """
 
     def __init__(
@@ -47,17 +49,18 @@ class TensorBoardSink(Sink):
         warn: Warner,
         *,
         will_evaluate: bool,
+        is_ending: Callable[[], bool] = lambda: False,
     ) -> None:
         self._writers, self._options, self._warn = writers, options, warn
         self._drawn = "val" if will_evaluate else "train" if options.probe is None else "probe"
-        self._gallery = Gallery()
+        self._gallery, self._is_ending = Gallery(), is_ending
 
     def write(self, report: Report) -> None:
         for doing, write in (
             ("Writing the layout", _write_layout),
             ("Writing a histogram", _write_histograms),
         ):
-            with self._warn.instead_of_failing(doing):
+            with self._warn.instead_of_failing(doing), sheltered(self._writers()):
                 for writer in self._writers():
                     write(writer, report)
         if report.alerts:
@@ -69,7 +72,7 @@ class TensorBoardSink(Sink):
 
     def write_text(self, title: str, text: str, step: int) -> None:
         """As a block of code, since the tab renders Markdown and HTML."""
-        with self._warn.instead_of_failing("Writing text"):
+        with self._warn.instead_of_failing("Writing text"), sheltered(self._writers()):
             for writer in self._writers():
                 writer.add_text(
                     f"{self._options.name}_{title}", textwrap.indent(text, "    "), step
@@ -93,11 +96,12 @@ class TensorBoardSink(Sink):
 
     def _draw(self, *, is_last: bool) -> None:
         for name, step, plot in self._gallery.due(is_last=is_last):
-            with self._warn.instead_of_failing("Drawing a picture"):
+            if self._is_ending():
+                break
+            with self._warn.instead_of_failing("Drawing a picture"), sheltered(self._writers()):
                 pixels = figures.render(plot)
                 for writer in self._writers():
                     writer.add_image(name, pixels, step, dataformats="HWC")
-                    writer.flush()
 
 
 def _write_histograms(writer: Any, report: Report) -> None:

@@ -1,6 +1,7 @@
 """Compute a Report from the totals of one source. Nothing here writes, or makes a collective."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -10,7 +11,7 @@ from lightning_fk._stats import summaries, supervised
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
 from lightning_fk._stats.labels import Labelled
-from lightning_fk._stats.summaries import OF_LABELS, OF_LINEAR_PROBE
+from lightning_fk._stats.summaries import OF_HEAD, OF_LABELS, OF_LINEAR_PROBE
 from lightning_fk._stats.supervised import Paired
 from lightning_fk._tracking.alerts import Alerts
 from lightning_fk._tracking.collector import Found
@@ -23,13 +24,13 @@ _FEW_EFFECTIVE_ROWS = 0.1
 
 
 class ReportBuilder:
-    """A part that fails is left out with one warning, and the rest of the report stands."""
+    """A part that fails is left out, and noted in `failures`. The rest of the report stands."""
 
     def __init__(
         self, host: Host, options: TrackingOptions, alerts: Alerts | None, warn: Warner
     ) -> None:
         self._options, self._alerts = options, alerts
-        self._instead_of_failing = warn.instead_of_failing
+        self.failures: dict[str, str] = {}  # of the last report: the cause for each task
         self._warn = warn.only_if(host.ranks.rank == 0)
         self._warn_of_few_rows = self._warn.only_if(not host.is_trial)
         # Labels that cannot be used are a fault only if the user asked for their values.
@@ -46,7 +47,7 @@ class ReportBuilder:
         extras: Mapping[str, Scalars],
     ) -> Report:
         """`linear_probes` were scored on these rows, and `extras` are further scalars by layer."""
-        options = self._options
+        options, self.failures = self._options, {}
         report = Report(options.name, source, step, {at: dict(extras[at]) for at in extras}, {}, [])
         for at, kernel in kernels.items():
             prefix, scalars = tag(report.prefix, at.layer), report.scalars.setdefault(at.layer, {})
@@ -62,11 +63,25 @@ class ReportBuilder:
                     values = self._of_labels(found[at].labelled, at, linear_probes, prefix)
             scalars |= {name: values[name] for name in options.selection.names if name in values}
             if self._alerts is not None and at.layer in report.kernels:
-                with self._instead_of_failing("Looking for a collapse"):
+                with self._warn.instead_of_failing("Looking for a collapse"):
                     moments, alignment = decomposition_of(kernel).moments, values.get("alignment")
                     if alert := self._alerts.check(prefix, at, moments, alignment or 0.0):
                         report.alerts.append(alert)
+        if "" in report.kernels and not any(at.reads_input for at in kernels):
+            self._warn_of_dropped(OF_HEAD, report.prefix, "the model has no head")
         return report
+
+    @contextmanager
+    def _instead_of_failing(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failures[doing] = repr(error)
+
+    def _warn_of_dropped(self, names: Sequence[str], prefix: str, reason: str) -> None:
+        if asked := sorted(self._options.selection.spelled_out & {*names}):
+            message = f"`metrics` names {asked}, which {prefix} lacks: {reason}."
+            self._warn(message, topic=f"{asked} dropped")
 
     def _of_kernel(self, kernel: FeatureKernel, prefix: str) -> Scalars:
         inside, selection = decomposition_of(kernel), self._options.selection
@@ -87,14 +102,23 @@ class ReportBuilder:
         """With the alignment even if it was not picked, since the alerts need it."""
         if reason := why_unusable(labelled, self._options):
             left_out = f"Alignment, NC1 and the linear probe are left out of {prefix}"
-            self._say_of_labels(f"{left_out}: {reason}.", topic="labels")
+            is_backbone = self._options.layers is None and at.layer
+            say = self._warn.inform if is_backbone else self._say_of_labels
+            say(f"{left_out}: {reason}.", topic="labels")
             return {}
         assert labelled is not None
         paired, selection = labelled.paired(), self._options.selection
         values = {"alignment": supervised.alignment(paired)}
+        if labelled.classes is None:
+            reason = "the targets are floats, and not classes"
+            self._warn_of_dropped(["nc1", "linear_probe_accuracy"], prefix, reason)
+        else:
+            self._warn_of_dropped(
+                ["linear_probe_r2"], prefix, "the targets are classes, not floats"
+            )
         if labelled.classes is not None and "nc1" in selection.names:
             values["nc1"] = supervised.nc1(paired)
-        if to_score is not None and selection.has_any(OF_LINEAR_PROBE):
+        if to_score is not None and to_score.why_missing and selection.has_any(OF_LINEAR_PROBE):
             fit = to_score.fits.get(at)
             if (
                 fit is None

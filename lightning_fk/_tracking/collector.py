@@ -12,6 +12,7 @@ from lightning_fk._stats.labels import LabelAccumulator
 from lightning_fk._stats.ranks import Ranks, WidthsDifferError
 from lightning_fk._stats.summaries import OF_ROWS
 from lightning_fk._stats.supervised import LinearProbe
+from lightning_fk._tracking.guard import ReadingError
 from lightning_fk._tracking.options import TrackingOptions
 
 Found = dict[Location, Totals]  # for each module that ran
@@ -30,9 +31,10 @@ class Collector:
         self._reader, self._options, self._warn = reader, options, warn
         self._linear_probes = linear_probes
         self._accumulators: dict[Location, Accumulator] = {}
+        self.failure: str | None = None  # of a batch, without which the totals would be wrong
 
     def add(self, calls: Calls) -> None:
-        for location, its_calls in calls.items():
+        for location, its_calls in calls.items() if self.failure is None else ():
             for rows in its_calls:
                 accumulator, width = self._accumulators.get(location), rows.features.shape[-1]
                 # Only a module that has been replaced can have another width.
@@ -42,6 +44,8 @@ class Collector:
 
     def totals(self, ranks: Ranks) -> Found:
         """Those of the rows so far on all `ranks`, each of which must call."""
+        if self.failure is not None:
+            raise ReadingError(self.failure)
         if not ranks.is_alone and self._reader.finder.agree() and self._accumulators:
             self._warn(
                 f"Rank {ranks.rank} chose other modules than the first did, so its rows are "

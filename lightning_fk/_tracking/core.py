@@ -5,14 +5,16 @@ A new framework is a new adapter around `TrackerCore`. `tracker.py` is the simpl
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import reduce
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_fk._capture.choice import Stage
+from lightning_fk._capture.fingerprints import fingerprints, overlap
 from lightning_fk._capture.heads import count_outputs, snapshot_head
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.isolation import has_lazy_weights, weights_checksum
@@ -30,6 +32,7 @@ from lightning_fk._tracking.alerts import Alerts
 from lightning_fk._tracking.builder import ReportBuilder
 from lightning_fk._tracking.collector import Collector, Found
 from lightning_fk._tracking.drift import DriftBaseline
+from lightning_fk._tracking.guard import Guard
 from lightning_fk._tracking.linear_probe import (
     LinearProbes,
     TrainedWeights,
@@ -40,7 +43,7 @@ from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.missing import explain_missing, warn_of_idle_modules
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.probe import Probe, ProbePass
-from lightning_fk._tracking.report import Scalars, Sink, tag
+from lightning_fk._tracking.report import Report, Scalars, Sink, tag
 
 
 @dataclass
@@ -53,10 +56,17 @@ class _Source:
     has_begun: bool = False
     head: Head | None = None
     checksum: int | None = None
+    fingerprints: list[Tensor] = field(default_factory=list)  # if there is a probe to compare with
+
+
+class _Holdout(NamedTuple):
+    moments: Moments
+    checksum: int | None
+    fingerprints: list[Tensor]
 
 
 class TrackerCore:
-    """Adapters read each batch with `reader`, `add` its calls, and say when to report.
+    """Adapters have `reader` listen to each batch, `add` it, and say when to report.
 
     A source is "train", "val" or "test", and a further loader of the last two adds "/NAME". All
     ranks must call every method, except that they may `add` any number of evaluation batches.
@@ -77,8 +87,8 @@ class TrackerCore:
         self.reader = reader = FeatureReader(host, options, memory.warn, Tap, forgives=True)
         with ExitStack() as on_failure:
             on_failure.callback(reader.close)
-            if plan := memory.plans.get(host.model):
-                reader.finder.adopt(plan)
+            if memory.plan is not None:
+                reader.finder.adopt(memory.plan)
             has_probe = options.probe is not None
             self._probe = Probe(host, reader, options, self._warn) if has_probe else None
             on_failure.pop_all()
@@ -88,19 +98,21 @@ class TrackerCore:
         self._builder = ReportBuilder(host, options, self._alerts, memory.warn)
         self.trained_weights = TrainedWeights(host.model)
         self._sources: dict[str, _Source] = {}
-        self._has_trained = self._probe_was_tried = self._baseline_has_spares = False
+        self._guard = Guard(host, memory.warn)
+        self._has_validated = self._probe_was_tried = self._baseline_has_spares = False
         self._linear_probes: LinearProbes | None = None
         self._reported_train: Found = {}
         # These three hold until the next training batch.
         self._last_head: Head | None = None
         self._probe_pass: ProbePass | None = None
-        self._holdouts: dict[str, tuple[Moments, int | None]] = {}  # with the weights' checksum
+        self._holdouts: dict[str, _Holdout] = {}
 
     def start_drift(self, step: int) -> None:
         """Keep the features as they are, unless training goes on from an earlier start."""
         if self._options.drift and self._probe is not None and self._memory.baseline is None:
-            model, rows = self._host.model, self._options.max_drift_rows
-            self._memory.baseline = DriftBaseline.take(model, self._probe, rows, step, self._warn)
+            arguments = self._host.model, self._probe, self._options.max_drift_rows, step
+            with self._host.all_or_none():
+                self._memory.baseline = DriftBaseline.take(*arguments, self._warn)
             self._baseline_has_spares = self.reader.finder.may_choose_again
 
     def try_probe(self) -> None:
@@ -110,74 +122,110 @@ class TrackerCore:
         """
         if self._probe is not None and not self._probe_was_tried:
             self._probe_was_tried = True
-            self._explain_missing("probe", self._probe.run_first_batch())
+            with self._host.all_or_none():
+                found = self._probe.run_first_batch()
+            self._explain_missing("probe", found)
+            self._note_first_batch("probe", lambda: found)
 
     def start_validation(self) -> None:
         """Fit the linear probes for the validation sources to come, unless that has been done."""
         if self._linear_probes is None:
-            self._linear_probes = self._fit_linear_probes()
+            fitted = self._guard.attempt("Fitting the linear probe", self._fit_linear_probes)
+            self._linear_probes, self._has_validated = fitted or LinearProbes({}, None), True
 
     def end_validation(self) -> None:
         """Validation sources that begin from now on need linear probes of their own."""
         self._linear_probes = None
 
-    def add(
-        self, source: str, calls: Calls, place: tuple[int, ...], repeats: Repeats | None = None
-    ) -> None:
-        """Add one batch to `source`. `place` tells it from the other batches of that source."""
-        state = self._open(source)
-        state.collector.add(self.reader.select(calls, place, repeats))
+    def add(self, source: str, place: tuple[int, ...], repeats: Repeats | None = None) -> bool:
+        """Add the batch that `reader` has listened to, and return whether it gave anything.
+
+        `place` tells it from the other batches of `source`.
+        """
+        state, calls = self._open(source), {}
+        is_compared = self._probe is not None and is_validation(source)
+        with self._spoiling(state):
+            calls = self.reader.take()
+            state.collector.add(self.reader.select(calls, place, repeats))
+            state.fingerprints += [fingerprints(self.reader.batch.data)] if is_compared else []
         if table := self.reader.announce(self._owner):
             for sink in self._sinks:
                 sink.write_text("watched", table, step=0)
         if source == "train":
             self._note_training_batch(calls)
         elif not state.has_begun:
-            state.has_begun, state.head = True, self._snapshot_head()
-            if self._probe is not None and is_validation(source):
-                state.checksum = weights_checksum(self._host.model)
+            state.has_begun = True
+            with self._spoiling(state):
+                state.head = self._snapshot_head()
+                state.checksum = weights_checksum(self._host.model) if is_compared else None
+        return any(calls.values()) or state.collector.failure is not None
+
+    def add_before_training(self, source: str, *, is_first: bool) -> None:
+        """For a batch that is not reported. The first is what the alerts compare `source` with."""
+        collector = Collector(self.reader, self._options, {}, self._warn)
+        calls = self.reader.take()
+        if is_first and self._alerts is not None:
+            collector.add(self.reader.select(calls, (0, 0)))
+            self._note_first_batch(source, lambda: collector.totals(Ranks()))
 
     def report(self, source: str, step: int, extras: Scalars | None = None) -> Scalars:
         """Report the rows of `source`, which then starts afresh. `extras` are logged with them."""
-        ranks, state = self._host.ranks, self._open(source)
-        found = state.collector.totals(ranks)
+        state = self._open(source)
         self.discard(source)
+        doing = f"Collecting the rows of {self._options.name}_{source}"
+        if (pooled := self._guard.attempt(doing, lambda: self._pool(source, state))) is None:
+            return self._publish_gap(source, step)
+        found, head, to_score = pooled
+        has_gap = to_score is not None and to_score.why_missing is None
         if source == "train":
-            self._reported_train, head = found, self._shared_head()
-        else:
-            head = share_head(state.head, ranks)
+            self._reported_train = found
         if is_validation(source) and self._probe is not None:
-            for location in filter(lambda at: at.reads_input, found):
-                self._holdouts[source] = found[location].sample, state.checksum
-        return self._publish(source, step, found, head, {"": extras or {}}, state.linear_probes)
+            for at in filter(lambda at: at.reads_input, found):
+                holdout = _Holdout(found[at].sample, state.checksum, state.fingerprints)
+                self._holdouts[source] = holdout
+        return self._publish(source, step, found, head, {"": extras or {}}, to_score, None, has_gap)
 
     def report_probe(self, step: int, *, weights_may_have_moved: bool = False) -> Scalars:
         """Report the probe, if there is one, by the pass that the linear probe needed or a new one.
 
         The validation rows that were just reported are its holdout, if the weights are the same.
         """
-        done, holdouts = self._probe_pass, self._holdouts.values()
+        earlier, holdouts, probe = self._probe_pass, self._holdouts, self._probe
         self._probe_pass, self._holdouts = None, {}
-        if self._probe is None:
+        if probe is None:
             return {}
-        ranks = self._host.ranks
-        done = done if done and done.locations == list(self.reader.taps) else None
-        if done and weights_may_have_moved:
-            done = None if ranks.any(weights_checksum(self._host.model) != done.checksum) else done
-        done = done or self._probe.run(self._shared_head, with_checksum=bool(holdouts))
-        found, head, checksum, _ = done
-        valid = [rows for rows, seen in holdouts if not ranks.any(seen not in (None, checksum))]
-        holdout = reduce(Moments.merge, valid, Moments.empty())
-        drift = self._measure_drift(self._probe)
-        return self._publish("probe", step, found, head, drift, holdout=holdout)
+
+        def run() -> tuple[ProbePass, Moments]:
+            ranks, model = self._host.ranks, self._host.model
+            done = earlier if earlier and earlier.locations == list(self.reader.taps) else None
+            if done and weights_may_have_moved:
+                done = None if ranks.any(weights_checksum(model) != done.checksum) else done
+            done = done or probe.run(self._shared_head, with_checksum=bool(holdouts))
+            valid = [
+                moments
+                for source, (moments, checksum, samples) in holdouts.items()
+                if not ranks.any(checksum not in (None, done.checksum))
+                and not self._overlaps(source, done.fingerprints, samples)
+            ]
+            return done, reduce(Moments.merge, valid, Moments.empty())
+
+        if (outcome := self._guard.attempt("Running the probe", run)) is None:
+            return self._publish_gap("probe", step)
+        (found, head, *_), holdout = outcome
+        drift = self._guard.attempt("Computing `cka_to_start`", lambda: self._measure_drift(probe))
+        has_gap = drift is None
+        return self._publish("probe", step, found, head, drift or {}, None, holdout, has_gap)
 
     def discard(self, source: str) -> None:
         self._sources.pop(source, None)
 
     def close(self) -> None:
         if (plan := self.reader.finder.plan) and plan.stage is Stage.TRAINING:
-            self._memory.plans[self._host.model] = plan._replace(stage=Stage.EARLIER_TRAINING)
+            self._memory.plan = plan._replace(stage=Stage.EARLIER_TRAINING)
         self.reader.close()
+        asked = sorted(self._options.selection.spelled_out & {*OF_LINEAR_PROBE})
+        if asked and self._guard.is_under_way and not self._has_validated:
+            self._warn(f"`metrics` names {asked}, which needs validation, and there was none.")
         for sink in self._sinks:
             sink.close()
 
@@ -189,6 +237,36 @@ class TrackerCore:
             self._sources[source] = _Source(collector, to_score)
         return self._sources[source]
 
+    @contextmanager
+    def _spoiling(self, state: _Source) -> Iterator[None]:
+        """Once training is under way, an error in a batch only costs the next report of `state`."""
+        try:
+            yield
+        except Exception as error:
+            self.reader.discard()
+            if not self._guard.is_under_way:
+                raise
+            state.collector.failure = state.collector.failure or repr(error)
+
+    def _pool(self, source: str, state: _Source) -> tuple[Found, Head | None, LinearProbes | None]:
+        ranks, to_score = self._host.ranks, state.linear_probes
+        found = state.collector.totals(ranks)
+        head = self._shared_head() if source == "train" else share_head(state.head, ranks)
+        fitted_on = None if to_score is None else to_score.fingerprints
+        if fitted_on is not None and self._overlaps(source, fitted_on, state.fingerprints):
+            to_score = None
+        return found, head, to_score
+
+    def _overlaps(self, source: str, of_probe: Tensor, own: list[Tensor]) -> bool:
+        if count := overlap(of_probe, own, self._host.ranks):
+            self._warn(
+                f"The probe holds {count:,} of the samples of {source!r}, so those are no test of "
+                "it. The linear probe's score and the holdout are left out. Draw the probe from "
+                "the training set.",
+                topic=f"the probe overlaps {source}",
+            )
+        return count > 0
+
     def _snapshot_head(self) -> Head | None:
         """Sources that see the same head share one copy, since it can be a whole vocabulary's."""
         head, last = snapshot_head(self.reader.head, self._explain_no_norms), self._last_head
@@ -196,6 +274,7 @@ class TrackerCore:
         return self._last_head
 
     def _shared_head(self) -> Head | None:
+        self._host.ranks.check()  # Sharded weights are gathered by a collective of their own.
         head = snapshot_head(self.reader.head, self._explain_no_norms)
         return share_head(head, self._host.ranks)
 
@@ -219,14 +298,17 @@ class TrackerCore:
             self._reported_train = {}
         if self._alerts is not None:
             self._alerts.trains_on_views |= any(len(rows) > 1 for rows in calls.values())
-        if self._has_trained:
+        if self._guard.is_under_way:
             return
-        self._has_trained = True
+        self._guard.is_under_way = self.reader.defers_errors = True
         warn_of_idle_modules(self.reader, self._options, self._warn)
+        self._note_first_batch("train", lambda: self._open("train").collector.totals(Ranks()))
+
+    def _note_first_batch(self, source: str, totals: Callable[[], Found]) -> None:
+        """The features may have collapsed by the first report already."""
         if self._alerts is not None:
-            # The features may have collapsed by the first report already.
             with self._warn.instead_of_failing("Looking for a collapse"):
-                self._alerts.note_first_batch(self._open("train").collector.totals(Ranks()))
+                self._alerts.note_first_batch(f"{self._options.name}_{source}", totals())
 
     def _fit_linear_probes(self) -> LinearProbes:
         """On the probe if it has labels, and otherwise on the latest training rows."""
@@ -236,7 +318,8 @@ class TrackerCore:
         if probe is not None and probe.may_have_labels and not has_lazy_weights(self._host.model):
             self._probe_pass = probe.run(self._shared_head, with_checksum=True)
             if usable := usable_labels(self._probe_pass.found, options):
-                return fit_linear_probes(usable, self._memory.warn)
+                fitted = fit_linear_probes(usable)
+                return fitted._replace(fingerprints=self._probe_pass.fingerprints)
         # With an interval, the rows since the last report could be very few.
         found = self._reported_train if options.every_n_steps else {}
         found = found or self._open("train").collector.totals(ranks) or self._reported_train
@@ -244,7 +327,7 @@ class TrackerCore:
             return LinearProbes({}, "no probe or training rows had labels to fit it on")
         if ranks.any(self.trained_weights.were_swapped()):
             return LinearProbes({}, "validation uses other weights than training")
-        return fit_linear_probes(usable, self._memory.warn)
+        return fit_linear_probes(usable)
 
     def _measure_drift(self, probe: Probe) -> dict[str, Scalars]:
         """`cka_to_start` by layer, for those that can be compared."""
@@ -252,11 +335,10 @@ class TrackerCore:
         if baseline is None or not self._options.drift:
             return {}
         now = baseline.rows_now(probe)
-        with self._warn.instead_of_failing("Computing `cka_to_start`"):
-            for location, tap in self.reader.taps.items() if ranks.rank == 0 else ():
-                value = baseline.similarity(now, tap, self._options.normalize, self._warn)
-                if value is not None:
-                    scalars[location.layer] = {"cka_to_start": value}
+        for location, tap in self.reader.taps.items() if ranks.rank == 0 else ():
+            value = baseline.similarity(now, tap, self._options.normalize, self._warn)
+            if value is not None:
+                scalars[location.layer] = {"cka_to_start": value}
         return ranks.from_first(scalars)
 
     def _explain_missing(self, source: str, found: Found) -> None:
@@ -271,11 +353,12 @@ class TrackerCore:
         extras: Mapping[str, Scalars],
         to_score: LinearProbes | None = None,
         holdout: Moments | None = None,
+        has_gap: bool = False,
     ) -> Scalars:
         self._explain_missing(source, found)
         if not found:
             return {}
-        options, kernels = self._options, {}
+        options, source, kernels = self._options, self._logged_name(source), {}
         for at, (sample, unit, *_) in found.items():
             inside = Decomposition(
                 sample,
@@ -289,11 +372,26 @@ class TrackerCore:
             kernels[at] = FeatureKernel(inside)
             self._memory.latest[tag(source, at.layer)] = kernels[at]
         report = self._builder.build(source, step, kernels, found, to_score, extras)
+        report = self._guard.agreed(report._replace(has_gap=has_gap), self._builder.failures)
         for sink in self._sinks:
             sink.write(report)
         if report.alerts:
             self._warn("\n".join(report.alerts))
         return report.values
+
+    def _publish_gap(self, source: str, step: int) -> Scalars:
+        gap = Report(self._options.name, self._logged_name(source), step, {}, {}, [], has_gap=True)
+        for sink in self._sinks:
+            sink.write(gap)
+        return {}
+
+    def _logged_name(self, source: str) -> str:
+        """A further loader and a layer are both logged as "val/NAME", so the loader gives way."""
+        name = source.partition("/")[2]
+        if not name or all(location.layer != name for location in self.reader.taps):
+            return source
+        self._warn(f"A layer is called {name!r}, so that loader is logged as '{source}_loader'.")
+        return f"{source}_loader"
 
 
 def is_validation(source: str) -> bool:

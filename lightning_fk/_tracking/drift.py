@@ -90,7 +90,7 @@ class DriftBaseline(NamedTuple):
                 "the probe's batches are not those that it gave at the start. Use a loader with "
                 "the same data, order and batch size each time, and no random augmentation"
             )
-        elif first is None or last is None or len(first) != len(last):
+        elif first is None or last is None or first.shape != last.shape:
             reason = (
                 f"{location.name!r} does not give the rows that were kept at the start. Keep the "
                 "modules, `transform` and `mask` the same when you resume"

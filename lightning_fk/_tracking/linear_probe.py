@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._capture.heads import is_sharded
-from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.labels import Labelled
 from lightning_fk._stats.supervised import LinearProbe
@@ -31,15 +30,12 @@ class LinearProbes(NamedTuple):
     """Those to be scored in one validation pass, and why a module may have none."""
 
     fits: Mapping[Location, LinearProbe]
-    why_missing: str = "the rows to fit it on had no such labels"
+    why_missing: str | None = "the rows to fit it on had no such labels"  # None if fitting failed
+    fingerprints: Tensor | None = None  # of the samples that they were fitted on, if the probe's
 
 
-def fit_linear_probes(usable: Mapping[Location, Labelled], warn: Warner) -> LinearProbes:
-    fits = {}
-    for location, labelled in usable.items():
-        with warn.instead_of_failing("Fitting the linear probe"):
-            fits[location] = LinearProbe.fit(labelled.paired())
-    return LinearProbes(fits)
+def fit_linear_probes(usable: Mapping[Location, Labelled]) -> LinearProbes:
+    return LinearProbes({at: LinearProbe.fit(labelled.paired()) for at, labelled in usable.items()})
 
 
 def usable_labels(found: Found, options: TrackingOptions) -> dict[Location, Labelled]:

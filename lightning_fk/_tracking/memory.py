@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ReferenceType, ref
 
 from torch import nn
 
@@ -19,7 +19,15 @@ class Memory:
     latest: dict[str, FeatureKernel] = field(default_factory=dict)
     baseline: DriftBaseline | None = None
     # What training chose, so that a later evaluation of that model logs the same features.
-    plans: WeakKeyDictionary[nn.Module, Plan] = field(default_factory=WeakKeyDictionary)
+    plan: Plan | None = None
+    _model: ReferenceType[nn.Module] | None = None
+
+    def turn_to(self, model: nn.Module, *, trains: bool) -> None:
+        """Forget what was about another model. A copy does not know its own, until one trains."""
+        if trains if self._model is None else self._model() is not model:
+            self.warn.said.clear()
+            self.latest, self.baseline, self.plan = {}, None, None
+        self._model = ref(model)
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs: the features that drift is measured from, if there are any."""

@@ -29,11 +29,12 @@ def explain_missing(
     warn: Warner,
 ) -> None:
     """Raise for a named module that has never run, and warn of any other that `found` lacks."""
-    is_probe, remedy = source == "probe", NEVER_RAN_REMEDY + reader.those_that_ran()
+    is_probe, remedy = source == "probe", NEVER_RAN_REMEDY
     if is_probe:
         remedy += " If `forward` does not reach it, pass `probe_forward=`."
     if options.head is None and all(location.layer for location in reader.taps):
-        warn(f"No head was found, and no output to watch in its place. {remedy}", topic="no head")
+        advice = remedy + reader.those_that_ran()
+        warn(f"No head was found, and no output to watch in its place. {advice}", topic="no head")
     for location, tap in reader.taps.items():
         if location in found or tap.failure is not None:
             continue
@@ -41,11 +42,12 @@ def explain_missing(
         has_run = not is_probe and ranks.any(tap.width.value > 0)
         must_run = _is_named(location, options) and (location.reads_input or not is_probe)
         subject = f"the {'head' if location.reads_input else 'layer'} {location.name!r}"
+        advice = remedy + reader.those_that_ran(but=location.name)
         if must_run and not has_run:
-            raise RuntimeError(f"Nothing to report in {source!r}: {subject} never ran. {remedy}")
+            raise RuntimeError(f"Nothing to report in {source!r}: {subject} never ran. {advice}")
         say = warn.inform if tap.is_optional and location.layer else warn
         say(
-            f"Nothing is logged in {source!r} for {subject}, which did not run. {remedy}",
+            f"Nothing is logged in {source!r} for {subject}, which did not run. {advice}",
             topic=f"{location.layer} did not run",
         )
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._capture.fingerprints import fingerprints, gathered
 from lightning_fk._capture.heads import is_sharded
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.isolation import (
@@ -16,8 +17,14 @@ from lightning_fk._capture.isolation import (
     overrides_train,
     weights_checksum,
 )
-from lightning_fk._capture.loaders import draw_indices, forward_on_inputs, has_forward, shard
-from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._capture.loaders import (
+    batches_of,
+    draw_indices,
+    forward_on_inputs,
+    has_forward,
+    shard,
+)
+from lightning_fk._capture.reader import Calls, FeatureReader
 from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Location
@@ -31,6 +38,7 @@ class ProbePass(NamedTuple):
     head: Head | None
     checksum: int | None  # of this rank's weights
     locations: list[Location]  # that were watched
+    fingerprints: Tensor  # of the samples of all ranks
 
 
 class FirstRows(NamedTuple):
@@ -79,13 +87,14 @@ class Probe:
         host, ranks = self._host, self._host.ranks
         with host.isolated():
             checksum = weights_checksum(host.model) if with_checksum else None
-            found = self._collect(shard(self._loader, self._indices, ranks.rank, ranks.size))
-        return ProbePass(found, snapshot_head(), checksum, list(self._reader.taps))
+            found, own = self._collect(shard(self._loader, self._indices, ranks.rank, ranks.size))
+        locations = list(self._reader.taps)
+        return ProbePass(found, snapshot_head(), checksum, locations, gathered(own, ranks))
 
     def run_first_batch(self) -> Found:
         """On every rank, so that any error comes on all alike."""
         with self._host.isolated():
-            return self._collect(self._first_batches(1))
+            return self._collect((batch, True) for batch in self._first_batches(1))[0]
 
     def first_rows(self, max_rows: int, batches: int | None = None) -> FirstRows:
         """At most `max_rows`, from `batches` batches or from as many as it takes.
@@ -97,7 +106,7 @@ class Probe:
         with self._host.isolated():
             for batch in self._first_batches(batches):
                 checksum, done = checksum_of([batch], checksum), done + 1
-                for location, calls in self._reader.run(self._forward, batch).items():
+                for location, calls in self._run(batch).items():
                     for call in calls:
                         room = max_rows - _count_rows(parts[location.unlabelled])
                         parts[location.unlabelled].append(call.kept()[:room].to("cpu", copy=True))
@@ -114,16 +123,24 @@ class Probe:
             return self.first_rows(max_rows)
 
     def _first_batches(self, count: int | None) -> Iterator[Any]:
-        return islice(shard(self._loader, self._indices, rank=0, ranks=1), count)
+        return islice(batches_of(self._loader, self._indices), count)
 
-    def _collect(self, batches: Iterable[Any]) -> Found:
-        reader = self._reader
+    def _run(self, batch: Any) -> Calls:
+        self._host.ranks.check()  # A rank that could not read its batch will not join a collective.
+        return self._reader.run(self._forward, batch)
+
+    def _collect(self, batches: Iterable[tuple[Any, bool]]) -> tuple[Found, list[Tensor]]:
+        """The totals of the batches that count, and this rank's fingerprints."""
+        reader, own = self._reader, []
         collector = Collector(reader, self._options, {}, self._warn)
-        for index, batch in enumerate(batches):
-            collector.add(reader.select(reader.run(self._forward, batch), (index,)))
+        for index, (batch, counts) in enumerate(batches):
+            calls = self._run(batch)
+            if counts:
+                collector.add(reader.select(calls, (index,)))
+                own.append(fingerprints(reader.batch.data))
         found = collector.totals(self._host.ranks)
         self.may_have_labels = any(totals.labelled for totals in found.values())
-        return found
+        return found, own
 
 
 def _count_rows(parts: list[Tensor]) -> int:

@@ -16,6 +16,7 @@ class Report(NamedTuple):
     scalars: dict[str, Scalars]
     kernels: dict[str, FeatureKernel]  # those whose spectrum could be computed
     alerts: list[str]
+    has_gap: bool = False  # whether a failure has left out some or all of it
 
     @property
     def prefix(self) -> str:

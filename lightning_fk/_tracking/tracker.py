@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from lightning_fk._arguments import check_writer
+from lightning_fk._arguments import check_writer, kept_arguments
 from lightning_fk._capture.accelerate import is_prepared, repeats_in_last_batch
 from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.optimizers import OptimizerHook
@@ -64,7 +64,7 @@ class Tracker:
         process_group: ProcessGroup = None,
         **options: Any,
     ) -> None:
-        self._options = TrackingOptions.of("Tracker", head=head, **options)
+        self._options = TrackingOptions.of("Tracker", **kept_arguments({"head": head, **options}))
         if self._options.every_n_steps is not None:
             raise ValueError(
                 "A Tracker has no `every_n_steps`. Call `report` as often as you like."
@@ -118,16 +118,14 @@ class Tracker:
         self._is_watching = True
         try:
             yield
-            calls = core.reader.take()
+            # Under `max_rows`, each epoch draws other training rows, and the same validation rows.
+            epoch = self._reports[source] if source == "train" else 0
+            if core.add(source, (epoch, self._batches[source]), repeats):
+                self._have_run.add(source)
+            self._batches[source] += 1
         finally:
             self._is_watching = False
             core.reader.discard()
-        # Under `max_rows`, each epoch draws other training rows, and the same validation rows.
-        epoch = self._reports[source] if source == "train" else 0
-        core.add(source, calls, (epoch, self._batches[source]), repeats)
-        self._batches[source] += 1
-        if any(calls.values()):
-            self._have_run.add(source)
 
     def report(self, source: str, step: int | None = None) -> dict[str, float]:
         """The values for the rows of `source`, which then starts afresh. Every rank must call.
