@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from lightning_fk._capture import features as found
 from lightning_fk._capture.features import Packing, with_replaced
 from lightning_fk._capture.gradients import GradientMeter, GradientNorm, compiled_graph_is_freed
+from lightning_fk._capture.hooks import hooks_on
 from lightning_fk._capture.tap import Tap
+from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
 
 Copy = tuple[Any, Packing]  # the features, or all that a transform gets
@@ -28,6 +30,7 @@ class GradientTap(Tap):
 
     keeps_graph = _runs_before_a_head = True
     meter: GradientMeter
+    rule = ""  # that it serves
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
         self.is_listening, self._is_taken = True, False
@@ -114,3 +117,9 @@ class GradientTap(Tap):
         else:
             tensors = [found.tensor_of(value)]
         return [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
+
+
+def shaping_of(model: nn.Module) -> dict[Location, str]:
+    """The rule that acts on each of the features of `model` that are being shaped."""
+    taps = (hook for hook in hooks_on(model) if isinstance(hook, GradientTap))
+    return {tap.location.unlabelled: tap.rule for tap in taps}

@@ -60,13 +60,17 @@ class Hook:
                 vars(table).pop("__reduce_ex__", None)
 
 
+def hooks_on(model: nn.Module) -> list[Any]:
+    """Ours, and whatever else of ours surrounds a method of `model`."""
+    tables: Any = (t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks))
+    hooks = [hook for table in tables for hook in table.values() if isinstance(hook, Hook)]
+    return hooks + [owner for module in model.modules() for owner in owners_on(module) if owner]
+
+
 @contextmanager
 def hooks_paused(model: nn.Module) -> Iterator[None]:
     """Keep the calls of `model` from those of our hooks that are listening now."""
-    tables: Any = (t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks))
-    hooks = [hook for table in tables for hook in table.values() if isinstance(hook, Hook)]
-    hooks += [owner for module in model.modules() for owner in owners_on(module) if owner]
-    listening = [hook for hook in hooks if hook.is_listening]
+    listening = [hook for hook in hooks_on(model) if hook.is_listening]
     try:
         for hook in listening:
             hook.is_listening = False

@@ -75,7 +75,9 @@ class ShaperCore:
             )
         rule, ranks = self._rule, self._host.ranks
         calls = self.reader.take(loss)
-        self.reader.announce(rule)
+        if self.reader.announce(rule):
+            for tap in self.reader.taps.values():
+                tap.rule = repr(rule)
         meters = {at: tap.meter for at, tap in self.reader.taps.items()}
         self._have_run |= {at for at, meter in meters.items() if meter.has_run}
         found = Pass(meters)
