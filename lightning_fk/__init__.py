@@ -11,6 +11,7 @@ from lightning_fk._analysis.extraction import feature_kernel
 from lightning_fk._shaping.shaper import Shaper
 from lightning_fk._stats.gram import mercer
 from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._tracking.history import History
 from lightning_fk._tracking.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "FeatureKernelMonitor",
     "FeatureKernelSpectrum",
     "FeatureKernelSummary",
+    "History",
     "OperatorNormBound",
     "RKHSNorm",
     "Shaper",

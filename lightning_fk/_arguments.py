@@ -30,7 +30,10 @@ def kept_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: variables[name] for name in variables if name not in ("self", "__class__")}
     if not isinstance(kept.get("layers"), str | None):
         kept["layers"] = tuple(kept["layers"])
-    return {name: value if name == "probe" else plain(value) for name, value in kept.items()}
+    return {
+        name: value if name == "probe" and not isinstance(value, np.generic) else plain(value)
+        for name, value in kept.items()
+    }
 
 
 def plain(value: Any) -> Any:

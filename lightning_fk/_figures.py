@@ -11,6 +11,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 HOW_TO_DRAW = "Pictures need matplotlib. Run `pip install matplotlib`, or install the `plot` extra."
 _MOST_NAMED_LAYERS = 24
@@ -21,27 +22,36 @@ def can_draw() -> bool:
 
 
 def new_axes() -> Axes:
-    """On a figure of pyplot's, so that a user can show it."""
+    return new_figure().subplots()
+
+
+def new_figure() -> Figure:
+    """One of pyplot's, so that a user can show it."""
     if not can_draw():
         raise ModuleNotFoundError(HOW_TO_DRAW)
     from matplotlib import pyplot
 
-    return pyplot.subplots()[1]
+    return pyplot.figure()
 
 
-def render(plot: Callable[[Axes], None]) -> Any:
-    """The pixels (height, width, 3) of what `plot` draws."""
+def render(draw: Callable[[Figure], None]) -> Any:
+    """The pixels (height, width, 3) of what `draw` draws."""
     # Not pyplot, whose current figure and backend belong to the user.
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    # TensorBoard shows a picture about 330 pixels wide, so the figure is small and its text large.
-    figure = Figure(figsize=(4, 3), dpi=150)
+    figure = Figure(dpi=100)
     canvas: Any = FigureCanvasAgg(figure)
-    # Fixed margins, since a layout engine would draw everything twice.
-    plot(figure.add_axes((0.19, 0.16, 0.78, 0.8)))
+    draw(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+
+
+def draw_small(plot: Callable[[Axes], None], figure: Figure) -> None:
+    """TensorBoard shows a picture about 330 pixels wide, so this is small and its text large."""
+    figure.set(dpi=150, size_inches=(4, 3))
+    # Fixed margins, since a layout engine would draw everything twice.
+    plot(figure.add_axes((0.19, 0.16, 0.78, 0.8)))
 
 
 def plot_spectra(axes: Axes, spectra: Sequence[tuple[int, Tensor]]) -> None:
@@ -60,8 +70,8 @@ def plot_spectra(axes: Axes, spectra: Sequence[tuple[int, Tensor]]) -> None:
         )
     axes.set(xlabel="index", ylabel="eigenvalue of K/n")
     if any(eigenvalues[0] > 0 for _, eigenvalues in spectra):
-        _use_log_scale(axes, "x")
-        _use_log_scale(axes, "y")
+        use_log_scale(axes, "x")
+        use_log_scale(axes, "y")
     if len(spectra) > 1:
         axes.legend(frameon=False, loc="lower left")
 
@@ -71,7 +81,7 @@ def plot_head_energy(axes: Axes, eigenvalues: Tensor, energy: Tensor) -> None:
     for label, parts in (("output", eigenvalues * energy), ("weights", energy)):
         shares = (parts / parts.sum()).cpu().cumsum(dim=0).numpy()
         axes.plot(range(1, len(shares) + 1), shares, marker=".", label=label)
-    _use_log_scale(axes, "x")
+    use_log_scale(axes, "x")
     axes.set(xlabel="leading eigendirections", ylabel="share of the head's energy", ylim=(0, 1.04))
     axes.legend(frameon=False, loc="best")
 
@@ -82,7 +92,7 @@ def plot_depth(axes: Axes, ranks: Mapping[str, tuple[float, float]]) -> None:
     for column, label in enumerate(("effective_rank", "rankme")):
         axes.plot([pair[column] for pair in ranks.values()], places, marker="o", label=label)
     named = places[:: -(-len(ranks) // _MOST_NAMED_LAYERS)]
-    names = [name if len(name) <= 20 else f"…{name[-19:]}" for name in ranks]
+    names = list(map(short_name, ranks))
     size = 9 if len(named) <= 12 else 6
     axes.set_yticks(named, [names[i] for i in named], parse_math=False, usetex=False, size=size)
     axes.set_position((0.42, 0.16, 0.55, 0.74))
@@ -90,13 +100,18 @@ def plot_depth(axes: Axes, ranks: Mapping[str, tuple[float, float]]) -> None:
     axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.2, 1), ncols=2, borderpad=0)
 
 
-def _use_log_scale(axes: Axes, name: str) -> None:
+def short_name(layer: str) -> str:
+    return layer if len(layer) <= 20 else f"…{layer[-19:]}"
+
+
+def use_log_scale(axes: Axes, name: str) -> None:
     """With plain labels and no minor ticks, which would take most of the time to draw."""
     from matplotlib import ticker
 
     axes.set(**{f"{name}scale": "log"})
     axis = getattr(axes, f"{name}axis")
     low, high = axis.get_data_interval()
-    axis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 200 * low else (1, 2, 5)))
+    subs = (1,) if high > 200 * low else (1, 2, 5)
+    axis.set_major_locator(ticker.LogLocator(subs=subs) if high > 5 * low else ticker.AutoLocator())
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_locator(ticker.NullLocator())

@@ -20,12 +20,16 @@ from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.run import CallbackRun
 from lightning_fk._messages import check_format_version
 from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._tracking.board import log_dir_of
+from lightning_fk._tracking.history import History
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 
 __all__ = ["FeatureKernelCallback"]
 
 _FORMAT_VERSION = 1
+# By this file in a checkpoint, the logs of a resumed run lead back to those before.
+_LOG_DIR = "feature_kernel_log_dir.txt"
 # The Trainer's methods that are surrounded, with their leading parameters.
 _METHODS = {
     "training_step": ("model", "inputs"),
@@ -61,6 +65,11 @@ class FeatureKernelCallback(TrainerCallback):
         """The last result under "train", "val", "probe", "val/LAYER" and so on."""
         return dict(self._memory.latest)
 
+    @property
+    def history(self) -> History:
+        """All that has been reported so far, with the part before a resume."""
+        return self._memory.history(self._options.name)
+
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._attach(internals.caller()["self"])
 
@@ -73,12 +82,15 @@ class FeatureKernelCallback(TrainerCallback):
         with self._ending_on_error():
             run = self._current_run(is_training=True)
             saved: dict[str, Any] = {}
-            if self._options.drift and (folder := caller.get("resume_from_checkpoint")):
+            earlier_log, folder = None, caller.get("resume_from_checkpoint")
+            if folder and Path(folder, _LOG_DIR).exists():
+                earlier_log = Path(folder, _LOG_DIR).read_text("utf-8")
+            if folder and self._options.drift:
                 path, ranks = self._state_path(folder), run.host.ranks
                 saved = torch.load(path, weights_only=True) if path.exists() else {}
                 saved = ranks.from_first(saved)
             self._memory.load_state_dict(saved)
-            run.core.start_drift(state.global_step)
+            run.start_training(earlier_log)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         with self._ending_on_error():
@@ -106,8 +118,14 @@ class FeatureKernelCallback(TrainerCallback):
         if args.should_save and path.parent.exists() and (saved := self._memory.state_dict()):
             with self._memory.warn.instead_of_failing("Saving the features for `drift`"):
                 torch.save(saved, path)
+        if args.should_save and path.parent.exists():
+            with self._memory.warn.instead_of_failing("Noting where the logs are"):
+                if log_dir := log_dir_of(self._writers()):
+                    path.with_name(_LOG_DIR).write_text(log_dir, "utf-8")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.core.give_verdict()
         self._end_run()
 
     def __getstate__(self) -> dict[str, Any]:

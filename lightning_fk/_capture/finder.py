@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Generic
+from typing import Any, Generic
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from lightning_fk._capture.compilation import compiled_methods
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.isolation import fixed_randomness
 from lightning_fk._capture.options import CaptureOptions
+from lightning_fk._capture.recipe import Recorder
 from lightning_fk._capture.samples import SampleStore
 from lightning_fk._capture.survey import Survey
 from lightning_fk._capture.watchlist import T, WatchList
@@ -38,6 +39,8 @@ class Finder(Generic[T]):
         self.plan: Plan | None = None
         self.survey: Survey | None = None  # while one is running
         self.modules_that_ran: list[str] = []
+        self.wants_a_recording = False  # of the next training step, in `recorder`
+        self.recorder: Recorder | None = None
         self._host, self._options, self._watched = host, options, watched
         self._warn, self._with_graph = warn, with_graph
         self._has_to_choose = options.head is None or options.layers is None
@@ -48,22 +51,25 @@ class Finder(Generic[T]):
     def may_choose_again(self) -> bool:
         return self._chooses_in(Stage.TRAINING)
 
-    def start(self, stage: Stage) -> None:
-        """Survey the step that follows, if there is anything to learn from it."""
+    def start(self, stage: Stage, batch: Any) -> None:
+        """Survey the step on `batch` that follows, if there is anything to learn from it."""
         self.stop()
         if self._surveys[stage] >= _MOST_SURVEYS:
             return
-        compiles = self._compiles()
-        if compiles and stage is Stage.TRAINING and self._chooses_in(stage):
+        compiles = self.compiles()
+        records = self.wants_a_recording and stage is Stage.TRAINING
+        if compiles and stage is Stage.TRAINING and self._chooses_in(stage) and not records:
             self._settle_if_conclusive()
         chooses = self._chooses_in(stage)
         # The order of the rows alone is not worth a step without compilation.
-        if compiles and not chooses:
+        if compiles and not (chooses or records):
             self._surveys[stage] = _MOST_SURVEYS
             return
         max_width = None if self._with_graph else self._options.max_width
         samples = SampleStore(is_needed=chooses, with_graph=self._with_graph, max_width=max_width)
         self.survey = Survey(self._host.model, samples)
+        if records:
+            self.recorder = self.survey.recorder = Recorder(self._host.model, batch)
 
     def stop(self, loss: Tensor | None = None) -> Survey | None:
         survey, self.survey = self.survey, None
@@ -86,7 +92,7 @@ class Finder(Generic[T]):
         plan = None
         with self._warn.instead_of_failing("Finding the head"), fixed_randomness(self._host.device):
             model, wants_backbone = self._host.model, self._options.layers is None
-            plan = choose(survey, model, head, wants_backbone, stage, compiles=self._compiles())
+            plan = choose(survey, model, head, wants_backbone, stage, compiles=self.compiles())
         if stage is Stage.TRAINING:
             plan = self._best_of_ranks(plan)
         if plan is None:
@@ -127,7 +133,7 @@ class Finder(Generic[T]):
         if not self._host.ranks.any(own is None or not own.is_conclusive) and own:
             self.adopt(self._best_of_ranks(own._replace(stage=Stage.TRAINING)) or own)
 
-    def _compiles(self) -> bool:
+    def compiles(self) -> bool:
         return self._host.is_compiled or bool(compiled_methods(self._host.outermost))
 
     def _chooses_in(self, stage: Stage) -> bool:

@@ -55,6 +55,8 @@ class Listener(Protocol):
     def on_product(self, operand: Tensor | None, flow: Flow) -> Flow:
         """Weights were multiplied with `operand`. Returns the flow of the result."""
 
+    def on_function(self, function: Any, args: Any, kwargs: Any, result: Any) -> None: ...
+
     def on_results(self, inputs: list[Tensor], results: list[Tensor]) -> None: ...
 
     def on_backward(self, losses: list[Tensor], *, is_step: bool, frees_graph: bool) -> None: ...
@@ -124,6 +126,7 @@ class FlowTracer(TorchFunctionMode):
         # A framework may scale the loss after the step.
         if results and (self._listener.is_active or _is_a_number(results[0])):
             with unobtrusively():
+                self._listener.on_function(func, args, kwargs, result)
                 self._follow(func, args, kwargs, results)
         return result
 

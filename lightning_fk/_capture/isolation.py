@@ -15,6 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from lightning_fk._capture.hooks import hooks_paused
 
+Weights = dict[tuple[str, str], Tensor]  # each parameter and buffer, by module and name
+
 
 @contextmanager
 def left_untouched(model: nn.Module) -> Iterator[None]:
@@ -46,6 +48,50 @@ def overrides_train(model: nn.Module) -> str | None:
     # That of transformers' models only picks faster kernels.
     harmless = "Module.train", "PreTrainedModel.train"
     return next((kind.__name__ for kind in kinds if kind.train.__qualname__ not in harmless), None)
+
+
+def is_cheap_to_copy(model: nn.Module) -> bool:
+    """Whether all weights are plain tensors, of less than 2 GiB together."""
+    weights = [*model.parameters(), *model.buffers()]
+    are_plain = all(
+        type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided for x in weights
+    )
+    return are_plain and sum(x.nbytes for x in weights) < 2**31
+
+
+def copy_of_weights(model: nn.Module) -> Weights:
+    """On the CPU. A tensor that several modules share is copied once."""
+    copies = {
+        id(x): x.detach().to("cpu", copy=True) for x in chain(model.parameters(), model.buffers())
+    }
+    return {
+        (path, name): copies[id(tensor)]
+        for path, module in model.named_modules()
+        for name, tensor in chain(module._parameters.items(), module._buffers.items())
+        if tensor is not None
+    }
+
+
+@contextmanager
+def using_weights(model: nn.Module, weights: Weights) -> Iterator[None]:
+    """Have `model` run on a `copy_of_weights`. Its own are put back, and so are its flags."""
+    originals: list[tuple[Any, str, Any]] = []
+    try:
+        for path, module in model.named_modules():
+            attributes = vars(module)
+            plain = [key for key in attributes if isinstance(attributes[key], int | float | None)]
+            originals += [(attributes, key, attributes[key]) for key in plain]
+            table: Any
+            for table in (module._parameters, module._buffers):
+                for name in [name for name in table if (path, name) in weights]:
+                    originals.append((table, name, own := table[name]))
+                    table[name] = weights[path, name].to(own.device)
+                    if isinstance(own, nn.Parameter):
+                        table[name] = nn.Parameter(table[name], own.requires_grad)
+        yield
+    finally:
+        for table, name, own in originals:
+            table[name] = own
 
 
 @contextmanager

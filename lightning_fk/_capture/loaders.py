@@ -11,15 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_fk._arguments import check_count
 from lightning_fk._capture.entries import count_samples
 from lightning_fk._capture.features import NoFeaturesError
 
 
+class NoForwardError(TypeError):
+    """The model cannot be called on the inputs of a batch."""
+
+
 def check_probe(probe: object) -> None:
-    if isinstance(probe, Tensor | Iterator) or not isinstance(probe, Iterable):
+    if isinstance(probe, int) and not isinstance(probe, bool):
+        check_count("probe", probe, least=2)
+    elif isinstance(probe, Tensor | Iterator) or not isinstance(probe, Iterable):
         raise TypeError(
             f"`probe` must give the same batches on every pass, but got {type(probe).__name__}. "
-            "Pass a DataLoader, or a list of batches."
+            "Pass a number of training samples, a DataLoader, or a list of batches."
         )
     is_sharded = isinstance(sampler_of(probe), DistributedSampler)
     if hasattr(probe, "end_of_dataloader") or (is_sharded and not isinstance(probe, DataLoader)):
@@ -62,8 +69,8 @@ def batches_of(loader: Iterable[Any], indices: list[Any] | None) -> Iterator[Any
 
 def shard(
     probe: Iterable[Any], indices: list[Any] | None, rank: int, ranks: int
-) -> Iterator[tuple[Any, bool]]:
-    """The batches for `rank` to run, each with whether it counts there.
+) -> Iterator[tuple[Any, int | None]]:
+    """The batches for `rank` to run, each with its number, or None if it does not count there.
 
     A model may communicate in `forward`, so all ranks get equally many, and of equal sizes.
     """
@@ -71,18 +78,26 @@ def shard(
         return _dealt(batches_of(probe, None), count_samples, rank, ranks)
     own = list(_dealt(indices, length_hint, rank, ranks))
     batches = batches_of(probe, [index for index, _ in own])
-    return zip(batches, [counts for _, counts in own], strict=True)
+    return zip(batches, [number for _, number in own], strict=True)
 
 
 def _dealt(
     items: Iterable[Any], size_of: Callable[[Any], object], rank: int, ranks: int
-) -> Iterator[tuple[Any, bool]]:
-    for _, of_one_size in groupby(items, size_of):
-        for first in of_one_size:
-            own = (first, rank == 0)
-            for its_rank, item in enumerate(islice(of_one_size, ranks - 1), start=1):
-                own = (item, True) if its_rank == rank else own
+) -> Iterator[tuple[Any, int | None]]:
+    for _, of_one_size in groupby(enumerate(items), lambda pair: size_of(pair[1])):
+        for start, first in of_one_size:
+            own = first, (start if rank == 0 else None)
+            for number, item in islice(of_one_size, ranks - 1):
+                own = (item, number) if number - start == rank else own
             yield own
+
+
+def forward_on_the_first_view(model: nn.Module, batch: Any) -> None:
+    """For a batch ([view, view, ...], labels), as in self-supervised learning."""
+    views = batch[0] if isinstance(batch, list | tuple) else None
+    if not isinstance(views, list | tuple):
+        raise TypeError("The batch has no views.")
+    forward_on_inputs(model, views)
 
 
 def has_forward(model: nn.Module) -> bool:
@@ -105,8 +120,15 @@ def forward_on_inputs(model: nn.Module, batch: Any, argument: str = "probe_forwa
             model(inputs)
     except (torch.cuda.OutOfMemoryError, NoFeaturesError):
         raise
-    except (RuntimeError, ValueError, TypeError, AttributeError, LookupError) as error:
-        raise TypeError(
+    except (
+        RuntimeError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        LookupError,
+        AssertionError,
+    ) as error:
+        raise NoForwardError(
             f"Could not call {type(model).__name__}.forward on the inputs of a batch "
             f"({error}). Pass `{argument}=`, a function (module, batch) that runs the model."
         ) from error

@@ -112,7 +112,7 @@ class FeatureReader(Generic[T]):
         """Keep the calls from now on, or only those during which `only_if()` holds."""
         if self._may_survey:
             self._may_survey = False
-            self.finder.start(self._stage)
+            self.finder.start(self._stage, self.batch.data)
         if (survey := self.finder.survey) is not None:
             survey.counts, survey.only_if = True, only_if
         for tap in self.taps.values():
@@ -178,13 +178,17 @@ class FeatureReader(Generic[T]):
             self.discard()
             raise
 
-    def select(self, calls: Calls, place: tuple[int, ...], repeats: Repeats | None = None) -> Calls:
-        """The rows of `calls` that are no `repeats`, and of those at most `max_rows`.
+    def without(self, repeats: Repeats | None, calls: Calls) -> Calls:
+        """The rows of `calls` that are no `repeats`."""
+        if repeats is None:
+            return calls
+        return {at: [self._without(repeats, at, call) for call in calls[at]] for at in calls}
+
+    def select(self, calls: Calls, place: tuple[int, ...]) -> Calls:
+        """At most `max_rows` of the rows of `calls`.
 
         `place` tells the batch from others. It seeds the choice, which a resumed run thus repeats.
         """
-        if repeats is not None:
-            calls = {at: [self._without(repeats, at, c) for c in calls[at]] for at in calls}
         if most := self._options.max_rows:
             calls = {at: capped(calls[at], most, hash((self._rank, *place))) for at in calls}
         return calls

@@ -19,6 +19,7 @@ from lightning_fk._capture.layers import FUSED, RECURRENT, is_single_layer
 from lightning_fk._capture.methods import Surround, is_called_by_torch, is_called_from, own_methods
 from lightning_fk._capture.modules import WHOLE_MODEL, Place, is_within
 from lightning_fk._capture.order import Order
+from lightning_fk._capture.recipe import Recorder
 from lightning_fk._capture.samples import Sample, SampleStore
 from lightning_fk._stats.decomposition import Location
 
@@ -68,6 +69,7 @@ class Survey:
         self.is_listening = self.counts = True
         self.only_if: Callable[[], bool] | None = None
         self.batch = 0
+        self.recorder: Recorder | None = None
         self._samples, self._tracer = samples, FlowTracer(model, self)
         self._running: Call | None = None
         self._losses: list[Flow] = []
@@ -160,7 +162,13 @@ class Survey:
             self._running = outer
         with unobtrusively():
             self._after(call, before, inputs, output, (*args, *kwargs.values()))
+            if self.recorder is not None and outer is None:
+                self.recorder.note(name, call.path, args, kwargs, output)
         return output
+
+    def on_function(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if self.recorder is not None and self._running is None:
+            self.recorder.note(function, None, args, kwargs, result)
 
     def on_product(self, operand: Tensor | None, flow: Flow) -> Flow:
         running = self._running

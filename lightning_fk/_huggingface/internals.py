@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer
 
@@ -55,6 +56,14 @@ def train_loader(trainer: Trainer) -> Any:
     given: Any = trainer.callback_handler.train_dataloader
     active = trainer.accelerator.gradient_state.active_dataloader
     return active if active is not None and active.dataset is given.dataset else given
+
+
+def unsharded_train_loader(trainer: Trainer) -> Any:
+    """One on the training set that collates as the Trainer's does, and is the same on all ranks."""
+    given: Any = trainer.callback_handler.train_dataloader
+    if not isinstance(given, DataLoader):
+        return given
+    return DataLoader(given.dataset, trainer._train_batch_size, collate_fn=given.collate_fn)
 
 
 def has_ended(loader: Any) -> bool:

@@ -10,13 +10,13 @@ from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.wrappers import host_of
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.inputs import StepReader
-from lightning_fk._tracking.board import TensorBoardSink
 from lightning_fk._tracking.core import TrackerCore, is_validation
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.report import Report, Scalars, Sink
 from lightning_fk._tracking.scalars import ScalarSink
 from lightning_fk._tracking.schedule import Schedule
+from lightning_fk._tracking.sinks import standard_sinks
 
 
 class _Gaps(Sink):
@@ -43,9 +43,9 @@ class CallbackRun:
         self.host.is_compiled |= trainer.args.torch_compile
         memory.turn_to(self.host.model, trains=is_training)
         will_evaluate = not is_training or trainer.args.eval_strategy != "no"
-        board = TensorBoardSink(writers, options, memory.warn, will_evaluate=will_evaluate)
+        others = standard_sinks(writers, options, memory, will_evaluate=will_evaluate)
         self.gaps = _Gaps()
-        sinks = ScalarSink(writers, memory.warn), board, self.gaps
+        sinks = ScalarSink(writers, memory.warn), *others, self.gaps
         self.core = TrackerCore("FeatureKernelCallback", self.host, options, memory, sinks)
         self.is_training, self._trainer, self._writers = is_training, trainer, writers
         self._steps = StepReader(self.host.model, self.core.reader)
@@ -56,6 +56,12 @@ class CallbackRun:
         self._epoch = self._train_batches = self._evaluation_batches = 0
         self._evaluation: tuple[str, Any] | None = None  # its source and its loader
         self._values: Scalars = {}  # the latest of the training rows and the probe
+
+    def start_training(self, earlier_log: str | None) -> None:
+        step = self._trainer.state.global_step
+        # The reports of a checkpoint's own step came before it was saved.
+        self.core.note_start(step + bool(step), earlier_log)
+        self.core.probe.start_training(step, [internals.unsharded_train_loader(self._trainer)])
 
     def train_step(self, step: Callable[[], Any], inputs: Any) -> Any:
         trainer = self._trainer
@@ -75,7 +81,7 @@ class CallbackRun:
 
     def end_step(self, *, evaluation_follows: bool) -> None:
         self.core.trained_weights.note()
-        self.core.try_probe()
+        self.core.probe.end_step()
         if (values := self._schedule.end_batch(self._trainer.state.global_step)) is not None:
             self._values |= values
             self._report_probe(waits=evaluation_follows)

@@ -12,7 +12,16 @@ from lightning_fk._messages import Warner, check_format_version
 
 _FORMAT_VERSION = 1
 # What `_configure` rebuilds, and the model's logging methods, which Lightning attaches.
-_NOT_PICKLED = ("_arguments", "_warn", "_options", "_memory", "_rule", "_run", "log", "log_dict")
+_NOT_PICKLED: tuple[str, ...] = (
+    "_arguments",
+    "_warn",
+    "_options",
+    "_memory",
+    "_rule",
+    "_run",
+    "_earlier_log",
+)
+_NOT_PICKLED += ("log", "log_dict")
 
 
 def _has_unified_package() -> bool:

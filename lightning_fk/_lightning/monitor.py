@@ -10,14 +10,20 @@ from lightning_fk._capture.host import Forward
 from lightning_fk._capture.options import BatchFunction, HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.base import Callback
+from lightning_fk._lightning.loggers import writers_of
 from lightning_fk._lightning.monitor_run import MonitorRun
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._stats.summaries import Metrics
+from lightning_fk._tracking.board import log_dir_of
+from lightning_fk._tracking.history import History
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import DEFAULT_MAX_DRIFT_ROWS, TrackingOptions
+
+# By this key of a checkpoint, the logs of a resumed run lead back to those before.
+_LOG_DIR = "lightning_fk_log_dir"
 
 
 class FeatureKernelMonitor(Callback):
@@ -42,7 +48,7 @@ class FeatureKernelMonitor(Callback):
         drift: Log `cka_to_start`, the linear CKA between the probe's features now and at the
             start of training.
         max_drift_rows: How many of the probe's first rows to keep for that, also in checkpoints.
-        alerts: Warn when the rank or the scale collapses, or units die.
+        alerts: Warn when the rank or the scale collapses, units die, or a class fails.
         transform: A function from a layer's output to features (batch, ..., d), or a dict of such
             functions by layer name.
         mask: A function from a batch to a tensor (batch, tokens) or (batch,) that is true for the
@@ -51,16 +57,17 @@ class FeatureKernelMonitor(Callback):
         pool: One row for each sequence: the "mean", "first" or "last" of its tokens that count.
         max_rows: Count a random choice of at most this many rows of each batch on each rank.
         max_width: Refuse wider features. None lifts the limit.
-        probe: A DataLoader, the same on every rank, to run in eval mode at each report.
-        probe_forward: A function (module, batch) that runs the model on a batch of the probe, if
-            `forward` on the batch's inputs does not.
+        probe: Fixed samples to run in eval mode, before the first step and at each report. A number
+            draws that many from the training set. A DataLoader must be the same on every rank.
+        probe_forward: A function (module, batch) that runs the model on a batch of the probe. None
+            calls `forward` on the batch's inputs, or repeats how a training step ran its modules.
         ridge: The λ of eq. 4.4. By default, `relative_ridge` × the mean eigenvalue of Σφᵢφᵢᵀ.
         centered: Take the spectrum of the covariance. The head's norms are never centred.
         normalize: Take the spectrum of the unit-length features φ/‖φ‖. The norms do not change.
         every_n_steps: Report `fk_train` and run the probe every n optimiser steps, in place of
             every epoch.
         num_eigenvalues: How many leading eigenvalues get a curve of their own.
-        figures: Draw pictures into TensorBoard, in at most 2% of the time and when the run ends.
+        figures: Log pictures, in at most 2% of the time and when the run ends.
         name: Replaces ``fk`` in the logged names, for a second monitor.
     """
 
@@ -84,7 +91,7 @@ class FeatureKernelMonitor(Callback):
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
         # LightningCLI can build only a plain class.
-        probe: DataLoader | Iterable[Any] | None = None,  # type: ignore[type-arg]
+        probe: int | DataLoader | Iterable[Any] | None = None,  # type: ignore[type-arg]
         probe_forward: Forward | None = None,
         ridge: float | None = None,
         relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
@@ -102,11 +109,17 @@ class FeatureKernelMonitor(Callback):
         self._options = TrackingOptions(**self._arguments)
         self._memory = Memory(self._warn)
         self._run: MonitorRun | None = None
+        self._earlier_log: str | None = None  # of the checkpoint that was loaded
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
         """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
         return dict(self._memory.latest)
+
+    @property
+    def history(self) -> History:
+        """All that has been reported so far, with the part before a resume."""
+        return self._memory.history(self._options.name)
 
     @property
     def state_key(self) -> str:
@@ -116,11 +129,17 @@ class FeatureKernelMonitor(Callback):
         """The features that drift is measured from, if there are any."""
         return self._memory.state_dict()
 
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if log_dir := log_dir_of(writers_of(trainer)):
+            checkpoint[_LOG_DIR] = log_dir
+
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # `load_state_dict` follows only if the checkpoint has a state for this monitor.
-        self._memory.baseline = None
+        self._memory.baseline, self._earlier_log = None, checkpoint.get(_LOG_DIR)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._memory.load_state_dict(state_dict)
@@ -143,12 +162,17 @@ class FeatureKernelMonitor(Callback):
         self._current_run(trainer)
 
     def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer).core.try_probe()
+        self._current_run(trainer).core.probe.try_early()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.global_step == 0:
             self._memory.baseline = None
-        self._current_run(trainer).core.start_drift(trainer.global_step)
+        earlier_log, self._earlier_log = self._earlier_log, None
+        self._current_run(trainer).start_training(earlier_log)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None:
+            self._run.core.give_verdict()
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int

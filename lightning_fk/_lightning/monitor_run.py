@@ -24,8 +24,8 @@ class MonitorRun:
         if trainer.state.fn != "fit":
             options = replace(options, alerts=False)
         if trainer.testing:
-            options = replace(options, probe=None, probe_forward=None, drift=False)
-        model, self.sink = trainer.lightning_module, TrainerSink(trainer, options, memory.warn)
+            options = options.without_probe()
+        model, self.sink = trainer.lightning_module, TrainerSink(trainer, options, memory)
         self._host = internals.LightningHost(trainer)
         self.core = TrackerCore(owner, self._host, options, memory, [self.sink])
         self._batches = StepBatches(trainer, self.core.reader, memory.warn)
@@ -38,6 +38,13 @@ class MonitorRun:
         self._first_batch: int | None = None  # of this epoch; above 0 after a resume
         self._batch_is_open = self._evaluation_has_begun = False
         self._step_hooks: list[RemovableHandle] = []
+
+    def start_training(self, earlier_log: str | None) -> None:
+        """`earlier_log` is the TensorBoard folder of the run whose checkpoint was loaded."""
+        trainer = self._trainer
+        step = internals.users_step(trainer) or internals.logging_step(trainer)
+        self.core.note_start(step, earlier_log if trainer.global_step else None)
+        self.core.probe.start_training(trainer.global_step, internals.train_loaders(trainer))
 
     def start_train_batch(self, batch: Any, batch_idx: int) -> None:
         if self._first_batch is None:
@@ -72,7 +79,7 @@ class MonitorRun:
             core.trained_weights.note()
         else:
             core.trained_weights.forget()
-        core.try_probe()
+        core.probe.end_step()
 
         has_reported = schedule.end_batch(trainer.global_step) is not None
         if has_reported and self._options.probe is not None:
@@ -104,11 +111,8 @@ class MonitorRun:
 
     def end_evaluation_batch(self, batch_idx: int, dataloader_idx: int) -> None:
         self._batches.after_step()
-        trainer, has_begun, self._evaluation_has_begun = (
-            self._trainer,
-            self._evaluation_has_begun,
-            True,
-        )
+        trainer, has_begun = self._trainer, self._evaluation_has_begun
+        self._evaluation_has_begun = True
         if trainer.sanity_checking:
             self.core.add_before_training(self._source(dataloader_idx), is_first=batch_idx == 0)
             return
@@ -123,11 +127,8 @@ class MonitorRun:
 
     def end_evaluation(self) -> None:
         self.core.reader.discard()
-        trainer, has_begun, self._evaluation_has_begun = (
-            self._trainer,
-            self._evaluation_has_begun,
-            False,
-        )
+        trainer, has_begun = self._trainer, self._evaluation_has_begun
+        self._evaluation_has_begun = False
         if trainer.validating:
             self.core.start_validation()  # A rank with no batches joins the others only here.
         if not has_begun:

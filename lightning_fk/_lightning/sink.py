@@ -5,52 +5,62 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_fk._lightning import internals
-from lightning_fk._messages import Warner
-from lightning_fk._tracking.board import TensorBoardSink
+from lightning_fk._lightning import internals, loggers
+from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.report import Report, Sink
+from lightning_fk._tracking.sinks import standard_sinks
 
 
 class TrainerSink(Sink):
     """At an epoch's end writing waits for `flush`, since the module may yet log a "step"."""
 
-    def __init__(self, trainer: pl.Trainer, options: TrackingOptions, warn: Warner) -> None:
-        self._trainer, self._warn = trainer, warn
+    def __init__(self, trainer: pl.Trainer, options: TrackingOptions, memory: Memory) -> None:
+        self._trainer, self._warn = trainer, memory.warn
         self._waiting: list[tuple[Report, int]] = []  # each with its epoch
-        self._board = TensorBoardSink(
-            lambda: internals.summary_writers(trainer.loggers if trainer.is_global_zero else []),
+        self._others = standard_sinks(
+            lambda: loggers.writers_of(trainer),
             options,
-            warn,
+            memory,
+            more_outlets=lambda: loggers.picture_outlets(trainer),
             will_evaluate=trainer.state.fn != "fit" or trainer.enable_validation,
             is_ending=lambda: trainer.received_sigterm,
         )
 
     def write(self, report: Report) -> None:
         trainer = self._trainer
-        internals.show_to_callbacks(trainer, report.values)
-        if trainer.state.fn == "fit":
-            _bridge_gap(trainer, report)
+        # A checkpoint must not be ranked by the weights before training.
+        if not report.is_opening:
+            internals.show_to_callbacks(trainer, report.values)
+            if trainer.state.fn == "fit":
+                _bridge_gap(trainer, report)
         self._waiting.append((report, trainer.current_epoch))
         if not internals.is_at_an_epochs_end(trainer):
             self.flush()
 
     def write_text(self, title: str, text: str, step: int) -> None:
-        self._board.write_text(title, text, step)
+        for sink in self._others:
+            sink.write_text(title, text, step)
+
+    def note_resume(self, log_dir: str, step: int) -> None:
+        for sink in self._others:
+            sink.note_resume(log_dir, step)
 
     def flush(self) -> None:
         trainer, waiting, self._waiting = self._trainer, self._waiting, []
         for report, epoch in waiting:
-            if (step := internals.users_step(trainer)) is not None:
+            if (step := internals.users_step(trainer)) is not None and not report.is_opening:
                 report = report._replace(step=step)
             if trainer.state.fn == "fit" and (values := report.values):
                 values["epoch"] = epoch
                 internals.write_to_loggers(trainer, values, report.step, self._warn)
-            self._board.write(report)
+            for sink in self._others:
+                sink.write(report)
 
     def close(self) -> None:
         self.flush()
-        self._board.close()
+        for sink in self._others:
+            sink.close()
         for stopper in self._trainer.early_stopping_callbacks:
             internals.pause_early_stopping(stopper, is_paused=False)
 

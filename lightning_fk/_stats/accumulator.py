@@ -11,6 +11,7 @@ from lightning_fk._stats.labels import LabelAccumulator, Labelled
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import Rows, unit_length
+from lightning_fk._stats.sample import KeptRows
 
 _ALONE = Ranks()
 
@@ -22,6 +23,8 @@ class Totals(NamedTuple):
     unit: Moments | None  # of the rows φ/‖φ‖, if the spectrum is to be theirs
     labelled: Labelled | None  # of the rows that the spectrum is of
     effective_rows: float | None = None  # likewise
+    lidar: float | None = None
+    kept: KeptRows | None = None  # some of the rows that are `labelled`, as they came
 
 
 class Accumulator:

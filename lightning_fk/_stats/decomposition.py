@@ -15,7 +15,7 @@ from lightning_fk._stats import spectrum
 from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.norms import HeadNorms, decompose, head_norms
-from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD
+from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD, OF_HOLDOUT
 
 
 class Location(NamedTuple):
@@ -87,7 +87,10 @@ class Decomposition:
     @property
     def available(self) -> tuple[str, ...]:
         """The names of the scalars that it has."""
-        return OF_FEATURES + (() if self.head is None else OF_HEAD)
+        if self.head is None:
+            return OF_FEATURES
+        has_holdout = self.holdout is not None and self.holdout.num_samples > 0
+        return OF_FEATURES + OF_HEAD + (OF_HOLDOUT if has_holdout else ())
 
     def scalars(self, names: Sequence[str]) -> dict[str, float]:
         """Those of `names` that are `available`."""
@@ -149,7 +152,7 @@ class Decomposition:
         return head_norms(self.sample, self.required_head, self.ridge, self.holdout)
 
     def _scalar(self, name: str) -> Tensor:
-        if name in OF_HEAD:
+        if name in OF_HEAD + OF_HOLDOUT:
             return self.norms.scalars[name]
         if name == "dead_units":
             return spectrum.dead_units(self.moments.variances())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk import _old_pickles
+from lightning_fk._figures import new_axes, plot_spectra
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._stats import storage, summaries
 from lightning_fk._stats.decomposition import Decomposition
@@ -75,6 +76,12 @@ class FeatureKernel:
         unit = Moments.of(unit_length(features)) if normalize else None
         projection = Ridge(ridge, relative_ridge)
         return cls(Decomposition(sample, head, held_out, projection, centered, unit))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the eigenvalues against their index on log axes, and return (figure, axes)."""
+        ax = new_axes() if ax is None else ax
+        plot_spectra(ax, [(0, self.eigenvalues)])
+        return ax.figure, ax
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the kernel as plain tensors, which `torch.load(weights_only=True)` can read."""

@@ -14,6 +14,9 @@ from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.spectrum import eigenpairs, ratio
 
+# The ridge of the steady chain, against the mean eigenvalue of S.
+_STEADY_RIDGE = 0.1
+
 
 class HeadNorms(NamedTuple):
     per_output: Tensor  # (k,) ‖ŵ‖₂ for each output
@@ -29,12 +32,16 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
         rkhs_norm = ‖ŵ‖      rademacher = ‖ŵ‖·√(tr S)/n      head_outside_span = ‖w − Pw‖/‖w‖
         norm_gap = ‖Pw‖ − ‖ŵ‖      norm_residual = ‖r‖      norm_bound = √(rᵀT⁺r)·√λ₁(T)
         gram_op_norm = λ₁(T)
+
+    With a holdout, it also has the `_steady_chain`.
     """
     s_values, s_vectors = decompose(sample, head)
-    t_values, s_to_t = s_values, None
+    t_values, s_to_t, steady = s_values, None, {}
     if holdout is not None and holdout.num_samples > 0:
         t_values, t_vectors = decompose(sample.merge(holdout), head)
         s_to_t = s_vectors.T @ t_vectors
+        growth = 1 + holdout.num_samples.double() / sample.num_samples
+        steady = _steady_chain(head, s_values, s_vectors, t_values, s_to_t, growth)
 
     # Under a small ridge w and ŵ nearly cancel, so w − ŵ gets a formula of its own.
     rho = ridge.given(s_values)
@@ -70,10 +77,43 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
             "norm_bound": (missed * (t_values[0] / t_values))[span].sum().sqrt(),
             "gram_op_norm": t_values[0],
             "head_outside_span": ratio(whole[~span].sum(), whole.sum()).sqrt(),
+            **steady,
         },
         s_values,
         energy,
     )
+
+
+def _steady_chain(
+    head: Head,
+    s_values: Tensor,
+    s_vectors: Tensor,
+    t_values: Tensor,
+    s_to_t: Tensor,
+    growth: Tensor,
+) -> dict[str, Tensor]:
+    """Proposition 4.1.1 for ŵ_S = S(S + ρI)⁻¹w and ŵ_T = T(T + ρ·`growth`·I)⁻¹w.
+
+    With r = ŵ_T − ŵ_S:
+
+    steady_gap = |‖ŵ_T‖ − ‖ŵ_S‖|      steady_residual = ‖r‖      steady_bound = √(rᵀT⁺r)·√λ₁(T)
+    """
+    rho = _STEADY_RIDGE * s_values.mean()
+    kept_by_s = ratio(s_values, s_values + rho)
+    kept_by_t = ratio(t_values, t_values + rho * growth)
+    # Along each eigenvector of T, summed over outputs: ŵ_S², ŵ_T², r², and ŵ_T² − ŵ_S².
+    sums = s_values.new_zeros(4, len(s_values))
+    for block in head.blocks(s_values.device):
+        w = block @ s_vectors
+        on_s, on_t = (w * kept_by_s) @ s_to_t, (w @ s_to_t) * kept_by_t
+        r = on_t - on_s
+        sums += torch.stack([x.sum(dim=0) for x in (on_s**2, on_t**2, r**2, r * (on_t + on_s))])
+    of_s, of_t, residual, difference = sums.sum(dim=1)
+    return {
+        "steady_gap": ratio(difference.abs(), of_s.sqrt() + of_t.sqrt()),
+        "steady_residual": residual.sqrt(),
+        "steady_bound": (sums[2] * ratio(t_values[0], t_values)).sum().sqrt(),
+    }
 
 
 def decompose(moments: Moments, head: Head) -> tuple[Tensor, Tensor]:

@@ -21,20 +21,29 @@ OF_HEAD = (
     "gram_op_norm",
     "head_outside_span",
 )
+OF_HOLDOUT = ("steady_gap", "steady_residual", "steady_bound")
 OF_ROWS = ("effective_rows",)
-OF_LINEAR_PROBE = ("linear_probe_accuracy", "linear_probe_r2")
-OF_LABELS = ("alignment", "nc1", *OF_LINEAR_PROBE)
-
-_DEFAULT = (
-    "op_norm",
-    "trace",
-    "effective_rank",
-    "rankme",
-    "dead_units",
-    *OF_HEAD,
-    *OF_LABELS,
-    *OF_ROWS,
+OF_RECALLS = ("linear_probe_balanced_accuracy", "linear_probe_worst_recall")
+OF_LINEAR_PROBE = ("linear_probe_accuracy", "linear_probe_r2", *OF_RECALLS)
+OF_CLASSIFIERS = (*OF_LINEAR_PROBE, "knn_accuracy")
+OF_CLASSES = ("nc1", "linear_probe_accuracy", *OF_RECALLS, "min_class_spread")
+OF_LABELS = (
+    "alignment",
+    "nc1",
+    *OF_LINEAR_PROBE,
+    "min_class_spread",
+    "knn_accuracy",
+    "class_table",
 )
+OF_MONITOR = (*OF_FEATURES, *OF_ROWS, *OF_HEAD, *OF_HOLDOUT, *OF_LABELS, "lidar")
+
+_ON_REQUEST = ("knn_accuracy", "lidar", "class_table")  # and not by "all"
+_DEFAULT = (
+    *("op_norm", "trace", "effective_rank", "rankme", "dead_units"),
+    *(*OF_ROWS, *OF_HEAD, *OF_HOLDOUT, *OF_LABELS),
+)
+# The names of the first release. A user's function may have a later one, and then replaces ours.
+_RESERVED = (*OF_FEATURES, *OF_HEAD, "alignment", "nc1", "linear_probe_accuracy", "linear_probe_r2")
 _RANKS = (
     "effective_rank",
     "rankme",
@@ -63,13 +72,14 @@ class Selection(NamedTuple):
         """Names pick, and functions add. With no name, the default ones are kept."""
         is_one = isinstance(metrics, str) or not isinstance(metrics, Sequence)
         items: Any = [] if metrics is None else [metrics] if is_one else metrics
-        groups = {"default": [name for name in _DEFAULT if name in available], "all": available}
+        usual = [name for name in available if name not in _ON_REQUEST]
+        groups = {"default": [name for name in _DEFAULT if name in usual], "all": usual}
         words = [item for item in items if isinstance(item, str)]
         for word in words:
             _check_name(word, [*available, *groups])
         picked = {name for word in words or ["default"] for name in groups.get(word, [word])}
         functions = [pair for item in items if not isinstance(item, str) for pair in _named(item)]
-        taken = Counter([*OF_FEATURES, *OF_HEAD, *OF_LABELS, *_ALWAYS_LOGGED])
+        taken = Counter([*_RESERVED, *_ALWAYS_LOGGED])
         taken.update(name for name, _ in functions)
         for name, _ in functions:
             if taken[name] > 1 or name.removeprefix("eigenvalue_").isdigit():
@@ -77,7 +87,7 @@ class Selection(NamedTuple):
                     f"`metrics` has a function called {name!r}, but that name is taken. "
                     "Give it another, as in `{'my_name': function}`."
                 )
-        names = tuple(name for name in available if name in picked)
+        names = tuple(name for name in available if name in picked - dict(functions).keys())
         return cls(names, dict(functions), frozenset(words) - set(groups))
 
     def has_any(self, names: Sequence[str]) -> bool:
@@ -112,7 +122,9 @@ def _check_name(name: str, known: list[str]) -> None:
     if name in (*OF_HEAD, *OF_LABELS):
         needs = "a kernel with a head" if name in OF_HEAD else "labels, which only the monitor has"
         raise ValueError(f"{name!r} needs {needs}. Here, `metrics` can name {known}.")
-    if name in OF_ROWS:
+    if name in OF_HOLDOUT:
+        raise ValueError(f"{name!r} needs a head and a holdout. Here, `metrics` can name {known}.")
+    if name in OF_MONITOR:
         raise ValueError(f"Only the monitor has {name!r}. Here, `metrics` can name {known}.")
     if name in _ALWAYS_LOGGED:
         how = "`drift=True` logs it" if name == "cka_to_start" else "it is always logged"

@@ -89,6 +89,15 @@ def nc1(paired: Paired) -> Tensor:
     return torch.where(is_real.any(), value, torch.nan)
 
 
+def _ridged_root(paired: Paired) -> Tensor:
+    """The Cholesky factor of S + ρI. If the features do not vary, any ρ gives the same fit."""
+    matrix = paired.scatter.clone()
+    ridge = _RELATIVE_RIDGE * matrix.diagonal().mean()
+    matrix.diagonal().add_(torch.where(ridge == 0, 1.0, ridge))
+    root: Tensor = torch.linalg.cholesky(matrix)
+    return root
+
+
 class LinearProbe(NamedTuple):
     """The minimiser of Σ‖yᵢ − Wφᵢ − b‖² + ρ‖W‖², with ρ = 10⁻³ × Σ‖φᵢ − μ‖²/d."""
 
@@ -102,13 +111,22 @@ class LinearProbe(NamedTuple):
 
     @classmethod
     def fit(cls, paired: Paired) -> LinearProbe:
-        matrix = paired.scatter.clone()
-        ridge = _RELATIVE_RIDGE * matrix.diagonal().mean()
-        matrix.diagonal().add_(ridge)
-        weight = torch.zeros_like(paired.cross)
-        if ridge != 0:
-            weight = torch.cholesky_solve(paired.cross.T, torch.linalg.cholesky(matrix)).T
+        weight = torch.cholesky_solve(paired.cross.T, _ridged_root(paired)).T
         return cls(weight, paired.target_mean - weight @ paired.mean, paired.classes)
+
+    def left_out(self, paired: Paired, rows: Tensor, targets: Tensor) -> Tensor:
+        """For some `rows` (m, d) of those that it was fitted on, what a fit without each predicts.
+
+        That is (ŷᵢ − hᵢyᵢ)/(1 − hᵢ), under the same ρ, where S is the scatter and the leverage is
+        hᵢ = 1/n + (φᵢ − μ)ᵀ(S + ρI)⁻¹(φᵢ − μ). The result is (m,) labels or (m, k), like `targets`.
+        """
+        offsets = rows - paired.mean
+        whitened = torch.linalg.solve_triangular(_ridged_root(paired), offsets.T, upper=False)
+        leverages = (1 / paired.num_samples.double() + whitened.square().sum(dim=0))[:, None]
+        fitted = torch.addmm(paired.target_mean, offsets, self.weight.T)
+        if self.classes is None:
+            return torch.div(fitted - leverages * targets, 1 - leverages)
+        return self.classes[(fitted - leverages * (targets[:, None] == self.classes)).argmax(dim=1)]
 
     def classify(self, rows: Tensor) -> Tensor:
         """The (n,) labels of float64 `rows` (n, d)."""

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import nn
+
+from lightning_fk._capture.gradient_tap import shaping_of
+from lightning_fk._capture.heads import count_outputs
+from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._capture.tap import Tap
 from lightning_fk._stats import spectrum, supervised
-from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.decomposition import Decomposition, Location
 from lightning_fk._stats.moments import Moments
 from lightning_fk._tracking.collector import Found
-from lightning_fk._tracking.report import tag
+from lightning_fk._tracking.report import Scalars, tag
+from lightning_fk._tracking.scores import LEAST_ROWS_OF_A_CLASS, ByClass
 
 _LEAST_ROWS = 32
 # Early training can pass through such a state, so it has to last for this many reports.
@@ -22,6 +28,15 @@ _LOW_RANK, _RANK_FALL = 1.5, 2.0
 # One direction can be all that a task needs. It may be if the task has few outputs, and it is if
 # the alignment with the targets has held up.
 _FEW_OUTPUTS, _ALIGNMENT_KEPT = 5, 0.5
+_LARGE_FALL, _REPORTS_OF_A_FALL = 10, 3
+# A class that is never recognised is news only once the others mostly are.
+_GOOD_RECALL, _LOW_SPREAD = 0.6, 1e-3
+
+
+class _Finding(NamedTuple):
+    symptom: str
+    curves: tuple[str, ...]
+    advice: str
 
 
 class Vitals(NamedTuple):
@@ -52,17 +67,18 @@ class Alerts:
     Dropout and augmentation change a kernel, so one source says nothing of another.
     """
 
-    def __init__(self, count_outputs: Callable[[], int | None]) -> None:
-        """`count_outputs()` is the width of the model's last linear layer."""
-        self._count_outputs = count_outputs
+    def __init__(self, model: nn.Module, reader: FeatureReader[Tap], *, has_targets: bool) -> None:
+        self._model, self._reader, self._has_targets = model, reader, has_targets
         # Training on several views is not about the labels, so they excuse no collapse.
         self.trains_on_views = False
-        self._alerted: set[Location] = set()
+        self._alerted: set[tuple[Location, str]] = set()
         self._best: dict[tuple[str, Location], Vitals] = {}
-        self._streaks: Counter[str] = Counter()
+        self._highest: dict[str, float] = {}  # by logged name
+        self._labels: dict[tuple[str, str], set[int]] = {}  # of the classes last found wanting
+        self._streaks: Counter[tuple[str, object]] = Counter()
 
     def note_first_batch(self, prefix: str, found: Found) -> None:
-        for module, (sample, unit, labelled, _) in found.items():
+        for module, (sample, unit, labelled, *_) in found.items():
             alignment = 0.0
             if labelled is not None:
                 # On few rows, much of the alignment is chance.
@@ -73,49 +89,97 @@ class Alerts:
                 self._best.setdefault((tag(prefix, module.layer), module), vitals)
 
     def check(
-        self, prefix: str, module: Location, moments: Moments, alignment: float
-    ) -> str | None:
-        """What to say of the report logged under `prefix`. A module is spoken of once."""
-        if module in self._alerted or moments.num_samples < _LEAST_ROWS:
-            return None
-        now = Vitals.of(moments, 0.0 if self.trains_on_views else alignment)
+        self,
+        prefix: str,
+        module: Location,
+        inside: Decomposition,
+        of_labels: Scalars,
+        by_class: ByClass | None,
+        logged: Scalars,
+    ) -> list[str]:
+        """What to say of the report under `prefix`. Each curve that it quotes joins `logged`."""
+        if inside.moments.num_samples < _LEAST_ROWS:
+            return []
+        for name in logged.keys() & {"effective_rank", "trace"}:
+            curve = tag(prefix, name)
+            self._highest[curve] = max(self._highest.get(curve, 0), logged[name])
+        alignment = 0.0 if self.trains_on_views else of_labels.get("alignment", 0.0)
+        findings = {
+            "features": self._of_features(prefix, module, Vitals.of(inside.moments, alignment)),
+            "class": by_class and self._of_classes(prefix, by_class),
+        }
+        alerts, side = [], "input" if module.reads_input else "output"
+        for kind, finding in findings.items():
+            if finding and (module, kind) not in self._alerted:
+                self._alerted.add((module, kind))
+                known = of_labels | inside.scalars(finding.curves)
+                logged |= {name: known[name] for name in finding.curves}
+                quotes = " and ".join(self._quote(tag(prefix, n), known[n]) for n in finding.curves)
+                place = f"At the {side} of {module.name!r}"
+                alerts.append(f"{place}, {finding.symptom}: {quotes}. {finding.advice}")
+        return alerts
+
+    def _of_features(self, prefix: str, module: Location, now: Vitals) -> _Finding | None:
         if not math.isfinite(sum(now)):
             return None
         best = self._best[prefix, module] = self._best.get((prefix, module), now).or_better(now)
-        symptom = self._symptom(now, best)
-        self._streaks[prefix] = self._streaks[prefix] + 1 if symptom else 0
-        if self._streaks[prefix] < _REPORTS:
+        outputs = count_outputs(self._model, self._reader.head) or math.inf
+        is_useful = now.alignment > _ALIGNMENT_KEPT * best.alignment
+        may_be_enough = is_useful or outputs <= _FEW_OUTPUTS
+        has_collapsed = now.rank < min(_LOW_RANK, best.rank / _RANK_FALL) and not may_be_enough
+        # A classifier needs about as many directions as it has classes.
+        fits_the_head = not now.alignment and 2 * now.rank > outputs
+        has_fallen = now.rank < best.rank / _LARGE_FALL and not (may_be_enough or fits_the_head)
+        is_sick = _has_died(now, best) or _has_shrunk(now, best) or has_collapsed
+        streaks = self._streak(prefix, "sick", is_sick), self._streak(prefix, "low", has_fallen)
+        if streaks[0] < _REPORTS and streaks[1] < _REPORTS_OF_A_FALL:
             return None
-        self._alerted.add(module)
-        side, argument = ("input", "head") if module.reads_input else ("output", "layers")
-        place = f"{argument}={module.name if module.reads_input else [module.name]!r}"
-        cure = f"Try fk.SpectralRegularizer('isotropy', {place}, centered=True)."
+        shaping = shaping_of(self._model)
         if _has_died(now, best):
             # A dead ReLU passes no gradient, so a penalty behind it could not revive it.
-            cure = (
-                "Lower the learning rate, or try fk.SpectralRegularizer('isotropy', layers=[...]) "
-                "on the layer before their activation."
-            )
-        elif not _has_shrunk(now, best) and not now.alignment:
-            cure += " If your task needs only one direction, pass the monitor its `targets=`."
-        return f"At the {side} of {module.name!r}, {symptom} (in {prefix}). {cure}"
-
-    def _symptom(self, now: Vitals, best: Vitals) -> str | None:
-        if _has_died(now, best):
-            return f"units have died: {now.dead:.0%} do not vary, against {best.dead:.0%} at best"
+            penalty = "fk.SpectralRegularizer('isotropy', layers=[...]) before their activation"
+            more = f", or try {penalty}" if shaping.keys() <= {module.unlabelled} else ""
+            return _Finding("units have died", ("dead_units",), f"Lower the learning rate{more}.")
+        place = f"head={module.name!r}" if module.reads_input else f"layers={[module.name]!r}"
+        advice = f"Try fk.SpectralRegularizer('isotropy', {place}, centered=True)."
+        if rule := shaping.get(module.unlabelled):
+            advice = f"{rule} acts there already. Change its strength, or lower the learning rate."
         if _has_shrunk(now, best):
-            return (
-                "the scale has collapsed: the features' total variance fell from "
-                f"{best.variance:.3g} to {now.variance:.3g}"
-            )
-        has_few_outputs = (self._count_outputs() or math.inf) <= _FEW_OUTPUTS
-        is_enough = has_few_outputs or now.alignment > _ALIGNMENT_KEPT * best.alignment
-        if now.rank < min(_LOW_RANK, best.rank / _RANK_FALL) and not is_enough:
-            return (
-                "the rank has collapsed: the participation ratio of the centred features fell from "
-                f"{best.rank:.3g} to {now.rank:.3g}"
-            )
+            return _Finding("the scale has collapsed", ("trace", "effective_rank"), advice)
+        if not (now.alignment or self._has_targets or self.trains_on_views):
+            advice += " If your task needs so few directions, pass the monitor its `targets=`."
+        symptom = f"the rank has {'collapsed' if has_collapsed else 'fallen and stayed low'}"
+        return _Finding(symptom, ("effective_rank",), advice)
+
+    def _of_classes(self, prefix: str, classes: ByClass) -> _Finding | None:
+        is_large, recalls = classes.sizes >= LEAST_ROWS_OF_A_CLASS, classes.recalls
+        others_are_known = recalls[recalls > 0].sum() >= _GOOD_RECALL * (len(recalls) - 1)
+        is_missed = is_large & (recalls == 0) & others_are_known
+        is_a_point = is_large & (classes.spreads < _LOW_SPREAD)
+        missed = self._lasting(prefix, "missed", set(classes.labels[is_missed].tolist()))
+        points = self._lasting(prefix, "point", set(classes.labels[is_a_point].tolist()))
+        if missed:
+            advice = "Check its labels. If it is rare, draw it more often or give it more weight."
+            symptom = f"the linear probe never recognises {missed}"
+            return _Finding(symptom, ("linear_probe_worst_recall",), advice)
+        if points:
+            advice = "Look for duplicates among its samples, or for a cue that gives it away."
+            return _Finding(f"{points} has collapsed to a point", ("min_class_spread",), advice)
         return None
+
+    def _lasting(self, prefix: str, kind: str, labels: set[int]) -> str:
+        """Those of `labels` that were also given for the last report, as words."""
+        lasting = sorted(labels & self._labels.get((prefix, kind), set()))
+        self._labels[prefix, kind] = labels
+        return " and ".join(f"class {label}" for label in lasting[:5])
+
+    def _streak(self, prefix: str, kind: str, goes_on: bool) -> int:
+        self._streaks[prefix, kind] = self._streaks[prefix, kind] + 1 if goes_on else 0
+        return self._streaks[prefix, kind]
+
+    def _quote(self, curve: str, value: float) -> str:
+        highest = self._highest.get(curve, 0)
+        return f"{curve} is {value:.3g}" + f" (it was {highest:.3g})" * (highest > 1.5 * value)
 
 
 def _has_died(now: Vitals, best: Vitals) -> bool:

@@ -19,7 +19,7 @@ _MOST_EARLIER_SPECTRA = 12
 _SHARE_OF_TIME = 0.02
 _GUESSED_SECONDS = 0.25  # for a picture, until one has been timed
 
-Plot = Callable[[Any], None]
+Draw = Callable[[Any], None]  # on a matplotlib Figure
 
 
 class SpectrumHistory:
@@ -51,7 +51,7 @@ class Gallery:
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._histories: dict[str, SpectrumHistory] = defaultdict(SpectrumHistory)
-        self._waiting: dict[str, tuple[int, Plot]] = {}
+        self._waiting: dict[str, tuple[int, Draw]] = {}
         self._clock = clock
         self._start = clock()
         self._spent = 0.0
@@ -70,22 +70,26 @@ class Gallery:
             )
             self._histories[prefix].add(step, values)
             spectra = partial(figures.plot_spectra, spectra=self._histories[prefix].spectra)
-            self._waiting[f"{prefix}/spectrum_plot"] = step, spectra
+            self.hold(f"{prefix}/spectrum_plot", step, partial(figures.draw_small, spectra))
             if has_norms and decomposition_of(kernel).head is not None:
                 _, _, eigenvalues, energy = decomposition_of(kernel).norms
                 head = partial(figures.plot_head_energy, eigenvalues=eigenvalues, energy=energy)
-                self._waiting[f"{prefix}/head_energy_plot"] = step, head
+                self.hold(f"{prefix}/head_energy_plot", step, partial(figures.draw_small, head))
         if len(ranks) > 1:
-            self._waiting[f"{source}/depth_plot"] = step, partial(figures.plot_depth, ranks=ranks)
+            depth = partial(figures.plot_depth, ranks=ranks)
+            self.hold(f"{source}/depth_plot", step, partial(figures.draw_small, depth))
 
-    def due(self, *, is_last: bool) -> Iterator[tuple[str, int, Plot]]:
-        """The (tag, step, plot) to draw now: all that wait, or none. The caller's work is timed."""
+    def hold(self, name: str, step: int, draw: Draw) -> None:
+        self._waiting[name] = step, draw
+
+    def due(self, *, is_last: bool) -> Iterator[tuple[str, int, Draw]]:
+        """The (tag, step, draw) to draw now: all that wait, or none. The caller's work is timed."""
         each = self._spent / self._drawn if self._drawn else _GUESSED_SECONDS
         allowance = _SHARE_OF_TIME * (self._clock() - self._start) - self._spent
         if is_last or each * len(self._waiting) <= allowance:
             waiting, self._waiting = self._waiting, {}
-            for name, (step, plot) in waiting.items():
+            for name, (step, draw) in waiting.items():
                 start = self._clock()
-                yield name, step, plot
+                yield name, step, draw
                 self._spent += self._clock() - start
                 self._drawn += 1

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._capture.heads import is_sharded
+from lightning_fk._stats.accumulator import Totals
 from lightning_fk._stats.decomposition import Location
-from lightning_fk._stats.labels import Labelled
+from lightning_fk._stats.labels import Classifiers, Labelled
+from lightning_fk._stats.neighbours import Neighbours
 from lightning_fk._stats.supervised import LinearProbe
 from lightning_fk._tracking.collector import Found
 from lightning_fk._tracking.options import TrackingOptions
@@ -29,18 +31,26 @@ _NO_TARGETS = (
 class LinearProbes(NamedTuple):
     """Those to be scored in one validation pass, and why a module may have none."""
 
-    fits: Mapping[Location, LinearProbe]
+    fits: Mapping[Location, Classifiers]
     why_missing: str | None = "the rows to fit it on had no such labels"  # None if fitting failed
     fingerprints: Tensor | None = None  # of the samples that they were fitted on, if the probe's
 
 
-def fit_linear_probes(usable: Mapping[Location, Labelled]) -> LinearProbes:
-    return LinearProbes({at: LinearProbe.fit(labelled.paired()) for at, labelled in usable.items()})
+def fit_classifiers(totals: Totals, options: TrackingOptions) -> Classifiers:
+    """On rows whose labels are usable. Only a probe keeps rows for the neighbours."""
+    assert totals.labelled is not None
+    fit, neighbours = LinearProbe.fit(totals.labelled.paired()), None
+    if totals.kept and fit.classes is not None and "knn_accuracy" in options.selection.names:
+        neighbours = Neighbours.of(*(part.to(fit.weight.device) for part in totals.kept[:2]))
+    return Classifiers(fit, neighbours)
 
 
-def usable_labels(found: Found, options: TrackingOptions) -> dict[Location, Labelled]:
-    labelled = {at: totals.labelled for at, totals in found.items() if totals.labelled}
-    return {at: rows for at, rows in labelled.items() if not why_unusable(rows, options)}
+def fit_linear_probes(usable: Found, options: TrackingOptions) -> LinearProbes:
+    return LinearProbes({at: fit_classifiers(totals, options) for at, totals in usable.items()})
+
+
+def usable_labels(found: Found, options: TrackingOptions) -> Found:
+    return {at: x for at, x in found.items() if not why_unusable(x.labelled, options)}
 
 
 def why_unusable(labelled: Labelled | None, options: TrackingOptions) -> str | None:
@@ -54,9 +64,9 @@ def why_unusable(labelled: Labelled | None, options: TrackingOptions) -> str | N
             f"some labels are not below `max_classes={options.max_classes}`. Raise it, at "
             f"{8 * labelled.width:,} bytes a class, or pass `ignore_index=`"
         )
-    if labelled.classes.counts.count_nonzero() < 2:
+    if labelled.classes.sizes.count_nonzero() < 2:
         return "all rows have one class"
-    if options.targets is None and labelled.classes.counts.max() < 2:
+    if options.targets is None and labelled.classes.sizes.max() < 2:
         return "no label occurs twice, so they may be indices. If not, pass `targets=`"
     return None
 

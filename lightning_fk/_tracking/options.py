@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
@@ -14,10 +15,10 @@ from lightning_fk._capture.options import BatchFunction, CaptureOptions
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
 from lightning_fk._stats.summaries import (
-    OF_FEATURES,
     OF_HEAD,
+    OF_HOLDOUT,
     OF_LABELS,
-    OF_ROWS,
+    OF_MONITOR,
     Metrics,
     Selection,
 )
@@ -36,7 +37,7 @@ class TrackingOptions(CaptureOptions):
     drift: bool = False
     max_drift_rows: int = DEFAULT_MAX_DRIFT_ROWS
     alerts: bool = True
-    probe: Iterable[Any] | None = None
+    probe: int | Iterable[Any] | None = None
     probe_forward: Forward | None = None
     ridge: float | None = None
     relative_ridge: float = DEFAULT_RELATIVE_RIDGE
@@ -60,6 +61,12 @@ class TrackingOptions(CaptureOptions):
             raise TypeError(f"{owner} has no argument {name!r}. {hint}")
         return cls(**options)
 
+    def without_probe(self) -> TrackingOptions:
+        """For a run that has none, whatever `metrics` names."""
+        options = copy.copy(self)
+        options.probe, options.probe_forward, options.drift = None, None, False
+        return options
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.probe is not None:
@@ -74,12 +81,15 @@ class TrackingOptions(CaptureOptions):
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps, least=1)
         self.projection = Ridge(self.ridge, self.relative_ridge)
-        self.selection = Selection.of(self.metrics, (*OF_FEATURES, *OF_ROWS, *OF_HEAD, *OF_LABELS))
-        for names, argument in ((OF_HEAD, "head"), (OF_LABELS, "targets")):
+        self.selection = Selection.of(self.metrics, OF_MONITOR)
+        for names, argument in ((OF_HEAD + OF_HOLDOUT, "head"), (OF_LABELS, "targets")):
             asked = sorted(self.selection.spelled_out & {*names})
             if asked and getattr(self, argument) is False:
                 raise ValueError(
                     f"`metrics` names {asked}, which `{argument}=False` rules out. Drop one."
                 )
+        asked = sorted(self.selection.spelled_out & {*OF_HOLDOUT, "knn_accuracy"})
+        if asked and self.probe is None:
+            raise ValueError(f"`metrics` names {asked}, which needs a probe. Pass `probe=` too.")
         if not self.selection.has_any(OF_LABELS):
             self.targets = False

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightning_fk._capture.fingerprints import fingerprints, gathered
 from lightning_fk._capture.heads import is_sharded
-from lightning_fk._capture.host import Host
+from lightning_fk._capture.host import Forward, Host
 from lightning_fk._capture.isolation import (
     checksum_of,
     fixed_randomness,
@@ -18,19 +19,24 @@ from lightning_fk._capture.isolation import (
     weights_checksum,
 )
 from lightning_fk._capture.loaders import (
+    NoForwardError,
     batches_of,
     draw_indices,
     forward_on_inputs,
+    forward_on_the_first_view,
     has_forward,
     shard,
 )
 from lightning_fk._capture.reader import Calls, FeatureReader
+from lightning_fk._capture.recipe import Recipe
 from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.head import Head
 from lightning_fk._tracking.collector import Collector, Found
 from lightning_fk._tracking.options import TrackingOptions
+
+_ROWS_TO_COMPARE = 8
 
 
 class ProbePass(NamedTuple):
@@ -53,7 +59,12 @@ class Probe:
     """Its indices are drawn once, so that every pass sees the same rows. All ranks must call."""
 
     def __init__(
-        self, host: Host, reader: FeatureReader[Tap], options: TrackingOptions, warn: Warner
+        self,
+        loader: Iterable[Any],
+        host: Host,
+        reader: FeatureReader[Tap],
+        options: TrackingOptions,
+        warn: Warner,
     ) -> None:
         model = host.model
         if is_sharded(model):
@@ -61,20 +72,17 @@ class Probe:
                 "A probe cannot run under FSDP2, where all ranks must make each forward pass "
                 "together. Leave `probe=` out, and pass those rows as a validation loader."
             )
-        if options.probe_forward is None and not has_forward(model):
-            raise TypeError(
-                f"The probe needs a `forward`, and {type(model).__name__} has "
-                "none. Pass `probe_forward=`, a function (module, batch) that runs the model."
-            )
         if custom := overrides_train(model):
             warn(
                 f"{custom} overrides `train()`. The probe switches to eval mode without calling "
                 "it, so as not to disturb training. If it prepares anything for evaluation, "
                 "`fk_probe` is wrong: rely on `fk_val`, and leave `probe=` out."
             )
-        assert options.probe is not None
         self._host, self._reader, self._options, self._warn = host, reader, options, warn
-        self._loader, self._forward = options.probe, options.probe_forward or forward_on_inputs
+        self._loader = loader
+        # None until a training step has shown how to run a model that has no `forward`.
+        self.forward: Forward | None = forward_on_inputs if has_forward(model) else None
+        self.forward = options.probe_forward or self.forward
         self.may_have_labels = options.targets is not False
         with fixed_randomness(host.device):
             # A sampler's own generator may differ between the ranks, so rank 0 decides.
@@ -94,7 +102,7 @@ class Probe:
     def run_first_batch(self) -> Found:
         """On every rank, so that any error comes on all alike."""
         with self._host.isolated():
-            return self._collect((batch, True) for batch in self._first_batches(1))[0]
+            return self._collect((batch, 0) for batch in self._first_batches(1))[0]
 
     def first_rows(self, max_rows: int, batches: int | None = None) -> FirstRows:
         """At most `max_rows`, from `batches` batches or from as many as it takes.
@@ -122,25 +130,66 @@ class Probe:
         with finder.watching_spares():
             return self.first_rows(max_rows)
 
+    def needs(self, recipe: Recipe) -> bool:
+        """Whether `forward` fails to reach all that is watched, which `recipe` is made to do."""
+        by_forward = {}
+        with suppress(NoForwardError), self._host.all_or_none():
+            by_forward = self.first_rows(_ROWS_TO_COMPARE, batches=1).features
+        if self._host.ranks.any(len(by_forward) < len(self._reader.taps)):
+            return True
+        forward, self.forward = self.forward, recipe
+        with suppress(Exception), self._host.all_or_none():
+            by_recipe = self.first_rows(_ROWS_TO_COMPARE, batches=1).features
+            if not recipe.is_random and any(
+                _differ(by_forward[at], x) for at, x in by_recipe.items()
+            ):
+                self._warn(
+                    "`training_step` changes its inputs before it runs the model, and the probe "
+                    "calls `forward` on them as they come. If the model needs that change, as with "
+                    "a scaling, make it in `probe_forward=`, a function (module, batch)."
+                )
+        self.forward = forward
+        return False
+
     def _first_batches(self, count: int | None) -> Iterator[Any]:
         return islice(batches_of(self._loader, self._indices), count)
 
     def _run(self, batch: Any) -> Calls:
         self._host.ranks.check()  # A rank that could not read its batch will not join a collective.
-        return self._reader.run(self._forward, batch)
+        if self.forward is None:
+            raise NoForwardError(
+                f"The probe needs a `forward`, and {type(self._host.model).__name__} has none. "
+                "Pass `probe_forward=`, a function (module, batch) that runs the model."
+            )
+        try:
+            return self._reader.run(self.forward, batch)
+        except NoForwardError:
+            if self.forward is not forward_on_inputs:
+                raise
+            with suppress(TypeError):
+                calls = self._reader.run(forward_on_the_first_view, batch)
+                self.forward = forward_on_the_first_view
+                return calls
+            raise
 
-    def _collect(self, batches: Iterable[tuple[Any, bool]]) -> tuple[Found, list[Tensor]]:
+    def _collect(self, batches: Iterable[tuple[Any, int | None]]) -> tuple[Found, list[Tensor]]:
         """The totals of the batches that count, and this rank's fingerprints."""
         reader, own = self._reader, []
-        collector = Collector(reader, self._options, {}, self._warn)
-        for index, (batch, counts) in enumerate(batches):
+        collector = Collector(reader, self._options, {}, self._warn, keeps_rows=True)
+        for batch, number in batches:
             calls = self._run(batch)
-            if counts:
-                collector.add(reader.select(calls, (index,)))
+            if number is not None:
+                collector.add(calls, (number,))
                 own.append(fingerprints(reader.batch.data))
         found = collector.totals(self._host.ranks)
         self.may_have_labels = any(totals.labelled for totals in found.values())
         return found, own
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    """By more than rounding in half precision explains."""
+    first, second = first[: len(second)].double(), second[: len(first)].double()
+    return bool((first - second).norm() > 0.05 * second.norm())
 
 
 def _count_rows(parts: list[Tensor]) -> int:

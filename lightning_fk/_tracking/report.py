@@ -16,7 +16,9 @@ class Report(NamedTuple):
     scalars: dict[str, Scalars]
     kernels: dict[str, FeatureKernel]  # those whose spectrum could be computed
     alerts: list[str]
+    texts: dict[str, str]  # by title
     has_gap: bool = False  # whether a failure has left out some or all of it
+    is_opening: bool = False  # whether it is of the weights before the first step
 
     @property
     def prefix(self) -> str:
@@ -44,6 +46,9 @@ class Sink:
 
     def write_text(self, title: str, text: str, step: int) -> None:
         """Keep plain `text`, if there is a place for it."""
+
+    def note_resume(self, log_dir: str, step: int) -> None:
+        """From `step` on, this run goes on from the one that logged to `log_dir`."""
 
     def close(self) -> None:
         """The run has ended."""

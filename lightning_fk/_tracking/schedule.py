@@ -41,7 +41,7 @@ class Schedule:
 
     def report_probe(self) -> Scalars:
         self.probe_is_due = False
-        return self._core.report_probe(self._logging_step())
+        return self._core.probe.report(self._logging_step())
 
     def _report_train(self) -> Scalars:
         extras = {"partial": float(self._train_is_partial)}

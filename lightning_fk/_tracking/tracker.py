@@ -20,11 +20,12 @@ from lightning_fk._capture.wrappers import host_of
 from lightning_fk._messages import NEVER_RAN_REMEDY
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.ranks import ProcessGroup
-from lightning_fk._tracking.board import TensorBoardSink
 from lightning_fk._tracking.core import TrackerCore, is_validation
+from lightning_fk._tracking.history import History
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.scalars import ScalarSink
+from lightning_fk._tracking.sinks import standard_sinks
 
 
 class Tracker:
@@ -41,8 +42,8 @@ class Tracker:
             Only rank 0 writes. It is yours to close, after this.
         process_group: The ranks to pool over. None takes those of DDP, or else all that there
             are, and False this process alone.
-        options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. With `drift=True`,
-            the start is the model as it is now.
+        options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. The `probe` must
+            be a loader. With `drift=True`, the start is the model as it is now.
 
     >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
     >>> tracker = Tracker(model, metrics=["trace"], num_eigenvalues=0)
@@ -69,6 +70,11 @@ class Tracker:
             raise ValueError(
                 "A Tracker has no `every_n_steps`. Call `report` as often as you like."
             )
+        if isinstance(self._options.probe, int):
+            raise TypeError(
+                "A Tracker has no training set to draw a probe from. Pass a DataLoader, such as "
+                "`DataLoader(Subset(train_set, range(1024)), batch_size=256)`."
+            )
         self._host, self._memory = host_of(model, process_group), Memory()
         check_writer(writer)
         warn, is_writing = self._memory.warn, writer is not None and self._host.ranks.rank == 0
@@ -76,12 +82,12 @@ class Tracker:
         def writers() -> list[Any]:
             return [writer] if is_writing else []
 
-        board = TensorBoardSink(writers, self._options, warn, will_evaluate=False)
-        sinks = ScalarSink(writers, warn), board
+        sinks = standard_sinks(writers, self._options, self._memory, will_evaluate=False)
+        sinks.insert(0, ScalarSink(writers, warn))
         self._core = core = TrackerCore("Tracker", self._host, self._options, self._memory, sinks)
         with ExitStack() as on_failure:
             on_failure.callback(core.close)
-            core.start_drift(step=0)
+            core.probe.start_drift(step=0)
             on_failure.pop_all()
         # A step comes after the `watch` block, so only the optimiser can tell of the new weights.
         self._step_hook = OptimizerHook(core.trained_weights.note)
@@ -95,6 +101,11 @@ class Tracker:
     def latest(self) -> Mapping[str, FeatureKernel]:
         """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
         return dict(self._memory.latest)
+
+    @property
+    def history(self) -> History:
+        """All that has been reported so far."""
+        return self._memory.history(self._options.name)
 
     @contextmanager
     def watch(
@@ -156,11 +167,12 @@ class Tracker:
             )
 
     def close(self) -> None:
-        """Take the hooks off the model, and draw the last pictures. `latest` stays."""
+        """Unhook the model, draw the last pictures, and sum the run up. The results stay."""
         if self._is_closed:
             return
         self._is_closed = True
         self._step_hook.remove()
+        self._core.give_verdict()
         self._core.close()
         if self._options.probe is not None and self._reports and not self._reports["probe"]:
             self._memory.warn.only_if(self._host.ranks.rank == 0).inform(
@@ -219,7 +231,7 @@ class Tracker:
     def _report_probe(self, step: int) -> dict[str, float]:
         if self._options.probe is None:
             raise ValueError("This Tracker has no probe to report. Give it a loader as `probe=`.")
-        return self._core.report_probe(step, weights_may_have_moved=True)
+        return self._core.probe.report(step, weights_may_have_moved=True)
 
     def _check_is_idle(self, method: str) -> None:
         if self._is_closed:

@@ -1,0 +1,68 @@
+"""Keep a bounded draw of labelled rows, which is the same on any number of ranks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightning_fk._stats.ranks import Ranks
+from lightning_fk._stats.rows import Rows
+
+MOST_KEPT_ROWS = 8192
+
+
+class KeptRows(NamedTuple):
+    """On the CPU. Each row has a lot, and those with the lowest are kept."""
+
+    features: Tensor  # (m, d)
+    targets: Tensor  # (m,) labels, or (m, k) floats
+    lots: Tensor  # (m,)
+
+    def lowest(self) -> KeptRows:
+        order = self.lots.argsort()[:MOST_KEPT_ROWS]
+        return KeptRows(*(part[order] for part in self))
+
+
+class RowSampler:
+    def __init__(self) -> None:
+        self._parts: list[KeptRows] = []
+
+    def add(self, calls: list[Rows], batch_number: int) -> None:
+        """Offer the finite rows of one batch that count and have a target."""
+        generator = torch.Generator().manual_seed(batch_number)
+        for features, keep, targets in (call.flat() for call in calls if call.targets is not None):
+            assert targets is not None
+            features, targets = features.cpu(), targets.cpu()
+            has_target = targets.isfinite().all(dim=1) if targets.ndim > 1 else targets >= 0
+            counts = has_target & features.isfinite().all(dim=1)
+            counts &= True if keep is None else keep.cpu()
+            lots = torch.rand(len(counts), generator=generator, dtype=torch.float64, device="cpu")
+            self._parts.append(KeptRows(features[counts], targets[counts], lots[counts]))
+        if sum(len(part.lots) for part in self._parts) > 2 * MOST_KEPT_ROWS:
+            self._parts = [self._joined()]
+
+    def of_all(self, ranks: Ranks, width: int, outputs: int) -> KeptRows:
+        """From all `ranks`, each of which must call. `outputs` is 0 for classes."""
+        self._parts = [x for x in self._parts if x.targets.shape[1:] == (outputs,) * bool(outputs)]
+        own = self._joined() if self._parts else None
+        if ranks.is_alone and own is not None:
+            return own
+        lots = torch.zeros(0, dtype=torch.float64, device="cpu") if own is None else own.lots
+        highest = _gathered(lots[:, None], ranks)[:, 0].sort().values[:MOST_KEPT_ROWS][-1]
+        table = lots.new_zeros(0, width + max(outputs, 1) + 1)
+        if own is not None:
+            table = torch.column_stack([part.double() for part in own])[lots <= highest]
+        table = _gathered(table, ranks)
+        targets = table[:, width:-1] if outputs else table[:, width].long()
+        return KeptRows(table[:, :width], targets, table[:, -1]).lowest()
+
+    def _joined(self) -> KeptRows:
+        return KeptRows(*map(torch.cat, zip(*self._parts, strict=True))).lowest()
+
+
+def _gathered(table: Tensor, ranks: Ranks) -> Tensor:
+    (counts,) = ranks.gather(len(table))
+    return ranks.sum(pad(table, (0, 0, sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :]))))
