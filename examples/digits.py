@@ -19,9 +19,6 @@ SHOWN = [
     "dead_units",
     "alignment",
     "rkhs_norm",
-    "norm_gap",
-    "norm_residual",
-    "norm_bound",
 ]
 
 
@@ -54,8 +51,8 @@ def main() -> None:
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     train, val = random_split(digits, [0.8, 0.2])
 
-    # The probe is optional. It measures the training set with fixed weights, in eval mode.
-    monitor = fk.FeatureKernelMonitor(probe=DataLoader(train, batch_size=512), drift=True)
+    # All arguments are optional. The probe is a fixed draw of training samples, run in eval mode.
+    monitor = fk.FeatureKernelMonitor(probe=1024, drift=True, layers=["body.1"])
     trainer = pl.Trainer(
         callbacks=[monitor],
         max_epochs=20,

@@ -8,7 +8,9 @@ from pytorch_lightning import Callback
 
 import lightning_fk as fk
 from tests.ddp_settings import floats
-from tests.models import PROBE, TRAIN, VAL, Net, ddp_trainer, loader
+from tests.models import PROBE, TRAIN, VAL, Net, ddp_trainer, fit, loader
+from tests.test_drawn_probe import WithTeacher
+from tests.test_evaluation import OnViews, views
 from tests.test_labels import Frozen, amounts, batches, classes, spoilt
 
 CLASSES = classes(101, 1), spoilt(classes(83, 2), -100, 80)
@@ -46,6 +48,26 @@ def drifting(rank, ranks):
     return {"logged": logged, "weights": model.state_dict()}
 
 
+def drawn_and_scored(rank, ranks):
+    """The probe is 50 of the training rows, in batches that the ranks do not share evenly."""
+    monitor = fk.FeatureKernelMonitor(probe=50, metrics=["default", "knn_accuracy"])
+    train, val = (batches(pair, 8) for pair in (CLASSES[0], classes(83, 2)))
+    if ranks == 1:
+        return floats(fit(Frozen(), monitor, train=train, val=val))
+    return _fit(monitor, train, val)
+
+
+def with_views(rank, ranks):
+    monitor = fk.FeatureKernelMonitor(metrics="lidar")
+    return _fit(monitor, batches(views(71), 8), None, OnViews(), limit_val_batches=0)
+
+
+def without_forward(rank, ranks):
+    monitor = fk.FeatureKernelMonitor(probe=1024)
+    logged = _fit(monitor, loader(TRAIN), None, model := WithTeacher())
+    return logged, model.state_dict(), monitor.history.curve("probe", "trace")[1].tolist()
+
+
 def counted_collectives(rank, ranks):
     """The calls from Python in each of the monitor's hooks, with few batches and with many."""
     names = ["all_reduce", "all_gather", "all_gather_object", "broadcast_object_list", "barrier"]
@@ -73,3 +95,4 @@ def counted_collectives(rank, ranks):
 
 
 SCENARIOS = [padded_classes, padded_regression, unevenly_labelled, drifting, counted_collectives]
+SCENARIOS += [drawn_and_scored, with_views, without_forward]

@@ -82,6 +82,33 @@ def norms(features, weight, bias=None, holdout=None, ridge=None):
     return scalars | {"output_norms": [float(value) for value in per_output]}
 
 
+def steady_chain(features, weight, bias, holdout):
+    """Proposition 4.1.1 between the ridge fits of the head on the sample and on all points."""
+    n, points = len(features), torch.cat([features, holdout])
+    if bias is not None:
+        points = torch.cat([points, torch.ones_like(points[:, :1])], dim=1)
+        weight = torch.cat([weight, bias[:, None]], dim=1)
+    points, w = _array(points), _array(weight).T
+    g = points @ points.T
+    ridge_for_each_row = g[:n, :n].trace() / points.shape[1] / 10 / n
+
+    def coefficients(m):
+        ridged = mp.matrix(g[:m, :m].tolist()) + m * ridge_for_each_row * mp.eye(m)
+        fit = np.array(mp.inverse(ridged).tolist(), dtype=object) @ points[:m] @ w
+        return np.concatenate([fit, np.zeros((len(g) - m, fit.shape[1]), dtype=object)])
+
+    beta, alpha = coefficients(n), coefficients(len(g))
+    values, vectors = _eigh(g)
+    # Of all coefficients that give the same function, those nearest to β.
+    nearest = (vectors * [bool(value) for value in values]) @ vectors.T @ (alpha - beta)
+    of_all, of_sample, residual = (mp.sqrt((c.T @ g @ c).trace()) for c in (alpha, beta, nearest))
+    return {
+        "steady_gap": float(abs(of_all - of_sample)),
+        "steady_residual": float(residual),
+        "steady_bound": float(_norm(nearest) * mp.sqrt(max(values))),
+    }
+
+
 def close(expected, name=""):
     """`expected` to a relative 1e-9, or 1e-7 for the bound. A true zero allows for rounding."""
     is_zero = not isinstance(expected, list) and abs(expected) < 1e-30

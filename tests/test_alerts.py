@@ -1,5 +1,6 @@
 """Real runs on scikit-learn's digits that should raise an alert, and runs that should not."""
 
+import re
 import warnings
 
 import pytest
@@ -143,3 +144,51 @@ def test_a_layer_that_never_varied_has_not_died():
 
 def test_alerts_can_be_turned_off():
     assert alerts(Task(classify, 10, lr=0.5), settings={"max_epochs": 4}, alerts=False) == []
+
+
+def test_an_alert_quotes_a_curve_that_is_logged_and_ends_up_in_the_verdict(information):
+    model = Task(classify, 10, lr=0.5)
+    (message,) = alerts(model, settings={"max_epochs": 4}, metrics=["trace"])
+    curve = re.search(r"fk_\w+/dead_units", message)[0]
+    assert model.trainer.callback_metrics[curve] > 0.75
+    assert "Alert: At the input of 'head', units have died" in information[-1]
+
+
+def test_a_penalty_that_is_on_is_not_advised():
+    too_weak = fk.SpectralRegularizer("isotropy", 1e-9, layers=["head"], centered=True)
+    (message,) = alerts(Task(agree_and_vary, 16), DIGITS, too_weak, head=False, layers="head")
+    assert "acts there already" in message
+    assert "Try" not in message
+
+
+@pytest.mark.parametrize(("ranks", "count"), [([10] * 3, 1), ([10, 10, 200], 0), ([60] * 3, 0)])
+def test_a_large_fall_in_rank_that_lasts(ranks, count):
+    model = nn.Sequential(nn.Identity())
+    tracker = fk.Tracker(model, head=False, layers="0")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rank in [200, *ranks]:
+            with tracker.watch("train"):
+                model(
+                    torch.randn(1000, 200) * (torch.arange(200) < rank) + torch.rand(1000, 200) / 50
+                )
+            tracker.report("train")
+    tracker.close()
+    assert ["has fallen and stayed low" in str(w.message) for w in caught] == [True] * count
+
+
+def test_a_class_that_is_never_recognised_is_named():
+    labels = DIGITS.clone()
+    labels[torch.randperm(len(labels))[:90]] = 10
+    (message,) = alerts(Task(classify, 11), labels, settings={"max_epochs": 5})
+    assert "never recognises class 10: fk_val/linear_probe_worst_recall is 0." in message
+
+
+def test_a_class_that_has_collapsed_is_named():
+    class WithCopies(Task):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            x, y = batch
+            return torch.where(y[:, None] == 3, IMAGES[3], x), y
+
+    (message,) = alerts(WithCopies(classify, 10), settings={"max_epochs": 3})
+    assert "class 3 has collapsed to a point: fk_val/min_class_spread" in message

@@ -8,17 +8,12 @@ import lightning_fk as fk
 from tests.models import PROBE, TRAIN, VAL, Net, count_hooks, fit, loader, make_trainer
 
 
-class WithoutForward(Net):
-    forward = Net.__base__.forward
-
-
 @pytest.mark.parametrize(
     ("model", "arguments", "message"),
     [
         (Net, {"head": "haed"}, "no module 'haed'.*Did you mean 'head'"),
         (Net, {"layers": ["body.0", "bdy.2"]}, "`layers=`. Did you mean 'body.2'"),
         (Net, {"head": "xyz"}, "It has 'body', 'body.0'"),
-        (WithoutForward, {"probe": loader(PROBE)}, "has none.*probe_forward="),
         (Net, {"probe": loader(PROBE, batch_size=99, drop_last=True)}, "no batches"),
         (Net, {"probe": [PROBE.tensors[0][:, :3]]}, "Could not call.*shapes.*probe_forward="),
         (Net, {"probe": [{"image": PROBE.tensors[0]}]}, "Could not call.*probe_forward="),

@@ -88,4 +88,4 @@ def test_a_report_that_fails_on_one_rank_holds_up_none(launch):
     outcomes = launch.outcomes("eigensolver_fails_on_rank_one")
     assert {outcome["result"][0] for outcome in outcomes} == {2}
     assert all("fk_val/op_norm" not in outcome["result"][1] for outcome in outcomes)
-    assert any("Computing fk_val failed" in warning for warning in outcomes[0]["warnings"])
+    assert any("Computing fk_probe failed" in warning for warning in outcomes[0]["warnings"])

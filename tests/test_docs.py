@@ -93,7 +93,11 @@ def test_every_tool_is_in_the_manual(module):
 )
 def test_the_example_of_a_class_runs(kind):
     """pytest passes over these, since they give a public module as their own."""
-    names = {"torch": torch, "FeatureKernel": fk.FeatureKernel, kind.__name__: kind}
+    names = {
+        "torch": torch,
+        **{name: getattr(fk, name) for name in fk.__all__},
+        kind.__name__: kind,
+    }
     example = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted

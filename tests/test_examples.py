@@ -45,10 +45,10 @@ def test_the_installed_package_runs_the_digits_example(package, tmp_path):
     output = run_python("-c", script, cwd=tmp_path, environments=[{"PYTHONPATH": str(site)}])
     assert str(site / "lightning_fk") in output
     assert "tensorboard --logdir lightning_logs" in output
-    assert re.search(r"num_samples +1438 +359 +1438", output)
+    assert re.search(r"num_samples +1438 +359 +1024", output)
 
     curve = read_events(tmp_path / "lightning_logs" / "version_0")["scalars"]["fk_val/rkhs_norm"]
-    printed = re.search(r"rkhs_norm +\S+ +(\S+)", output)[1]
+    printed = re.search(r"\nrkhs_norm +\S+ +(\S+)", output)[1]
     assert len(curve) == 20
     assert printed == f"{curve[-1].value:.4g}"
 

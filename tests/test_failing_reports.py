@@ -43,8 +43,8 @@ def test_an_eigensolver_that_fails_once(monkeypatch):
 @pytest.mark.parametrize(
     ("method", "message"),
     [
-        ("add_histogram", "Writing a histogram failed"),
-        ("add_image", "Drawing a picture failed"),
+        ("add_histogram", "Writing a spectrum failed"),
+        ("add_image", "Logging a picture failed"),
         ("add_custom_scalars", "Writing the layout failed"),
     ],
 )

@@ -179,7 +179,7 @@ def test_every_n_steps():
     hf_trainer(callback, eval_strategy="no", gradient_accumulation_steps=2).train()
     scalars = read_events(*Path("out/runs").iterdir())["scalars"]
     assert [(e.step, e.value) for e in scalars["fk_train/num_samples"]] == [(2, 24), (4, 24)]
-    assert [event.step for event in scalars["fk_probe/trace"]] == [2, 4]
+    assert [event.step for event in scalars["fk_probe/trace"]] == [0, 2, 4]
 
 
 def test_labels_that_the_trainer_keeps_from_the_model():
@@ -381,3 +381,19 @@ def test_the_recipe_for_shaping_gives_the_weights_by_hand(make, accumulate):
     tolerance = 1e-9 if make is bert else 1e-6
     ours = by_trainer(recipe(), 0.3)
     assert_same_weights(ours, in_a_loop(0.3), unlike=in_a_loop(0), tolerance=tolerance)
+
+
+def test_a_drawn_probe_and_the_history_of_a_resumed_run():
+    def train(checkpoint=None):
+        callback = FeatureKernelCallback(**three_ways.options() | {"probe": 10, "drift": False})
+        settings = {"save_strategy": "epoch", "num_train_epochs": 2}
+        hf_trainer(callback, **settings).train(resume_from_checkpoint=checkpoint)
+        return callback.history
+
+    steps, traces = (whole := train()).curve("probe", "trace")
+    assert steps[0] == 0
+    assert whole.curve("probe", "num_samples")[1].tolist() == [10] * 3
+    resumed = train(f"out/checkpoint-{steps[1]}")
+    for history in (resumed, fk.History.load("out")):
+        assert history.curve("probe", "trace")[0].tolist() == steps.tolist()
+        assert history.curve("probe", "trace")[1] == pytest.approx(traces, rel=2e-7)

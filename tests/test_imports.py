@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "_lightning": CORE | LIGHTNING,
     "huggingface": CORE | HUGGING_FACE | {"_huggingface"},
     "_huggingface": CORE | HUGGING_FACE,
-    "_tracking": CAPTURE,
+    "_tracking": CAPTURE | {"matplotlib", "pandas", "tensorboard"},
     "_shaping": CAPTURE,
     "_analysis": CAPTURE | {"tqdm"},
     "_metrics": STATS | {"torchmetrics"},

@@ -44,18 +44,20 @@ def test_the_event_file_has_the_right_values_at_the_right_steps(accumulate, at):
     assert histograms.keys() == {f"{prefix}/spectrum" for prefix in prefixes}
     assert steps(scalars["users_own"]) == at
     for tag, series in (scalars | histograms).items():
-        assert not tag.startswith("fk_") or steps(series) == at, tag
+        has_opening = "probe" in tag.split("/")[:2] or tag.startswith("fk_probe/")
+        has_opening &= "steady" not in tag
+        assert not tag.startswith("fk_") or steps(series) == [0] * has_opening + at, tag
 
     for epoch, sources in enumerate(truth.epochs):
         for source, values in sources.items():
             logs = [math.log10(value) for value in values.pop("eigenvalues")]
-            histogram = histograms[f"fk_{source}/spectrum"][epoch].histogram_value
+            histogram = histograms[f"fk_{source}/spectrum"][epoch - 3].histogram_value
             assert (histogram.num, sum(histogram.bucket)) == (5, 5)
             assert [histogram.max, histogram.min] == close([logs[0], logs[-1]])
             del values["output_norms"]
             for name, value in values.items():
                 # Event files hold float32.
-                found = scalars[f"fk_{source}/{name}"][epoch].value
+                found = scalars[f"fk_{source}/{name}"][epoch - 3].value
                 assert found == pytest.approx(value, rel=2e-7, abs=1e-14), name
 
 
@@ -64,12 +66,12 @@ def test_every_n_steps_reports_once_each_across_epochs(log_every_n_steps):
     monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), every_n_steps=3, figures=False)
     trainer = fit(Net(), monitor, logger=True, max_epochs=3, log_every_n_steps=log_every_n_steps)
     events = read_events(trainer.log_dir)
-    for source in ("train", "probe"):
-        assert steps(events["scalars"][f"fk_{source}/trace"]) == [2, 5, 8, 11, 14]
-        assert steps(events["histograms"][f"fk_{source}/spectrum"]) == [2, 5, 8, 11, 14]
+    for source, at in (("train", [2, 5, 8, 11, 14]), ("probe", [0, 2, 5, 8, 11, 14])):
+        assert steps(events["scalars"][f"fk_{source}/trace"]) == at
+        assert steps(events["histograms"][f"fk_{source}/spectrum"]) == at
     # An epoch is batches of 4, 4, 4, 4 and 3 rows.
     assert [e.value for e in events["scalars"]["fk_train/num_samples"]] == [12, 11, 12, 11, 11]
-    assert [e.value for e in events["scalars"]["fk_probe/holdout_samples"]] == [0, 0, 0, 0, 13]
+    assert [e.value for e in events["scalars"]["fk_probe/holdout_samples"]] == [0, 0, 0, 0, 0, 13]
     assert steps(events["scalars"]["fk_val/trace"]) == [4, 9, 14]
     assert not events["images"]
 

@@ -31,7 +31,7 @@ def test_one_source_is_drawn_up_to_the_last_epoch(source, probe, settings):
     monitor = fk.FeatureKernelMonitor(layers="body.0", probe=probe)
     images = read_events(fit(Net(), monitor, logger=True, **settings).log_dir)["images"]
     names = ("spectrum_plot", "body.0/spectrum_plot", "head_energy_plot", "depth_plot")
-    assert images.keys() == {f"fk_{source}/{name}" for name in names}
+    assert images.keys() == {f"fk_{source}/{name}" for name in names} | {"fk_overview"}
     for *_, last in images.values():
         assert last.step == 9
         pixels = np.asarray(Image.open(io.BytesIO(last.encoded_image_string)))
@@ -49,9 +49,9 @@ def test_an_interrupted_run_is_drawn_too():
 
 
 def lines_of(gallery, tag):
-    (plot,) = [plot for name, _, plot in gallery.due(is_last=True) if name == tag]
-    plot(axes := Figure().subplots())
-    return {line.get_label(): line for line in axes.lines}
+    (draw,) = [draw for name, _, draw in gallery.due(is_last=True) if name == tag]
+    draw(figure := Figure())
+    return {line.get_label(): line for line in figure.axes[0].lines}
 
 
 def test_the_heads_energy_and_the_ranks_by_depth():
@@ -169,12 +169,34 @@ def test_the_layout_serves_two_monitors_and_a_later_test():
     )
     trainer.fit(model := Twins(), loader(PROBE), loader(VAL))
     trainer.test(model, loader(VAL), verbose=False)
-    found, sources = charts(trainer), ("train", "val", "test")
+    found = charts(trainer)
     assert all(found.values())
-    assert found["fk: Is it collapsing?", "trace"] == {f"fk_{s}/trace" for s in sources}
-    assert found["other: Is it collapsing?", "trace"] == {f"other_{s}/trace" for s in sources}
-    assert found["fk: Layer body.0", "trace"] == {f"fk_{s}/body.0/trace" for s in sources}
-    chain = {f"fk_val/norm_{name}" for name in ("gap", "residual", "bound")}
-    assert (
-        found["fk: The head's norm (view on a log axis)", "fk_val: gap ≤ residual ≤ bound"] == chain
-    )
+    assert found["fk: At a glance", "trace"] == {"fk_val/trace"}
+    assert found["other: At a glance", "rkhs_norm"] == {"other_val/rkhs_norm"}
+    assert found["fk: At a glance", "log10 of norm_bound"] == {"fk_dashboard/val/log10_norm_bound"}
+    layers = {f"fk_val/{layer}effective_rank" for layer in ("body.0/", "body_0/", "")}
+    assert found["fk: By layer", "effective_rank"] == layers
+    scalars = read_events(trainer.log_dir)["scalars"]
+    bound, logarithm = scalars["fk_val/norm_bound"], scalars["fk_dashboard/val/log10_norm_bound"]
+    assert [10**event.value for event in logarithm] == pytest.approx([e.value for e in bound], 1e-5)
+
+
+def test_the_first_charts_have_one_line_each_and_the_steady_bound():
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), layers="body.*", figures=False)
+    found = charts(fit(Net(), monitor, logger=True))
+    names = "effective_rank", "rankme", "trace", "rkhs_norm", "steady_bound"
+    score = "linear_probe_accuracy"
+    assert {title: found[at, title] for at, title in found if at == "fk: At a glance"} == {
+        **{name: {f"fk_probe/{name}"} for name in names},
+        score: {f"fk_probe/{score}", f"fk_val/{score}"},
+    }
+    assert max(map(len, found.values())) == 4
+
+
+def test_further_loaders_do_not_rewrite_the_layout():
+    def layouts(count):
+        monitor = fk.FeatureKernelMonitor(figures=False)
+        trainer = fit(Net(), monitor, val=[loader(VAL)] * count, logger=True)
+        return read_tensors(trainer.log_dir, "custom_scalars__config__")
+
+    assert layouts(12) == layouts(1)

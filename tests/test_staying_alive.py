@@ -69,7 +69,7 @@ def test_a_fault_in_one_epoch_of_three(fault):
     for source in ("train", "val", "probe") if "probe" in fault else ("train", "val"):
         has_gap = (source == "probe") == ("probe" in fault)
         steps = [event.step for event in scalars[f"fk_{source}/trace"]]
-        assert steps == ([4, 14] if has_gap else [4, 9, 14])
+        assert steps == [0] * (source == "probe") + ([4, 14] if has_gap else [4, 9, 14])
     assert_matches(trainer.callback_metrics, expected(model, VAL), "fk_val/")
 
 

@@ -12,7 +12,7 @@ from torchmetrics import MetricCollection
 import lightning_fk as fk
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.kernel import decomposition_of
-from lightning_fk._stats.labels import LabelAccumulator
+from lightning_fk._stats.labels import Classifiers, LabelAccumulator
 from lightning_fk._stats.rows import Rows
 from lightning_fk._stats.supervised import LinearProbe, nc1
 from tests import dense
@@ -135,7 +135,7 @@ def test_the_monitor_joins_batches_of_changing_kinds():
         chosen = torch.ones(50, 3, dtype=torch.bool) if keep is None else keep
         counted.append(rows[chosen].double())
         labelled.append(torch.full((len(counted[-1]),), -1) if labels is None else labels[chosen])
-    sample, _, with_classes, _ = accumulator.totals()
+    sample, _, with_classes, *_ = accumulator.totals()
     rows, labels = torch.cat(counted), torch.cat(labelled)
     assert_close(sample.second_moment(), rows.T @ rows / len(rows), rtol=1e-9, atol=0)
     assert nc1(with_classes.paired()).item() == close(
@@ -170,7 +170,8 @@ def test_adding_a_batch_reads_no_value_back(targets, is_masked):
         probe = LinearProbe(torch.zeros(3, 600).double(), torch.zeros(3).double(), torch.arange(3))
         features, keep = torch.zeros(400, 600), torch.ones(400, dtype=torch.bool)
         values = torch.zeros((400,) if targets == torch.int64 else (400, 2), dtype=targets)
-    accumulator = Accumulator(normalize=True, keeps_raw=True, labels=LabelAccumulator(1000, probe))
+    labels = LabelAccumulator(1000, Classifiers(probe))
+    accumulator = Accumulator(normalize=True, keeps_raw=True, labels=labels)
     for _ in range(12):
         accumulator.add(Rows(features, keep if is_masked else None, values))
     with pytest.raises(RuntimeError, match="meta"):

@@ -167,13 +167,13 @@ def test_the_writer_gets_scalars_histograms_pictures_and_the_layout():
         values = tracked(model, tracker, epochs=3)
         tracker.close()
     events = read_events("run")
-    assert events["scalars"].keys() == values.keys()
+    assert {tag for tag in events["scalars"] if "dashboard" not in tag} == values.keys()
     curve = events["scalars"]["fk_val/rkhs_norm"]
     assert [event.step for event in curve] == [0, 1, 2]
     assert curve[-1].value == pytest.approx(values["fk_val/rkhs_norm"], rel=2e-7)
     assert "fk_train/body.0/spectrum" in events["histograms"]
     assert {"fk_val/spectrum_plot", "fk_val/depth_plot"} <= events["images"].keys()
-    assert all(tag.startswith("fk_val/") for tag in events["images"])
+    assert all(tag.startswith(("fk_val/", "fk_overview")) for tag in events["images"])
     assert read_tensors("run", "custom_scalars__config__")
 
 

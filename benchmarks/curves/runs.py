@@ -1,4 +1,4 @@
-"""Train one network with random settings, and return its last curves and what they should foretell."""
+"""Train one network with random settings, and return its last curves beside the truth."""
 
 import random
 import warnings

@@ -96,7 +96,7 @@ def _of_ids(order: Order, source: Tensor, result: Tensor) -> Order:
     """Tokens have no axis of features yet, and may be put time first before they get one."""
     places = order.places if source.shape == getattr(order.places, "shape", None) else None
     is_transposed = result.shape == source.shape[::-1] and result.stride() == source.stride()[::-1]
-    if is_transposed and _is_view(result, source) and min(source.shape) > 1:
+    if is_transposed and _shares_memory(result, source) and min(source.shape) > 1:
         counting = torch.arange(source.numel(), device="cpu").view(source.shape)
         return order._replace(places=(counting if places is None else places).T)
     return order._replace(places=places if result.shape == source.shape else None)
@@ -117,7 +117,9 @@ def _part_after(
         return (whole, joined) if len(joined) == len(result) else None
     if name == "__getitem__" and isinstance(args[1], Tensor) and args[1].ndim == 1:
         return whole, numbers[args[1].cpu()]
-    is_slice = _is_view(result, source) and result.stride() == source.stride() and source.stride(0)
+    is_slice = (
+        _shares_memory(result, source) and result.stride() == source.stride() and source.stride(0)
+    )
     if is_slice and name in ("__getitem__", "chunk", "split") and len(result) < len(source):
         start = (result.storage_offset() - source.storage_offset()) // source.stride(0)
         return whole, numbers[start : start + len(result)]
@@ -167,6 +169,6 @@ def _counts_up(index: Tensor) -> bool:
     return bool((index == torch.arange(index.shape[-1], device=index.device)).all())
 
 
-def _is_view(result: Tensor, source: Tensor) -> bool:
+def _shares_memory(result: Tensor, source: Tensor) -> bool:
     """Also in inference mode, where torch keeps no note of views."""
     return result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()

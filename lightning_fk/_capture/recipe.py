@@ -45,6 +45,7 @@ class Recorder:
     def __init__(self, model: nn.Module, batch: Any) -> None:
         self._model, self._size = model, count_samples(batch)
         self._lines: list[_Line] = []
+        self._first_lines: dict[str, _Line] = {}  # in which each module ran, by its path
         self._slots = WeakIdKeyDictionary()
         self._inputs = {}
         for name, tensor in _entries(batch):
@@ -61,10 +62,17 @@ class Recorder:
         is_a_view = bool(are_tensors) and _is_alias_of(result, args[0])
         self._lines.append(_Line(function, path, arguments, results, is_a_view))
 
+    def note_modules(self, paths: Iterable[str]) -> None:
+        """Those that ran within the call that was noted last."""
+        for path in paths:
+            self._first_lines.setdefault(path, self._lines[-1])
+
     def recipe(self, paths: Iterable[str]) -> Recipe | None:
         """For the first call that leads to each module, or None if that cannot be repeated."""
-        calls = [line for line in self._lines if line.path is not None]
-        ends = [next((c for c in calls if is_within(p, c.path or "")), None) for p in paths]
+        ends = []
+        for path in paths:  # The parts of a fused layer are not seen, but the layer is.
+            around = [other for other in self._first_lines if is_within(path, other)]
+            ends += [self._first_lines[other] for other in sorted(around, key=len)[-1:]]
         needed: set[_Slot] = set()
         lines = []
         for line in reversed(self._lines):

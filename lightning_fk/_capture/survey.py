@@ -154,7 +154,7 @@ class Survey:
         inputs, before = tensors_in((args, kwargs)), Flow()
         with unobtrusively():
             before = self._before(call, features.first_input(args, kwargs), inputs)
-        self._running = call
+        self._running, earlier_calls = call, len(self.calls)
         try:
             with self._tracer.suspended() if isinstance(module, FUSED) else nullcontext():
                 output = method.method(*args, **kwargs)
@@ -164,6 +164,7 @@ class Survey:
             self._after(call, before, inputs, output, (*args, *kwargs.values()))
             if self.recorder is not None and outer is None:
                 self.recorder.note(name, call.path, args, kwargs, output)
+                self.recorder.note_modules(inner.path for inner in self.calls[earlier_calls:])
         return output
 
     def on_function(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:

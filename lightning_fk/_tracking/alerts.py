@@ -104,10 +104,11 @@ class Alerts:
             curve = tag(prefix, name)
             self._highest[curve] = max(self._highest.get(curve, 0), logged[name])
         alignment = 0.0 if self.trains_on_views else of_labels.get("alignment", 0.0)
-        findings = {
-            "features": self._of_features(prefix, module, Vitals.of(inside.moments, alignment)),
-            "class": by_class and self._of_classes(prefix, by_class),
-        }
+        findings = {"all": self._of_features(prefix, module, Vitals.of(inside.moments, alignment))}
+        # Where all features collapse, the classes fail with them, and that is no news.
+        is_sick = self._streaks[prefix, "sick"] or self._streaks[prefix, "low"]
+        if by_class and not is_sick and (module, "all") not in self._alerted:
+            findings["class"] = self._of_classes(prefix, by_class)
         alerts, side = [], "input" if module.reads_input else "output"
         for kind, finding in findings.items():
             if finding and (module, kind) not in self._alerted:
@@ -145,7 +146,8 @@ class Alerts:
         if rule := shaping.get(module.unlabelled):
             advice = f"{rule} acts there already. Change its strength, or lower the learning rate."
         if _has_shrunk(now, best):
-            return _Finding("the scale has collapsed", ("trace", "effective_rank"), advice)
+            symptom = f"the scale has collapsed, to a total variance of {now.variance:.2g}"
+            return _Finding(symptom, ("trace", "effective_rank"), advice)
         if not (now.alignment or self._has_targets or self.trains_on_views):
             advice += " If your task needs so few directions, pass the monitor its `targets=`."
         symptom = f"the rank has {'collapsed' if has_collapsed else 'fallen and stayed low'}"

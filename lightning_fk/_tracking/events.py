@@ -35,14 +35,16 @@ def read_run(folders: Iterable[Path], name: str) -> Curves:
         if earlier is not None and earlier not in files:
             files[earlier] = _files_in(earlier, name)
             waiting += files[earlier]
-            if not earlier.is_dir():
+    curves = Curves()
+    for file in sorted((file for found in files.values() for file in found), key=lambda f: f.time):
+        if file.resumed is not None:
+            earlier, step = file.resumed
+            curves = curves.before(step)
+            if not curves.scalars and not earlier.is_dir():
                 Warner()(
                     f"This run was resumed from one in {earlier}, which is gone, so its start is "
                     "missing. If that folder has moved, pass both to `History.load`."
                 )
-    curves = Curves()
-    for file in sorted((file for found in files.values() for file in found), key=lambda f: f.time):
-        curves = curves if file.resumed is None else curves.before(file.resumed[1])
         curves = curves.followed_by(file.curves)
     return curves
 

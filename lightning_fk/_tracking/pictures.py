@@ -71,7 +71,7 @@ class PictureSink(Sink):
             with warn.instead_of_failing("Drawing a picture"):
                 pixels = figures.render(draw)
                 for outlet in self._outlets():
-                    with warn.instead_of_failing("Logging a picture"):
+                    with warn.instead_of_failing("Logging a picture"):  # The others still get it.
                         outlet(name, pixels, step)
 
 

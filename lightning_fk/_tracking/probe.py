@@ -125,7 +125,9 @@ class Probe:
     def first_rows_of_any_choice(self, max_rows: int) -> FirstRows:
         """As `first_rows`, also for the modules that the first training step may lead to."""
         finder = self._reader.finder
-        if finder.may_choose_again and finder.plan is None:
+        if not finder.may_choose_again:
+            return self.first_rows(max_rows)
+        if finder.plan is None:
             self.first_rows(0, batches=1)
         with finder.watching_spares():
             return self.first_rows(max_rows)
