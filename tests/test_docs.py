@@ -40,12 +40,12 @@ def test_the_code_runs(page):
 
 def test_every_logged_name_is_explained():
     monitor = fk.FeatureKernelMonitor(
-        probe=loader(PROBE), metrics="all", drift=True, num_eigenvalues=2
+        probe=loader(PROBE), metrics=["all", "knn_accuracy"], drift=True, num_eigenvalues=2
     )
     logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
     first_cells = re.findall(r"^\| (`.*?) \|", read(ROOT / "docs/curves.md"), re.MULTILINE)
     explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
-    assert explained == logged | {"spectrum", "linear_probe_r2"}
+    assert explained == logged | {"spectrum", "linear_probe_r2", "lidar", "class_table"}
 
 
 @pytest.mark.parametrize(
