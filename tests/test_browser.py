@@ -29,36 +29,38 @@ def test_the_charts_pictures_and_alert_are_on_the_page():
 
     from scripts.browser import open_tab, tensorboard_page
 
-    monitor = fk.FeatureKernelMonitor(layers=["<b>*"], probe=loader(PROBE), drift=True)
-    with pytest.warns(UserWarning, match="units have died"):
-        fit(Named(), monitor, val=loader(data(40)), logger=True, max_epochs=3)
+    for _ in range(2):
+        monitor = fk.FeatureKernelMonitor(layers=["<b>*", "body"], probe=loader(PROBE), drift=True)
+        with pytest.warns(UserWarning, match="units have died"):
+            fit(Named(), monitor, val=loader(data(40)), logger=True, max_epochs=3)
 
     expect.set_options(timeout=30_000)
     with tensorboard_page(Path("lightning_logs"), 1440, 4000) as page:
         open_tab(page, "custom_scalars")
         cards = page.locator("tf-custom-scalar-multi-line-chart-card")
 
-        def check_chart(title, tags, which="first"):
-            card = getattr(
-                cards.filter(has=page.locator("tf-card-heading").get_by_text(title)), which
-            )
-            expect(card.locator(".match-list-entry")).to_have_count(len(tags))
+        def check_chart(title, tags):
+            card = cards.filter(has=page.locator("tf-card-heading").get_by_text(title)).first
+            expect(card.locator(".match-list-entry")).to_have_count(2 * len(tags))
             listed = " ".join(card.locator(".match-list-entry").all_text_contents())
-            assert all(f"{tag} " in listed for tag in tags), listed
+            assert all(f"{tag} (version_{run})" in listed for tag in tags for run in (0, 1)), listed
             expect(card.locator("path.line[d*=L]").first).to_be_attached()
 
-        sources = ["fk_train", "fk_val", "fk_probe"]
-        check_chart("effective_rank", [f"{source}/effective_rank" for source in sources])
-        check_chart("fk_val: gap", [f"fk_val/norm_{x}" for x in ("gap", "residual", "bound")])
-        check_chart("linear_probe_accuracy", ["fk_val/linear_probe_accuracy"])
-        check_chart("cka_to_start", ["fk_probe/cka_to_start"])
-        expect(page.get_by_text(f"fk: Layer {LAYER}")).to_be_visible()
-        check_chart("dead_units", [f"{source}/{LAYER}/dead_units" for source in sources], "last")
+        for name in ("effective_rank", "rankme", "rkhs_norm", "steady_bound"):
+            check_chart(name, [f"fk_probe/{name}"])
+        score = "linear_probe_accuracy"
+        check_chart(score, [f"fk_probe/{score}", f"fk_val/{score}"])
+        check_chart(
+            "cka_to_start", [f"fk_probe/{at}cka_to_start" for at in (f"{LAYER}/", "body/", "")]
+        )
 
         open_tab(page, "images")
-        for name in ("spectrum_plot", "head_energy_plot", "depth_plot"):
-            card = page.locator("tf-image-loader").filter(has_text=f"fk_val/{name}")
-            expect(card.locator("img")).to_have_js_property("naturalWidth", 600)
+        widths = {f"fk_val/{name}_plot": 600 for name in ("spectrum", "head_energy", "depth")}
+        for name, width in (widths | {"fk_overview": 1300}).items():
+            card = page.locator("tf-image-loader").filter(has_text=name).first
+            expect(card.locator("img")).to_have_js_property("naturalWidth", width)
 
         open_tab(page, "text")
-        expect(page.locator("tf-text-loader pre")).to_contain_text(f"At the output of {LAYER!r}")
+        texts = page.locator("tf-text-loader pre")
+        expect(texts.filter(has_text=f"At the output of {LAYER!r}").first).to_be_attached()
+        expect(texts.filter(has_text="The features on the probe rows")).to_have_count(2)

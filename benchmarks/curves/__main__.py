@@ -10,6 +10,8 @@ from scipy.stats import kendalltau
 from benchmarks.curves import data, runs
 from examples.fashion_mnist import DEBIAN_FOLDER
 
+RUNS = {"supervised": (runs.supervised, 36), "self-supervised": (runs.self_supervised, 24)}
+
 
 def table(outcomes: dict[str, list[runs.Outcome]]) -> str:
     """Kendall's τ between each curve's last value and the truth, for each data set."""
@@ -25,13 +27,14 @@ def table(outcomes: dict[str, list[runs.Outcome]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=RUNS, help="one kind of run")
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER)
     parser.add_argument("--epochs", type=int, default=25)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     sets = {"Fashion-MNIST": data.fashion_mnist(arguments.data), "digits": data.digits()}
-    for train, count in ((runs.supervised, 36), (runs.self_supervised, 24)):
+    for train, count in [RUNS[arguments.only]] if arguments.only else RUNS.values():
         outcomes = {
             name: [train(rows, seed, arguments.epochs) for seed in range(count)]
             for name, rows in sets.items()
