@@ -10,7 +10,7 @@ from benchmarks.curves.__main__ import table
 
 @pytest.mark.parametrize("train", [runs.supervised, runs.self_supervised])
 def test_a_run_gives_each_curve_beside_the_plain_norm(train):
-    outcome = train(data.digits(), seed=0, epochs=1)
+    outcome = train(data.digits(), seed=0, epochs=2)
     assert "norm of all weights" in outcome.curves
     assert all(map(math.isfinite, [outcome.truth, *outcome.curves.values()]))
 

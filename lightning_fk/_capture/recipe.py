@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fk._capture.entries import count_samples, entries_of
 from lightning_fk._capture.flow import tensors_in
-from lightning_fk._capture.modules import is_within, module_at
+from lightning_fk._capture.modules import WHOLE_MODEL, is_within, module_at
 
 # These take a size, which for a smaller batch must be smaller too.
 _SIZED = {"view", "reshape", "expand", "repeat", "arange", "zeros", "ones", "empty", "full"}
@@ -72,7 +72,8 @@ class Recorder:
         ends = []
         for path in paths:  # The parts of a fused layer are not seen, but the layer is.
             around = [other for other in self._first_lines if is_within(path, other)]
-            ends += [self._first_lines[other] for other in sorted(around, key=len)[-1:]]
+            around.sort(key=lambda other: 0 if other == WHOLE_MODEL else len(other))
+            ends += [self._first_lines[other] for other in around[-1:]]
         needed: set[_Slot] = set()
         lines = []
         for line in reversed(self._lines):
