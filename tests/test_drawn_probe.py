@@ -221,3 +221,14 @@ def test_of_a_batch_of_views_the_first_is_taken():
     trainer.fit(model := Siamese(), loader(pairs))
     truth = reference.spectrum(model.body(TRAIN.tensors[0]).detach())
     assert_matches(trainer.callback_metrics, truth, "fk_probe/")
+
+
+def test_a_score_by_name_needs_no_labels_on_the_training_rows():
+    class TwoViews(Net):
+        def training_step(self, batch, batch_idx):
+            return (self(batch[0]) - self(batch[0].flip(1))).square().mean()
+
+    monitor = fk.FeatureKernelMonitor(probe=1024, metrics=["default", "knn_accuracy"])
+    logged = fit(TwoViews(), monitor, limit_val_batches=0).callback_metrics
+    assert "fk_probe/knn_accuracy" in logged
+    assert "fk_train/alignment" not in logged

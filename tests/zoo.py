@@ -326,10 +326,33 @@ class Autoencoder(Specimen):
         return mse_loss(self.through(self.decoder, tokens), x.view(-1, 2, 4))
 
 
+class Forecaster(Specimen):
+    """Its one channel comes back in a shape that a pooled map could have."""
+
+    watched = "net.head"
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Conv1d(2, 5, 1), nn.Conv1d(5, 1, 2)
+
+        def forward(self, x, note):
+            features = self.body(x.view(-1, 2, 4)).tanh()
+            return self.head(note(features, rows=features.mT)).view(-1, 3, 1, 1)
+
+    has_norms = False
+
+    def build(self):
+        self.net = self.Network()
+
+    def forward(self, x):
+        return self.net(x, self.note)
+
+
 ZOO = [
     *(TargetNetwork, LargerFrozenTeacher, Skip, Spares, DefinedFirst, TwoTasks, FrozenHead),
     *(PerceptualLoss, SharedTwice, UNet, OwnHead, Prototypes, Embedder, Siamese, Autoencoder),
-    *(FrozenJudge, Distilling, ScaledLogits, HeadlessDenseNet),
+    *(FrozenJudge, Distilling, ScaledLogits, HeadlessDenseNet, Forecaster),
 ]
 
 

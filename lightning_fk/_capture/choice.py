@@ -200,7 +200,8 @@ def _makes_a_backbones_map(survey: Survey, call: Call) -> bool:
         return True
     own = next(iter(call.outputs.values())).shape
     shapes = (sample.shape for _, sample in _returned(call))
-    is_pooled = any(x[1] >= own[1] and x[2:].numel() == 1 < own[2:].numel() for x in shapes)
+    # A map of one channel is a prediction, whatever shape it is returned in.
+    is_pooled = any(x[1] >= own[1] > 1 and x[2:].numel() == 1 < own[2:].numel() for x in shapes)
     return is_pooled and not layers.is_pointwise_convolution(call.module)
 
 

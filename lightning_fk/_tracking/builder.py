@@ -75,7 +75,7 @@ class ReportBuilder:
             by_class = None
             if options.targets is not False:
                 with self._instead_of_failing(f"Comparing {prefix} with its labels"):
-                    values, by_class = self._of_labels(found[at], at, linear_probes, prefix)
+                    values, by_class = self._of_labels(found[at], at, linear_probes, source, prefix)
             scalars |= {name: values[name] for name in options.selection.names if name in values}
             if by_class is not None and "class_table" in options.selection.names:
                 report.texts[tag(source, at.layer, "class_table")] = by_class.table()
@@ -128,14 +128,20 @@ class ReportBuilder:
         return scalars
 
     def _of_labels(
-        self, totals: Totals, at: Location, to_score: LinearProbes | None, prefix: str
+        self, totals: Totals, at: Location, to_score: LinearProbes | None, source: str, prefix: str
     ) -> tuple[Scalars, ByClass | None]:
         """With the alignment even if it was not picked, since the alerts need it."""
         labelled, selection = totals.labelled, self._options.selection
         if reason := why_unusable(labelled, self._options):
             left_out = f"Alignment, NC1 and the linear probe are left out of {prefix}"
             is_backbone = self._options.layers is None and at.layer
-            say = self._warn.inform if is_backbone else self._say_of_labels
+            # With a probe, the scores need no labels on the training rows.
+            only_scores = selection.spelled_out & {*OF_LABELS} <= {*OF_CLASSIFIERS}
+            has_probe = self._options.probe is not None
+            is_spared = (
+                source == "train" and only_scores and has_probe and not self._options.targets
+            )
+            say = self._warn.inform if is_backbone or is_spared else self._say_of_labels
             say(f"{left_out}: {reason}.", topic="labels")
             return {}, None
         assert labelled is not None
