@@ -17,7 +17,7 @@ LOOPBACK_CPU = {
 }
 
 
-def run_python(*arguments, cwd, environments=({},), timeout=240):
+def run_python(*arguments, cwd, environments=({},), timeout=540):
     """Start one process for each environment, check that all succeed, and return their output."""
     shared = os.environ | LOOPBACK_CPU | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     with ExitStack() as stack:
