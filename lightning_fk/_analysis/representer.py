@@ -16,6 +16,7 @@ from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import Ridge
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.norms import head_energy
 from lightning_fk._stats.rows import as_rows, check_width, float64_device
 
 
@@ -79,13 +80,11 @@ def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor
     [10.0, 5.0]
     """
     inside = decomposition_of(kernel)
-    values, vectors = inside.head_basis
+    values, energy = head_energy(inside.sample, inside.required_head)
     given = ridges if isinstance(ridges, Tensor) else torch.tensor(ridges, dtype=torch.float64)
     rho = given.to(values.device).double()
     for ridge in rho.flatten().tolist():
         Ridge(absolute=ridge)
-    blocks = inside.required_head.blocks(values.device)
-    energy = torch.stack([(block @ vectors).square().sum(dim=0) for block in blocks]).sum(dim=0)
     return ((values / (values + rho[..., None])).square() @ energy).sqrt().to(_home_of(given))
 
 
@@ -97,7 +96,7 @@ def _home_of(given: Tensor) -> torch.device:
 def _solved(inside: Decomposition, rows: Tensor) -> Tensor:
     """`rows` times (S + ρI)⁻¹, on the sample's span. Outside it, 1/ρ would magnify rounding."""
     values, vectors = inside.head_basis
-    inverse = torch.where(values == 0, 0.0, 1 / (values + inside.ridge.given(values)))
+    inverse = torch.where(values == 0, 0.0, 1 / (values + inside.ridge.given(values.mean())))
     return (rows @ vectors * inverse) @ vectors.T
 
 

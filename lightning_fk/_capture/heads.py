@@ -55,7 +55,7 @@ def attached_head(tap: Tap) -> Head:
         if not applies_its_weight(head):
             return _measured_head(tap)
         weight, bias = _current(head, "weight"), _current(head, "bias")
-    return Head(weight.flatten(start_dim=1), bias)
+    return Head(_whole(weight).flatten(start_dim=1), None if bias is None else _whole(bias))
 
 
 def snapshot_head(tap: Tap | None, on_failure: Callable[[Tap, str], None]) -> Head | None:
@@ -66,8 +66,7 @@ def snapshot_head(tap: Tap | None, on_failure: Callable[[Tap, str], None]) -> He
         return None
     try:
         with torch.no_grad():
-            weight, bias = attached_head(tap)
-            return Head(_whole(weight), None if bias is None else _whole(bias)).snapshot()
+            return attached_head(tap).snapshot()
     except NotAffineError as error:
         on_failure(tap, str(error))
         return None

@@ -19,7 +19,6 @@ from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge, share_head
 from lightning_fk._stats.moments import Moments
-from lightning_fk._stats.norms import HeadNorms, head_norms
 from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
@@ -257,13 +256,13 @@ class HeadMetric(MomentMetric):
         self._add(rows, part)
         self._store_head(head)
 
-    def _norms(self) -> HeadNorms | None:
-        """The norms of the head, or None if no batch of the sample has been seen."""
+    def _decomposition(self) -> Decomposition | None:
+        """The result, or None if no batch of the sample has been seen."""
         self._warn_of_nonfinite_rows()
         if self._head is None or not self._moments().width:
             return None
         holdout = self._moments("holdout") if "holdout" in self._parts else None
-        return head_norms(self._moments(), self._head, Ridge(*self._ridges), holdout)
+        return Decomposition(self._moments(), self._head, holdout, Ridge(*self._ridges))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         super()._reduce_states(incoming_state)

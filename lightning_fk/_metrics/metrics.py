@@ -132,10 +132,10 @@ class RKHSNorm(HeadMetric):
             self._add_batch(features, weight, bias, "sample")
 
     def compute(self) -> Tensor:
-        norms = self._norms()
+        found = self._decomposition()
         if self._returns_vector:
-            return _undefined(0) if norms is None else norms.per_output
-        return _undefined() if norms is None else norms.scalars["rkhs_norm"]
+            return _undefined(0) if found is None else FeatureKernel(found).output_norms
+        return _undefined() if found is None else found.norms["rkhs_norm"]
 
     @property
     def _returns_vector(self) -> bool:
@@ -165,8 +165,8 @@ class OperatorNormBound(HeadMetric):
         self._add_batch(features, weight, bias, "holdout" if holdout else "sample")
 
     def compute(self) -> Tensor:
-        norms = self._norms()
-        return _undefined() if norms is None else norms.scalars["norm_bound"]
+        found = self._decomposition()
+        return _undefined() if found is None else found.norms["norm_bound"]
 
 
 def _undefined(*shape: int) -> Tensor:

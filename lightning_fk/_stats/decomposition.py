@@ -14,7 +14,8 @@ from lightning_fk._arguments import plain
 from lightning_fk._stats import spectrum
 from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
-from lightning_fk._stats.norms import HeadNorms, decompose, head_norms
+from lightning_fk._stats.norms import head_norms
+from lightning_fk._stats.span import eigenpairs_of_sum
 from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD, OF_HOLDOUT
 
 
@@ -58,7 +59,7 @@ class Decomposition:
         absolute = self.ridge.absolute
         return {
             "width": self.sample.width,
-            "head": self.head and self.head._asdict(),
+            "head": self.head and self.head.as_data(),
             "ridge": None if absolute is None else float(absolute),
             "relative_ridge": float(self.ridge.relative),
             "centered": bool(self.centered),
@@ -144,16 +145,16 @@ class Decomposition:
     @cached_property
     def head_basis(self) -> tuple[Tensor, Tensor]:
         """The eigenpairs of the unnormalised S = Σφᵢφᵢᵀ, with the bias's constant feature."""
-        return decompose(self.sample, self.required_head)
+        return eigenpairs_of_sum(self.sample, with_constant=self.required_head.bias is not None)
 
     @cached_property
-    def norms(self) -> HeadNorms:
-        # This does not keep `head_basis`, which would double the memory of a monitor's result.
+    def norms(self) -> dict[str, Tensor]:
+        """Those of the head, by their logged names."""
         return head_norms(self.sample, self.required_head, self.ridge, self.holdout)
 
     def _scalar(self, name: str) -> Tensor:
         if name in OF_HEAD + OF_HOLDOUT:
-            return self.norms.scalars[name]
+            return self.norms[name]
         if name == "dead_units":
             return spectrum.dead_units(self.moments.variances())
         if name == "saturation":

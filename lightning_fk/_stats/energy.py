@@ -30,6 +30,6 @@ class RowEnergy:
         logs = torch.zeros(ranks.size, dtype=torch.float64, device=ranks.device)
         logs[ranks.rank] = self._log_sum.item()
         log_sum = ranks.sum(logs).logsumexp(dim=0).item()
-        mean_square = pooled.variances().sum() + pooled.mean.square().sum()
+        mean_square = pooled.mean_square()
         log_ratio = 2 * mean_square.log() + pooled.num_samples.double().log() - log_sum
         return log_ratio.exp().clamp(max=1).item() if mean_square else 1.0

@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from numbers import Real
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_fk._stats import spectrum, triangle
 from lightning_fk._stats.ranks import Ranks
 
 DEFAULT_RELATIVE_RIDGE = 1e-6
 _OUTPUTS_PER_BLOCK = 1024
+_OUTPUTS_PER_FEATURE_TO_CONDENSE = 4
+# Of WᵀW, whose rounding then costs the head's weakest direction a relative 10⁻⁹.
+_MOST_CONDITION = 1e7
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Head:
     weight: Tensor  # (k, d)
     bias: Tensor | None  # (k,)
+    _condensed: list[Head | None] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None, width: int) -> Head:
         """As `attached`, but without gradients."""
-        weight, bias = cls.attached(weight, bias, width)
-        return cls(weight.detach(), None if bias is None else bias.detach())
+        head = cls.attached(weight, bias, width)
+        return cls(head.weight.detach(), None if head.bias is None else head.bias.detach())
 
     @classmethod
     def attached(cls, weight: Tensor, bias: Tensor | None, width: int) -> Head:
@@ -53,15 +59,43 @@ class Head(NamedTuple):
         bias = None if self.bias is None else self.bias.to("cpu", copy=True)
         return Head(self.weight.to("cpu", copy=True), bias)
 
+    def as_data(self) -> dict[str, Tensor | None]:
+        return {"weight": self.weight, "bias": self.bias}
+
     def equals(self, other: Head) -> bool:
-        pairs = zip(self, other, strict=True)
+        pairs = (self.weight, other.weight), (self.bias, other.bias)
         return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
 
     def blocks(self, device: torch.device) -> Iterator[Tensor]:
         """The rows of [W b] in float64, a block at a time, since k can be a whole vocabulary."""
         parts = [self.weight] if self.bias is None else [self.weight, self.bias[:, None]]
         for block in zip(*(part.split(_OUTPUTS_PER_BLOCK) for part in parts), strict=True):
-            yield torch.cat([part.to(device).double() for part in block], dim=1)
+            columns = [part.to(device).double() for part in block]
+            yield columns[0] if self.bias is None else torch.cat(columns, dim=1)
+
+    def condensed(self, device: torch.device) -> Head:
+        """A head with the same [W b]ᵀ[W b], and so the same sums of squares over its outputs.
+
+        For a vocabulary it has far fewer outputs. It is worked out on `device`, and only once.
+        """
+        if not self._condensed:
+            has_many = len(self.weight) >= _OUTPUTS_PER_FEATURE_TO_CONDENSE * self.weight.shape[1]
+            self._condensed.append(self._by_cholesky(device) if has_many else None)
+        return self._condensed[0] or self
+
+    def _by_cholesky(self, device: torch.device) -> Head | None:
+        width = self.weight.shape[1]
+        size = width + (self.bias is not None)
+        products = reduce(triangle.plus_products, self.blocks(device), triangle.zeros(size, device))
+        gram = triangle.unpack(products, size, size)
+        # The scale of a column costs no digits, so a bias of zeros is no obstacle.
+        lengths = gram.diagonal().sqrt()
+        cosines = spectrum.ratio(gram, lengths.outer(lengths)).fill_diagonal_(1)
+        values = spectrum.eigenvalues(cosines)
+        if not values[0] < _MOST_CONDITION * values[-1]:
+            return None
+        factor = (torch.linalg.cholesky(cosines, upper=True) * lengths).cpu()
+        return Head(factor[:, :width], None if self.bias is None else factor[:, width])
 
 
 def share_head(own: Head | None, ranks: Ranks) -> Head | None:
@@ -92,8 +126,8 @@ class Ridge:
             _check_positive("ridge", self.absolute)
         _check_positive("relative_ridge", self.relative)
 
-    def given(self, eigenvalues: Tensor) -> Tensor | float:
-        return self.relative * eigenvalues.mean() if self.absolute is None else self.absolute
+    def given(self, mean_eigenvalue: Tensor) -> Tensor | float:
+        return self.relative * mean_eigenvalue if self.absolute is None else self.absolute
 
 
 def _check_positive(name: str, value: object) -> None:

@@ -16,6 +16,7 @@ from lightning_fk._stats import storage, summaries
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
 from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.norms import output_norms
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
     affordable,
@@ -129,7 +130,8 @@ class FeatureKernel:
     @property
     def output_norms(self) -> Tensor:
         """The (k,) RKHS norms of the projected head, one for each output (section 4.1.1)."""
-        return self._decomposition.norms.per_output.clone()
+        inside = self._decomposition
+        return output_norms(inside.sample, inside.required_head, inside.ridge)
 
     def eigenfunctions(self, features: Tensor) -> Tensor:
         """uⱼ(z) = vⱼᵀφ(z)/√λⱼ (eq. 4.16) for each λⱼ > 0: (..., d) to (..., rank), in float64.

@@ -23,17 +23,25 @@ _GAP = 1e-5
 
 def top_eigenvector(matrix: Tensor) -> Tensor:
     """A unit eigenvector (d,) of λ₁ of a finite, positive semidefinite `matrix`. No gradient."""
-    matrix = matrix.detach()
+    vector = _proved_by_lanczos(matrix := matrix.detach())
+    return _by_decomposition(matrix) if vector is None else vector
+
+
+def top_eigenvalue(matrix: Tensor) -> Tensor:
+    """λ₁ of a finite, positive semidefinite `matrix`."""
+    vector = _proved_by_lanczos(matrix)
+    return blas.eigvalsh(matrix)[-1] if vector is None else vector @ matrix @ vector
+
+
+def _proved_by_lanczos(matrix: Tensor) -> Tensor | None:
     if len(matrix) > _LARGEST_DECOMPOSED and (trace := matrix.trace()) > 0:
         matrix = matrix / trace
         for vector in _lanczos(matrix):
             image = matrix @ vector
             value = vector @ image
             if (image - value * vector).norm() < _RESIDUAL * value:
-                if _stands_clear(matrix, vector, value):
-                    return vector
-                break
-    return _by_decomposition(matrix)
+                return vector if _stands_clear(matrix, vector, value) else None
+    return None
 
 
 def _by_decomposition(matrix: Tensor) -> Tensor:

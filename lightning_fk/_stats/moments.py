@@ -120,20 +120,28 @@ class Moments(NamedTuple):
     def to(self, device: torch.device) -> Moments:
         return Moments(*(part.to(float64_device(device)) for part in self))
 
-    def scatter(self) -> Tensor:
-        """Σ(φᵢ − μ)(φᵢ − μ)ᵀ as a new (d, d) matrix."""
-        return triangles.unpack(self.triangle, self.width)
+    def scatter(self, units: Tensor | None = None, size: int = 0) -> Tensor:
+        """Σ(φᵢ − μ)(φᵢ − μ)ᵀ as a new (d, d) matrix, or only its part for the ascending `units`.
+
+        Rows and columns of zeros fill it up to `size`.
+        """
+        if units is None or len(units) == self.width:
+            return triangles.unpack(self.triangle, self.width, max(size, self.width))
+        more = max(size - len(units), 0)
+        return pad(self.scatter()[units[:, None], units], (0, more, 0, more))
 
     def second_moment(self, *, centered: bool = False, with_constant: bool = False) -> Tensor:
         """C = Σφᵢφᵢᵀ/n, or the covariance (also over n) if `centered`. (d, d); NaN if n = 0.
 
         `with_constant` takes the rows (φᵢ, 1), which is how a bias enters.
         """
-        mean, scatter = self.mean, self.scatter()
-        if with_constant:
-            mean, scatter = pad(mean, (0, 1), value=1.0), pad(scatter, (0, 1, 0, 1))
-        covariance = scatter.div_(self.num_samples)
+        mean = pad(self.mean, (0, 1), value=1.0) if with_constant else self.mean
+        covariance = self.scatter(size=len(mean)).div_(self.num_samples)
         return covariance if centered else covariance.addr_(mean, mean)
+
+    def mean_square(self) -> Tensor:
+        """Σ‖φᵢ‖²/n, which is tr C."""
+        return self.variances().sum() + self.mean.square().sum()
 
     def variances(self) -> Tensor:
         """The (d,) variance of each feature, over n."""

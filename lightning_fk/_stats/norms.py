@@ -5,27 +5,23 @@ The thesis works on the n×n Gram matrix K = FᵀF. With S = FFᵀ = Σφᵢφ�
 feature, constant 1, and nothing is centred.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
-from lightning_fk._stats.spectrum import eigenpairs, ratio
+from lightning_fk._stats.span import Span, eigenpairs_of_sum, span_of
+from lightning_fk._stats.spectrum import ratio
 
 # The ridge of the steady chain, against the mean eigenvalue of S.
 _STEADY_RIDGE = 0.1
 
 
-class HeadNorms(NamedTuple):
-    per_output: Tensor  # (k,) ‖ŵ‖₂ for each output
-    scalars: dict[str, Tensor]  # by logged name
-    eigenvalues: Tensor  # of S, with the constant feature if the head has a bias
-    energy: Tensor  # ‖Wvⱼ‖² for the eigenvector of each
-
-
-def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | None) -> HeadNorms:
+def head_norms(
+    sample: Moments, head: Head, ridge: Ridge, holdout: Moments | None
+) -> dict[str, Tensor]:
     """Project `head` on `sample`. With T = S + S_holdout, P the projection on its range, and
     r = Pw − ŵ, and with squares summed over outputs:
 
@@ -35,88 +31,91 @@ def head_norms(sample: Moments, head: Head, ridge: Ridge, holdout: Moments | Non
 
     With a holdout, it also has the `_steady_chain`.
     """
-    s_values, s_vectors = decompose(sample, head)
-    t_values, s_to_t, steady = s_values, None, {}
+    has_bias, device = head.bias is not None, sample.mean.device
+    head, mean_eigenvalue = head.condensed(device), _mean_eigenvalue(sample, head)
+    of_sample = of_all = span_of(sample, with_constant=has_bias)
+    steady = {}
     if holdout is not None and holdout.num_samples > 0:
-        t_values, t_vectors = decompose(sample.merge(holdout), head)
-        s_to_t = s_vectors.T @ t_vectors
+        of_all = span_of(sample.merge(holdout), with_constant=has_bias)
         growth = 1 + holdout.num_samples.double() / sample.num_samples
-        steady = _steady_chain(head, s_values, s_vectors, t_values, s_to_t, growth)
+        rho = _STEADY_RIDGE * mean_eigenvalue
+        steady = _steady_chain(head.blocks(device), of_sample, of_all, rho, rho * growth)
 
-    # Under a small ridge w and ŵ nearly cancel, so w − ŵ gets a formula of its own.
-    rho = ridge.given(s_values)
-    kept = torch.where(s_values == 0, 0.0, s_values / (s_values + rho))
-    lost = torch.where(s_values == 0, 1.0, rho / (s_values + rho))
+    split = of_sample.split_by(ridge.given(mean_eigenvalue))
 
-    # Along each eigenvector of T, summed over outputs: w², (w − ŵ)², and w² − ŵ².
-    whole, missed, shortfall, energy = s_values.new_zeros(4, len(s_values))
-    norms = []
-    for block in head.blocks(s_values.device):
-        w = block @ s_vectors
-        squares = w.square()
-        norms.append((squares @ kept.square()).sqrt())
-        energy += squares.sum(dim=0)
-        if s_to_t is not None:
-            w, r = w @ s_to_t, w * lost @ s_to_t
-            whole += w.square().sum(dim=0)
-            missed += r.square().sum(dim=0)
-            shortfall += (r * (2 * w - r)).sum(dim=0)
-    if s_to_t is None:
-        whole, missed, shortfall = energy, energy * lost.square(), energy * lost * (2 - lost)
+    def squares(block: Tensor) -> list[Tensor]:
+        # Under a small ridge w and ŵ nearly cancel, so w − ŵ gets a formula of its own.
+        fitted, r = split(w := of_sample.coordinates(block))
+        if of_all is not of_sample:
+            w = of_all.coordinates(block)
+            r = of_all.coordinates(of_sample.vectors(r) + of_sample.outside(block))
+        parts = w, fitted, r, of_all.whitened(r), of_all.outside(block)
+        return [*map(_squared, parts), (r * w).sum()]
 
-    per_output = torch.cat(norms)
-    rkhs_norm = per_output.norm()
-    span = t_values != 0
-    return HeadNorms(
-        per_output,
-        {
-            "rkhs_norm": rkhs_norm,
-            "rademacher": rkhs_norm * s_values.sum().sqrt() / sample.num_samples,
-            "norm_gap": ratio(shortfall[span].sum().abs(), whole[span].sum().sqrt() + rkhs_norm),
-            "norm_residual": missed[span].sum().sqrt(),
-            "norm_bound": (missed * (t_values[0] / t_values))[span].sum().sqrt(),
-            "gram_op_norm": t_values[0],
-            "head_outside_span": ratio(whole[~span].sum(), whole.sum()).sqrt(),
-            **steady,
-        },
-        s_values,
-        energy,
-    )
+    whole, fitted, residual, bound, outside, overlap = _summed(squares, head.blocks(device))
+    rkhs_norm, trace = fitted.sqrt(), mean_eigenvalue * (sample.width + has_bias)
+    return {
+        "rkhs_norm": rkhs_norm,
+        "rademacher": rkhs_norm * trace.sqrt() / sample.num_samples,
+        "norm_gap": ratio((2 * overlap - residual).abs(), whole.sqrt() + rkhs_norm),
+        "norm_residual": residual.sqrt(),
+        "norm_bound": bound.sqrt(),
+        "gram_op_norm": of_all.largest,
+        "head_outside_span": ratio(outside, whole + outside).sqrt(),
+        **steady,
+    }
+
+
+def output_norms(sample: Moments, head: Head, ridge: Ridge) -> Tensor:
+    """(k,), ‖ŵ‖₂ for each output."""
+    span = span_of(sample, with_constant=head.bias is not None)
+    split = span.split_by(ridge.given(_mean_eigenvalue(sample, head)))
+    blocks = head.blocks(sample.mean.device)
+    return torch.cat([split(span.coordinates(block))[0].norm(dim=1) for block in blocks])
+
+
+def head_energy(sample: Moments, head: Head) -> tuple[Tensor, Tensor]:
+    """The eigenvalues of S, and ‖Wvⱼ‖² for the eigenvector of each."""
+    values, vectors = eigenpairs_of_sum(sample, with_constant=head.bias is not None)
+    blocks = head.condensed(values.device).blocks(values.device)
+    return values, torch.stack([(w @ vectors).square().sum(dim=0) for w in blocks]).sum(dim=0)
 
 
 def _steady_chain(
-    head: Head,
-    s_values: Tensor,
-    s_vectors: Tensor,
-    t_values: Tensor,
-    s_to_t: Tensor,
-    growth: Tensor,
+    blocks: Iterator[Tensor], of_sample: Span, of_all: Span, ridge: Tensor, grown_ridge: Tensor
 ) -> dict[str, Tensor]:
-    """Proposition 4.1.1 for ŵ_S = S(S + ρI)⁻¹w and ŵ_T = T(T + ρ·`growth`·I)⁻¹w.
+    """Proposition 4.1.1 for ŵ_S = S(S + `ridge`·I)⁻¹w and ŵ_T = T(T + `grown_ridge`·I)⁻¹w.
 
     With r = ŵ_T − ŵ_S:
 
     steady_gap = |‖ŵ_T‖ − ‖ŵ_S‖|      steady_residual = ‖r‖      steady_bound = √(rᵀT⁺r)·√λ₁(T)
     """
-    rho = _STEADY_RIDGE * s_values.mean()
-    kept_by_s = ratio(s_values, s_values + rho)
-    kept_by_t = ratio(t_values, t_values + rho * growth)
-    # Along each eigenvector of T, summed over outputs: ŵ_S², ŵ_T², r², and ŵ_T² − ŵ_S².
-    sums = s_values.new_zeros(4, len(s_values))
-    for block in head.blocks(s_values.device):
-        w = block @ s_vectors
-        on_s, on_t = (w * kept_by_s) @ s_to_t, (w @ s_to_t) * kept_by_t
+    by_sample, by_all = of_sample.split_by(ridge), of_all.split_by(grown_ridge)
+
+    def squares(block: Tensor) -> list[Tensor]:
+        on_s = of_all.coordinates(of_sample.vectors(by_sample(of_sample.coordinates(block))[0]))
+        on_t = by_all(of_all.coordinates(block))[0]
         r = on_t - on_s
-        sums += torch.stack([x.sum(dim=0) for x in (on_s**2, on_t**2, r**2, r * (on_t + on_s))])
-    of_s, of_t, residual, difference = sums.sum(dim=1)
+        return [*map(_squared, (on_s, on_t, r, of_all.whitened(r))), (r * (on_t + on_s)).sum()]
+
+    of_s, of_t, residual, bound, difference = _summed(squares, blocks)
     return {
         "steady_gap": ratio(difference.abs(), of_s.sqrt() + of_t.sqrt()),
         "steady_residual": residual.sqrt(),
-        "steady_bound": (sums[2] * ratio(t_values[0], t_values)).sum().sqrt(),
+        "steady_bound": bound.sqrt(),
     }
 
 
-def decompose(moments: Moments, head: Head) -> tuple[Tensor, Tensor]:
-    """The eigenpairs of Σφᵢφᵢᵀ, with the constant feature if the head has a bias."""
-    values, vectors = eigenpairs(moments.second_moment(with_constant=head.bias is not None))
-    return values * moments.num_samples, vectors
+def _mean_eigenvalue(sample: Moments, head: Head) -> Tensor:
+    """That of S."""
+    has_bias = head.bias is not None
+    return (sample.mean_square() + has_bias) * sample.num_samples / (sample.width + has_bias)
+
+
+def _summed(terms: Callable[[Tensor], list[Tensor]], blocks: Iterator[Tensor]) -> Tensor:
+    return torch.stack([torch.stack(terms(block)) for block in blocks]).sum(dim=0)
+
+
+def _squared(tensor: Tensor) -> Tensor:
+    norm: Tensor = tensor.norm()
+    return norm.square()

@@ -30,8 +30,13 @@ def signed(vectors: Tensor) -> Tensor:
 
 def zero_noise(descending: Tensor) -> Tensor:
     """Eigenvalues at or under d·ε₆₄·λ₁ cannot be told from rounding, and count as zero."""
-    cutoff = len(descending) * torch.finfo(torch.float64).eps * descending[:1]
+    cutoff = relative_cutoff(len(descending)) * descending[:1]
     return torch.where(descending <= cutoff, 0.0, descending)
+
+
+def relative_cutoff(width: int) -> float:
+    """The share of λ₁ at which `zero_noise` cuts."""
+    return width * torch.finfo(torch.float64).eps
 
 
 def effective_rank(spectrum: Tensor) -> Tensor:

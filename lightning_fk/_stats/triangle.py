@@ -26,8 +26,10 @@ def pack(matrix: Tensor) -> Tensor:
     return triangle
 
 
-def unpack(triangle: Tensor, width: int) -> Tensor:
-    matrix = triangle.new_empty(width, width)
+def unpack(triangle: Tensor, width: int, size: int) -> Tensor:
+    """The whole matrix, filled up with zeros to (size, size)."""
+    matrix = triangle.new_empty(size, size)
+    matrix[width:], matrix[:, width:] = 0, 0
     for start, stop, band in _bands(triangle, width):
         matrix[start:stop, :stop] = band
         matrix[:start, start:stop] = band[:, :start].T

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_fk import _figures as figures
 from lightning_fk._stats import spectrum
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.norms import head_energy
 from lightning_fk._tracking.report import tag
 
 _MOST_EARLIER_SPECTRA = 12
@@ -72,8 +73,7 @@ class Gallery:
             spectra = partial(figures.plot_spectra, spectra=self._histories[prefix].spectra)
             self.hold(f"{prefix}/spectrum_plot", step, partial(figures.draw_small, spectra))
             if has_norms and decomposition_of(kernel).head is not None:
-                _, _, eigenvalues, energy = decomposition_of(kernel).norms
-                head = partial(figures.plot_head_energy, eigenvalues=eigenvalues, energy=energy)
+                head = partial(_plot_head_energy, kernel)
                 self.hold(f"{prefix}/head_energy_plot", step, partial(figures.draw_small, head))
         if len(ranks) > 1:
             depth = partial(figures.plot_depth, ranks=ranks)
@@ -93,3 +93,9 @@ class Gallery:
                 yield name, step, draw
                 self._spent += self._clock() - start
                 self._drawn += 1
+
+
+def _plot_head_energy(kernel: FeatureKernel, axes: Any) -> None:
+    """Only this picture needs eigenvectors, so they are found when it is drawn."""
+    inside = decomposition_of(kernel)
+    figures.plot_head_energy(axes, *head_energy(inside.sample, inside.required_head))

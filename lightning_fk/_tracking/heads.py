@@ -30,8 +30,7 @@ class HeadCopies:
     def shared(self) -> Head | None:
         """The same one on all ranks, each of which must call."""
         self._host.ranks.check()  # Sharded weights are gathered by a collective of their own.
-        head = snapshot_head(self._reader.head, self._explain_no_norms)
-        return share_head(head, self._host.ranks)
+        return share_head(self.own(), self._host.ranks)
 
     def forget(self) -> None:
         self._last = None
