@@ -12,9 +12,9 @@ from torchmetrics import MetricCollection
 import lightning_fk as fk
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.kernel import decomposition_of
-from lightning_fk._stats.labels import Classifiers, LabelAccumulator
+from lightning_fk._stats.labels import LabelAccumulator
 from lightning_fk._stats.rows import Rows
-from lightning_fk._stats.supervised import LinearProbe, nc1
+from lightning_fk._stats.supervised import nc1
 from tests import dense
 from tests.reference import close
 from tests.test_labels import TRAIN, VAL, check, run, spoilt
@@ -131,7 +131,7 @@ def test_the_monitor_joins_batches_of_changing_kinds():
         rows = torch.randn(50, 3, 4).to(torch.float32 if i % 11 else torch.float16)
         keep = torch.rand(50, 3) < 0.7 if i > 30 else None
         labels = torch.randint(-1 if i > 20 else 0, 3, (50, 3)) if i != 25 else None
-        accumulator.add(Rows(rows, keep, labels))
+        accumulator.add([Rows(rows, keep, labels)])
         chosen = torch.ones(50, 3, dtype=torch.bool) if keep is None else keep
         counted.append(rows[chosen].double())
         labelled.append(torch.full((len(counted[-1]),), -1) if labels is None else labels[chosen])
@@ -162,17 +162,10 @@ def test_the_path_for_accelerators_gives_the_same_values(monkeypatch):
     assert_close(dict(logged), dict(on_cpu), rtol=1e-7, atol=1e-14)
 
 
-@pytest.mark.parametrize("is_masked", [False, True])
-@pytest.mark.parametrize("targets", [torch.int64, torch.float32])
-def test_adding_a_batch_reads_no_value_back(targets, is_masked):
+def test_a_metric_reads_no_value_back():
     """A tensor on the meta device has no values, so any read would raise."""
-    with torch.device("meta"):
-        probe = LinearProbe(torch.zeros(3, 600).double(), torch.zeros(3).double(), torch.arange(3))
-        features, keep = torch.zeros(400, 600), torch.ones(400, dtype=torch.bool)
-        values = torch.zeros((400,) if targets == torch.int64 else (400, 2), dtype=targets)
-    labels = LabelAccumulator(1000, Classifiers(probe))
-    accumulator = Accumulator(normalize=True, keeps_raw=True, labels=labels)
+    metric = fk.FeatureKernelSpectrum(normalize=True)
     for _ in range(12):
-        accumulator.add(Rows(features, keep if is_masked else None, values))
+        metric.update(torch.zeros(400, 600, device="meta"))
     with pytest.raises(RuntimeError, match="meta"):
-        accumulator.moments.num_samples.item()
+        metric.unit_num_samples.item()

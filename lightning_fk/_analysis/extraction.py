@@ -77,7 +77,7 @@ def feature_kernel(
         closing(_rows(host, reader, loader, forward, progress)) as calls,
     ):
         for rows in calls:
-            accumulator.add(rows)
+            accumulator.add([rows])
     sample, unit, *_ = accumulator.totals()
     warn.nonfinite_rows(int(sample.nonfinite_rows), "`feature_kernel`")
 

@@ -26,8 +26,8 @@ class StepBatches:
         self._reader.look_at(batch if fetches is None else None, stage)
 
     def after_step(self) -> None:
-        before, fetches = self._fetched_before, internals.fetches_by_step(self._trainer)
-        if before is None or fetches is None:
+        before = self._fetched_before
+        if before is None or (fetches := internals.fetches_by_step(self._trainer)) is None:
             return
         count = fetches.count_so_far - before
         if count > 1 or not (count or fetches.has_ended):

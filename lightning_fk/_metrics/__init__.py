@@ -1,1 +1,1 @@
-"""The torchmetrics Metrics, which wrap an Accumulator."""
+"""The torchmetrics Metrics."""

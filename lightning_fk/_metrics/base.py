@@ -15,14 +15,12 @@ from torchmetrics import Metric
 from lightning_fk import _old_pickles
 from lightning_fk._arguments import plain
 from lightning_fk._messages import Warner, check_format_version
-from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge, share_head
-from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.moments import Moments, rows_per_chunk
 from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
-    Rows,
     affordable,
     check_affordable,
     check_width,
@@ -37,7 +35,7 @@ _MOST_WAITING_BATCHES = 64
 
 
 class MomentMetric(Metric):
-    """A Metric that has one Accumulator for each name in `_parts`, spread over its states.
+    """A Metric that has, for each name in `_parts`, states for `Moments` and for batches that wait.
 
     torchmetrics shares and copies those tensors and lists, so none is ever changed in place.
 
@@ -130,7 +128,7 @@ class MomentMetric(Metric):
 
     def _moments(self, part: str = "sample") -> Moments:
         """Of all rows so far, after which none waits."""
-        moments = _accumulator(vars(self), part).totals().sample
+        moments = _all_moments(vars(self), part)
         self._store(part, moments)
         return moments
 
@@ -152,11 +150,19 @@ class MomentMetric(Metric):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _add(self, rows: Tensor, part: str) -> None:
-        accumulator = _accumulator(vars(self), part)
-        if len(accumulator.waiting) >= _MOST_WAITING_BATCHES:
-            accumulator.flush()
-        accumulator.add(Rows(rows), copy=True)
-        self._store(part, accumulator.moments, accumulator.waiting)
+        *moments, waiting = (vars(self)[name] for name in _state_names(part))
+        chunk, waiting_rows = rows_per_chunk(rows.shape[1]), sum(x.shape[0] for x in waiting)
+        if rows.shape[0] >= chunk:
+            self._store(part, self._moments(part).plus(rows))
+            return
+        known = Moments(*moments)
+        if not known.width:
+            known = Moments.empty(rows.shape[1], rows.device)
+        elif waiting_rows >= chunk or len(waiting) >= _MOST_WAITING_BATCHES:
+            known, waiting = known.plus_batches(waiting), []
+        # The caller may reuse the memory of its rows.
+        copied = known.mean.new_empty(rows.shape, dtype=rows.dtype).copy_(rows)
+        self._store(part, known, [*waiting, copied])
 
     def _warn_of_nonfinite_rows(self) -> None:
         count = sum(int(self._moments(part).nonfinite_rows) for part in self._parts)
@@ -173,7 +179,7 @@ class MomentMetric(Metric):
             if f"{part}_scatter" in incoming_state:  # It is a `state_dict`.
                 incoming = _pop_stored(dict(incoming_state), part)
             else:
-                incoming = _accumulator(incoming_state, part).totals().sample
+                incoming = _all_moments(incoming_state, part)
             self._check_width(incoming.width)
             self._store(part, self._moments(part).merge(incoming))
         self._update_count += 1
@@ -307,9 +313,9 @@ class SpectrumMetric(MomentMetric):
         return Decomposition(moments, centered=self.centered, unit=unit) if moments.width else None
 
 
-def _accumulator(states: dict[str, Any], part: str) -> Accumulator:
+def _all_moments(states: dict[str, Any], part: str) -> Moments:
     *moments, waiting = (states[name] for name in _state_names(part))
-    return Accumulator(Moments(*moments), waiting)
+    return Moments(*moments).plus_batches(waiting) if waiting else Moments(*moments)
 
 
 def _pop_stored(state_dict: dict[str, Any], part: str) -> Moments:

@@ -13,11 +13,9 @@ class RowEnergy:
     def __init__(self) -> None:
         self._log_sum = torch.tensor(-torch.inf, dtype=torch.float64, device="cpu")
 
-    def add(self, rows: Tensor, keep: Tensor | None) -> None:
-        """Add `rows` (n, d) where `keep` (n,) holds, less those that are not finite."""
-        lengths = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64)
-        counted = lengths.isfinite() if keep is None else lengths.isfinite() & keep.to(rows.device)
-        log_sum = (4 * torch.where(counted, lengths, 0.0).log()).logsumexp(dim=0)
+    def add(self, rows: Tensor) -> None:
+        """Add finite float64 `rows` (n, d)."""
+        log_sum = (4 * torch.linalg.vector_norm(rows, dim=1).log()).logsumexp(dim=0)
         self._log_sum = log_sum.logaddexp(self._log_sum.to(rows.device, non_blocking=True))
 
     def effective_rows(self, pooled: Moments, ranks: Ranks) -> float | None:

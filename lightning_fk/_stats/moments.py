@@ -11,10 +11,33 @@ from torch.nn.functional import pad
 
 from lightning_fk._stats import triangle as triangles
 from lightning_fk._stats.ranks import Ranks, common_width
-from lightning_fk._stats.rows import check_width, flat_rows, float64_device
+from lightning_fk._stats.rows import check_width, finite_rows, flat_rows, float64_device
 
 # More numbers than this are taken in pieces, which bounds the float64 copy.
 PIECE_SIZE = 2**22
+
+
+def rows_per_chunk(width: int) -> int:
+    """BLAS is slow on a few rows, and each call has a fixed cost, so this many wait together."""
+    return 2048 if width <= 1024 else 1024
+
+
+def rows_per_piece(width: int) -> int:
+    return max(4096, PIECE_SIZE // width)
+
+
+class Workspace:
+    """A float64 copy of `batches` (n, d) as `rows`, which `Moments` overwrites as it adds them."""
+
+    def __init__(self, batches: Sequence[Tensor], device: torch.device | None = None) -> None:
+        counts, first = [batch.shape[0] for batch in batches], batches[0]
+        shape = sum(counts) + 1, first.shape[1]
+        self.with_spare_row = first.new_empty(shape, dtype=torch.float64, device=device)
+        self.rows = self.with_spare_row[:-1]
+        for part, batch in zip(self.rows.split(counts), batches, strict=True):
+            part.copy_(batch)
+        # Float64 has room for the sum of millions of equal numbers of fewer bits.
+        self.sums_constants_exactly = all(batch.element_size() < 8 for batch in batches)
 
 
 class Moments(NamedTuple):
@@ -61,30 +84,35 @@ class Moments(NamedTuple):
     def width(self) -> int:
         return self.mean.shape[0]
 
-    def plus(self, features: Tensor, keep: Tensor | None = None) -> Moments:
-        """With the rows of `features` (..., d) for which `keep` (...) holds.
-
-        Rows with NaN or inf are left out and counted.
-        """
+    def plus(self, features: Tensor) -> Moments:
+        """With the rows of `features` (..., d). Those with NaN or inf are left out and counted."""
         rows = flat_rows(features).detach()
-        moments = self if self.width else Moments.empty(rows.shape[1], rows.device)
-        check_width(rows.shape[1], moments.width)
-        keep = None if keep is None else keep.flatten().to(moments.mean.device)
-        if keep is not None and rows.is_cpu:
-            rows, keep = rows[keep.cpu()], None
-        step = max(4096, PIECE_SIZE // moments.width)
-        for start in range(0, len(rows), step):
-            piece = slice(start, start + step)
-            work = moments.mean.new_empty(len(rows[piece]) + 1, moments.width)
-            work[:-1] = rows[piece]
-            moments = moments._consuming(work, None if keep is None else keep[piece, None])
+        moments = self._of_width(rows.shape[1], rows.device)
+        for piece in rows.split(rows_per_piece(moments.width)) if len(rows) else ():
+            moments = moments.plus_batches([piece])
         return moments
 
     def plus_batches(self, batches: Sequence[Tensor]) -> Moments:
         """As `plus` for a few `batches` (n, d) of this width, each of which is copied once."""
-        work = self.mean.new_empty(sum(batch.shape[0] for batch in batches) + 1, self.width)
-        torch.cat([batch.to(work.device) for batch in batches], out=work[:-1])
-        return self._consuming(work)
+        work = Workspace(batches, self.mean.device)
+        total = work.rows.new_ones(len(work.rows)) @ work.rows
+        if total.is_cpu and total.isfinite().all():  # A GPU is not asked, since that waits.
+            return self._consuming(work, total)
+        is_finite = finite_rows(work.rows)
+        weights = is_finite.double()
+        total = weights @ work.rows.masked_fill_(~is_finite[:, None], 0.0)
+        return self._consuming(work, total, weights)
+
+    def plus_finite(self, work: Workspace) -> Moments:
+        """With the rows of `work`, which are known to be finite."""
+        rows = work.rows
+        moments = self._of_width(rows.shape[1], rows.device)
+        return moments._consuming(work, rows.new_ones(len(rows)) @ rows)
+
+    def of_first(self, width: int) -> Moments:
+        """The moments of the first `width` features alone."""
+        part = triangles.pack(self.scatter()[:width, :width])
+        return self._replace(mean=self.mean[:width], triangle=part)
 
     def merge(self, other: Moments) -> Moments:
         """The moments of both sets of rows: scatters add, plus (n₁n₂/n)·δδᵀ with δ = μ₂ − μ₁."""
@@ -152,35 +180,34 @@ class Moments(NamedTuple):
         count = self.num_samples
         return triangles.squared_norm(self.triangle, self.width) / count / count
 
-    def _consuming(self, work: Tensor, keep: Tensor | None = None) -> Moments:
-        """As `plus` for float64 rows, which it overwrites, and a last row that is spare room."""
-        rows, ones = work[:-1], work.new_ones(len(work) - 1)
-        total, left_out = ones @ rows, None
-        offered = count = self.num_samples.new_full((), len(rows))
-        if keep is not None or not is_known_finite(total):
-            counted = rows.isfinite().all(dim=1, keepdim=True)
-            if keep is not None:
-                counted, offered = counted & keep, keep.sum()
-            left_out, count = ~counted, counted.sum()
-            total = ones @ rows.masked_fill_(left_out, 0.0)
+    def _of_width(self, width: int, device: torch.device) -> Moments:
+        moments = self if self.width else Moments.empty(width, device)
+        check_width(width, moments.width)
+        return moments
+
+    def _consuming(self, work: Workspace, total: Tensor, weights: Tensor | None = None) -> Moments:
+        """With the rows of `work`, whose sum is `total`. Any with a weight of 0 are all zeros."""
+        rows = work.rows
+        count = (
+            self.num_samples.new_full((), len(rows)) if weights is None else weights.sum().long()
+        )
+        weights = rows.new_ones(len(rows)) if weights is None else weights
 
         def move_centre(total: Tensor) -> Tensor:
             shift = total / count.clamp(min=1)
-            rows.sub_(shift)
-            if left_out is not None:
-                rows.masked_fill_(left_out, 0.0)
+            rows.addcmul_(weights[:, None], shift, value=-1)
             return shift
 
         mean = move_centre(total)
         # A constant feature must have a scatter of exactly 0, and not one of rounding noise with a
-        # rank of its own. If the mean's rounding has left it any, the first row shows it.
-        if left_out is not None or ((rows[0] != 0) & (rows[0].abs() < 1e-10 * mean.abs())).any():
-            mean = mean + move_centre(ones @ rows)
+        # rank of its own.
+        if not work.sums_constants_exactly:
+            mean = mean + move_centre(weights @ rows)
 
         # With the link in the spare row, one product does all.
-        num_samples, mean, work[-1] = self._joined_with(count, mean)
-        triangle = triangles.plus_products(self.triangle, work)
-        return Moments(num_samples, self.nonfinite_rows + offered - count, mean, triangle)
+        num_samples, mean, work.with_spare_row[-1] = self._joined_with(count, mean)
+        triangle = triangles.plus_products(self.triangle, work.with_spare_row)
+        return Moments(num_samples, self.nonfinite_rows + len(rows) - count, mean, triangle)
 
     def _joined_with(self, count: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The joint count and mean, and the link √(n₁n₂/n)·δ, whose square the scatter gains."""
@@ -199,8 +226,3 @@ def refined_mean(sum_deviations: Callable[[Tensor], Tensor], count: Tensor, like
     for _ in range(2):
         mean = mean + sum_deviations(mean) / count.clamp(min=1)
     return mean
-
-
-def is_known_finite(total: Tensor) -> bool:
-    """Whether a sum shows all its terms to be finite. A GPU is not asked, since that waits."""
-    return total.is_cpu and bool(total.isfinite().all())

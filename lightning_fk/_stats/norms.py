@@ -46,7 +46,7 @@ def head_norms(
     def squares(block: Tensor) -> list[Tensor]:
         # Under a small ridge w and ŵ nearly cancel, so w − ŵ gets a formula of its own.
         fitted, r = split(w := of_sample.coordinates(block))
-        if of_all is not of_sample:
+        if not of_all.has_basis_of(of_sample):
             w = of_all.coordinates(block)
             r = of_all.coordinates(of_sample.vectors(r) + of_sample.outside(block))
         parts = w, fitted, r, of_all.whitened(r), of_all.outside(block)
@@ -93,8 +93,10 @@ def _steady_chain(
     by_sample, by_all = of_sample.split_by(ridge), of_all.split_by(grown_ridge)
 
     def squares(block: Tensor) -> list[Tensor]:
-        on_s = of_all.coordinates(of_sample.vectors(by_sample(of_sample.coordinates(block))[0]))
-        on_t = by_all(of_all.coordinates(block))[0]
+        on_s, _ = by_sample(w := of_sample.coordinates(block))
+        if not of_all.has_basis_of(of_sample):
+            w, on_s = of_all.coordinates(block), of_all.coordinates(of_sample.vectors(on_s))
+        on_t, _ = by_all(w)
         r = on_t - on_s
         return [*map(_squared, (on_s, on_t, r, of_all.whitened(r))), (r * (on_t + on_s)).sum()]
 

@@ -60,6 +60,14 @@ def flat_rows(features: Tensor) -> Tensor:
     return rows if rows.is_cpu else rows.to(float64_device(rows.device))
 
 
+def finite_rows(rows: Tensor) -> Tensor:
+    """(n,), whether each of `rows` (n, d) is free of NaN and inf. It makes no (n, d) mask."""
+    if not rows.is_floating_point() or (rows.is_cpu and rows.sum().isfinite()):
+        return rows.new_ones(len(rows), dtype=torch.bool)
+    largest: Tensor = torch.linalg.vector_norm(rows, torch.inf, dim=1)
+    return largest < torch.inf
+
+
 def unit_length(features: Tensor) -> Tensor:
     """φ/‖φ‖ for each row of `features` (..., d), in float64. A row of zeros stays as it is."""
     rows = as_rows(features)

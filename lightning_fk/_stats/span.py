@@ -29,6 +29,10 @@ _LEAST_CHI_SQUARED = 0.16
 class Span(ABC):
     """It has an orthonormal basis of m vectors, and in its coordinates S has an inverse."""
 
+    def has_basis_of(self, other: Span) -> bool:
+        """Whether it is known to, given that the rows of `other` are among its own."""
+        return other is self
+
     @property
     @abstractmethod
     def largest(self) -> Tensor:
@@ -136,6 +140,9 @@ class _FactoredSpan(Span):
         for _ in range(2):
             tests = cutoff * _solved(self._root, tests)
         return bool(tests.square().sum() < _LEAST_CHI_SQUARED)
+
+    def has_basis_of(self, other: Span) -> bool:
+        return isinstance(other, _FactoredSpan) and len(other._varying) == len(self._varying)
 
     @property
     def largest(self) -> Tensor:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._stats.moments import Moments
-from lightning_fk._stats.spectrum import ratio, zero_noise
+from lightning_fk._stats.moments import PIECE_SIZE, Moments
+from lightning_fk._stats.spectrum import eigenpairs, ratio, zero_noise
 
 # Against the mean eigenvalue of the scatter, so that the features' scale does not matter.
 _RELATIVE_RIDGE = 1e-3
+# Of a Gram matrix, whose least eigenvalue then has a relative error of about 10⁻¹⁰.
+_MOST_CONDITION = 1e6
 
 
 class Paired(NamedTuple):
@@ -78,15 +80,30 @@ def nc1(paired: Paired) -> Tensor:
     n, scatter = paired.num_samples, paired.scatter
     counts = n * paired.target_mean
     offsets = paired.cross / counts[:, None]
-    _, singular, axes = torch.linalg.svd(offsets - offsets.mean(dim=0), full_matrices=False)
+    squares, axes = _principal_axes(offsets - offsets.mean(dim=0))
     # Class means that differ by rounding alone do not differ.
     noise = 1e-26 * (paired.mean.square().sum() + scatter.trace() / n)
-    between = zero_noise(singular.square()) / len(counts)
+    between = zero_noise(squares) / len(counts)
     is_real = (between > 0) & (between[0] > noise) & (scatter.trace() > 0)
     axes, between = axes[is_real], between[is_real]
     within = (axes @ scatter * axes).sum(dim=1) - counts @ (offsets @ axes.T).square()
     value = (within.clamp(min=0) / n / between).sum() / len(counts)
     return torch.where(is_real.any(), value, torch.nan)
+
+
+def _principal_axes(points: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared singular values of centred `points` (c, d), descending, and their axes as rows.
+
+    The smaller Gram matrix is far quicker than an SVD, but loses the digits of small values.
+    """
+    is_wide = len(points) <= points.shape[1]
+    rank = len(points) - 1 if is_wide else points.shape[1]
+    squares, vectors = eigenpairs(points @ points.T if is_wide else points.T @ points)
+    if not (rank and squares[0] < _MOST_CONDITION * squares[rank - 1]):
+        _, singular, axes = torch.linalg.svd(points, full_matrices=False)
+        return singular.square(), axes
+    squares, axes = squares[:rank], vectors[:, :rank].T
+    return squares, axes @ points / squares[:, None].sqrt() if is_wide else axes
 
 
 def _ridged_root(paired: Paired) -> Tensor:
@@ -123,15 +140,21 @@ class LinearProbe(NamedTuple):
         offsets = rows - paired.mean
         whitened = torch.linalg.solve_triangular(_ridged_root(paired), offsets.T, upper=False)
         leverages = (1 / paired.num_samples.double() + whitened.square().sum(dim=0))[:, None]
-        fitted = torch.addmm(paired.target_mean, offsets, self.weight.T)
-        if self.classes is None:
-            return torch.div(fitted - leverages * targets, 1 - leverages)
-        return self.classes[(fitted - leverages * (targets[:, None] == self.classes)).argmax(dim=1)]
+
+        def predicted(offsets: Tensor, leverages: Tensor, targets: Tensor) -> Tensor:
+            fitted = torch.addmm(paired.target_mean, offsets, self.weight.T)
+            if self.classes is None:
+                return torch.div(fitted - leverages * targets, 1 - leverages)
+            scores = fitted - leverages * (targets[:, None] == self.classes)
+            return self.classes[scores.argmax(dim=1)]
+
+        return torch.cat(list(map(predicted, *map(self._pieces, (offsets, leverages, targets)))))
 
     def classify(self, rows: Tensor) -> Tensor:
         """The (n,) labels of float64 `rows` (n, d)."""
         assert self.classes is not None
-        return self.classes[torch.addmm(self.bias, rows, self.weight.T).argmax(dim=1)]
+        scores = (torch.addmm(self.bias, piece, self.weight.T) for piece in self._pieces(rows))
+        return self.classes[torch.cat([piece.argmax(dim=1) for piece in scores])]
 
     def r_squared(self, paired: Paired) -> Tensor:
         """1 − Σ‖yᵢ − Wφᵢ − b‖²/Σ‖yᵢ − ȳ‖² on other rows; NaN if their targets do not vary."""
@@ -140,3 +163,7 @@ class LinearProbe(NamedTuple):
         explained = (self.weight * (2 * paired.cross - self.weight @ paired.scatter)).sum()
         explained = explained - paired.num_samples * offset.square().sum()
         return torch.where(total == 0, torch.nan, explained / total)
+
+    def _pieces(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Few enough at a time that their scores for all classes fit in memory."""
+        return torch.split(rows, max(1, PIECE_SIZE // len(self.weight)))

@@ -23,9 +23,8 @@ class ViewAccumulator:
         convert = unit_length if self._normalize else as_rows
         views = torch.stack([convert(call.features) for call in calls])
         mean, keep = views.mean(dim=0), calls[0].keep
-        self._between.add(Rows(mean, keep))
-        for view in views:
-            self._within.add(Rows(view - mean, keep))
+        self._between.add([Rows(mean, keep)])
+        self._within.add([Rows(view - mean, keep) for view in views])
 
     def lidar(self, ranks: Ranks) -> float | None:
         """exp of the entropy of the eigenvalues of Σ_w^(−1/2) Σ_b Σ_w^(−1/2), on the span of Σ_w.

@@ -45,12 +45,13 @@ class Collector:
         if self.failure is not None:
             return
         for location, its_calls in self._reader.select(calls, place).items():
-            for rows in its_calls:
-                accumulator, width = self._accumulators.get(location), rows.features.shape[-1]
+            if its_calls:
+                accumulator = self._accumulators.get(location)
+                width = its_calls[0].features.shape[-1]
                 # Only a module that has been replaced can have another width.
-                if accumulator is None or accumulator.moments.width != width:
+                if accumulator is None or accumulator.width != width:
                     accumulator = self._accumulators[location] = self._new(location, width)
-                accumulator.add(rows)
+                accumulator.add(its_calls)
             if location in self._views:
                 self._views[location].add(calls[location])
             if self._keeps_rows:

@@ -8,23 +8,19 @@ import os
 import sys
 import traceback
 import warnings
-from contextlib import contextmanager
 from datetime import timedelta
 
-import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy
 from torch.utils import _pytree as pytree
 
 import lightning_fk as fk
-from benchmarks.performance.own_work import is_per_batch, metered
 from lightning_fk._stats import rows
 from tests.device import simulation
+from tests.device.monitor_costs import waits_within_batches, work_for_each_number
 from tests.device.scenarios import IMPOSSIBLE, SCENARIOS, Place, all_shaping, fitted
-from tests.device.simulation import COUNTS, DEVICE, RULES
-from tests.models import loader
-from tests.test_cuda import Tagger, labelled_rows, padded_tokens
+from tests.device.simulation import DEVICE, RULES
 
 
 def attempted(scenario, place):
@@ -47,45 +43,6 @@ def with_a_failing_solver(place):
         RULES.solver_fails = False
 
 
-class WaitMeter(pl.Callback):
-    """Counts the host's waits in a callback's hooks, but for the first batch of a loop."""
-
-    def __init__(self):
-        self.waits, self.is_armed = 0, False
-
-    def on_train_batch_start(self, trainer, model, batch, batch_idx):
-        self.is_armed = batch_idx > 0
-
-    on_validation_batch_start = on_train_batch_start
-
-    @contextmanager
-    def __call__(self, hook):
-        before = COUNTS["waits"]
-        yield
-        self.waits += (COUNTS["waits"] - before) * (self.is_armed and is_per_batch(hook))
-
-
-def waits_within_batches(place):
-    def count(make_batches, **options):
-        meter, batches = WaitMeter(), loader(make_batches()[:10], None)
-        callbacks = meter, *metered(fk.FeatureKernelMonitor(**options), meter)
-        place.trainer(*callbacks, num_sanity_val_steps=0).fit(Tagger(), batches, batches)
-        return meter.waits
-
-    return {
-        "labels": count(labelled_rows),
-        "layers": count(labelled_rows, layers="body.0", normalize=True),
-        "probe": count(
-            labelled_rows, probe=labelled_rows()[:1], probe_forward=Tagger.training_step
-        ),
-        "mask": count(padded_tokens, max_rows=100),
-        "pool": count(padded_tokens, pool="mean"),
-        "a planted wait": count(
-            labelled_rows, layers="body", transform=lambda x: x / x.max().item()
-        ),
-    }
-
-
 def broken_rules(place):
     x = torch.ones(3, device=place.device)
     attempts = {
@@ -104,6 +61,7 @@ def main(mode):
     scenarios = SCENARIOS | {"broken rules": broken_rules}
     if mode == "one rank":
         scenarios |= {"failing solver": with_a_failing_solver, "waits": waits_within_batches}
+        scenarios |= {"work": work_for_each_number}
     if mode == "no float64":
         dtype, RULES.has_float64 = torch.float32, False
         rows.DEVICES_WITHOUT_FLOAT64.add(DEVICE.type)

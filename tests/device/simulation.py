@@ -4,12 +4,14 @@ It is torch's PrivateUse1 backend in Python, whose tensors hold CPU ones. Import
 it for good, so that needs a process of its own.
 
 It refuses to mix devices, has a random stream of its own, and counts the times that the host would
-wait. It does not model rounding, cuSOLVER, streams, memory or CUDA graphs.
+wait, and the bytes and products of its operations. It does not model rounding, cuSOLVER,
+memory, CUDA graphs or more than one stream.
 """
 
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -33,9 +35,29 @@ _COPIES = {aten.copy_, aten._to_copy}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
 _WAITING |= {aten._linalg_eigh, aten._linalg_svd, aten._linalg_check_errors}
+_PRODUCTS = {aten.mm, aten.addmm}
+_ALLOCATING = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided}
+# Copies to the host that have not arrived, as (target, values). Until then a target holds nonsense.
+_UNDER_WAY = []
+
+
+class _Event:
+    """Waiting for it costs nothing once a later step, as `COUNTS` has them, has been queued."""
+
+    def __init__(self):
+        self._step, self._copies = COUNTS["steps"], _UNDER_WAY.copy()
+        _UNDER_WAY.clear()
+
+    def synchronize(self):
+        COUNTS["waits"] += self._step == COUNTS["steps"]
+        for target, values in self._copies:
+            target.data.copy_(values)
 
 
 class _Backend(backend_registration._DummyBackendModule):
+    def current_stream(self, device=None):
+        return SimpleNamespace(record_event=_Event)
+
     def get_rng_state(self, device=None):
         return _RANDOM.get_state()
 
@@ -146,7 +168,30 @@ def _run(op, *args, **kwargs):
             return Simulated(held)
 
     result = _on_the_cpu(op, *pytree.tree_map_only(torch.Tensor, unwrap, (args, kwargs)))
+    _count_work(op, args, kwargs, result)
+    if leaves and kwargs.get("non_blocking"):
+        _UNDER_WAY.append((torch.full_like(result, 77), result))
+        return _UNDER_WAY[-1][0]
     return pytree.tree_map_only(torch.Tensor, wrap, result)
+
+
+def _count_work(op, args, kwargs, result):
+    """Each operand is read once and each result written once, with no fusing and no cache."""
+    kind = op.overloadpacket
+    if op.is_view or kind in _ALLOCATING:
+        return
+    if kind in _PRODUCTS and min(result.shape) > 1:
+        COUNTS["multiplications"] += result.numel() * args[-1].shape[0]
+        return
+    read = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    written = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+    if kind in (aten.copy_, aten.fill_, aten.zero_) or op.name().startswith("aten::new_"):
+        read = read[1:]
+    elif kind is aten.index_select:
+        read = written
+    elif kind in (aten.sum, aten.linalg_vector_norm) and result.dtype != read[0].dtype:
+        COUNTS["bytes"] += 2 * read[0].numel() * result.element_size()  # CUDA converts it first.
+    COUNTS["bytes"] += sum(x.nbytes for x in read + written)
 
 
 def _on_the_cpu(op, args, kwargs):

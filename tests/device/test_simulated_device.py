@@ -79,4 +79,15 @@ def test_a_solver_that_fails_is_replaced_by_the_cpus(outcomes, mode):
 def test_the_monitor_does_not_wait_within_a_batch(outcomes, mode):
     ((waits, _),) = outcomes(mode, "waits")
     assert waits.pop("a planted wait") == 2 * 9
-    assert waits == dict.fromkeys(["labels", "layers", "probe", "mask", "pool"], 0)
+    assert waits == dict.fromkeys(["labels", "layers", "probe", "large batches", "mask", "pool"], 0)
+
+
+@in_modes("one rank")
+def test_the_monitor_moves_few_bytes_and_multiplies_each_row_once(outcomes, mode):
+    ((work, _),) = outcomes(mode, "work")
+    assert 55 < work["mask"]["bytes"] < 61
+    one_triangle = work["plain"]["multiplications"]
+    assert 768 / 2 < one_triangle < 0.8 * 768
+    assert work["mask"]["multiplications"] == pytest.approx(7 / 8 * one_triangle, rel=0.01)
+    for kind in ("labels", "ignored labels", "regression"):
+        assert work[kind]["multiplications"] == pytest.approx(one_triangle, rel=0.01)
