@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
 ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
+RANKME_PYTHON ?= .venv-rankme/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
@@ -27,8 +28,9 @@ test-ecosystem: .venv-ecosystem/.ready
 	.venv-ecosystem/bin/python -m pytest -m ecosystem tests/ecosystem
 
 # For example: make benchmark ARGS="spectrum mlp", or ARGS="--device cuda"
-benchmark: $(call environment_of,$(BENCHMARK_PYTHON) $(ALTERNATIVES_PYTHON))
-	$(BENCHMARK_PYTHON) -m benchmarks.performance --alternatives-python $(ALTERNATIVES_PYTHON) $(ARGS)
+benchmark: $(call environment_of,$(BENCHMARK_PYTHON) $(ALTERNATIVES_PYTHON) $(RANKME_PYTHON))
+	$(BENCHMARK_PYTHON) -m benchmarks.performance --alternatives-python $(ALTERNATIVES_PYTHON) \
+		--rankme-python $(RANKME_PYTHON) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -54,6 +56,11 @@ $(READY): pyproject.toml constraints-dev.txt
 .venv-ecosystem/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-ecosystem
 	.venv-ecosystem/bin/python -m pip install --quiet -e ".[test,ecosystem]"
+	touch $@
+
+.venv-rankme/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-rankme
+	.venv-rankme/bin/python -m pip install --quiet -e . stable-pretraining==0.1.8
 	touch $@
 
 # reptrix asks for torchvision, which it never imports and which would bring another torch.

@@ -13,7 +13,16 @@ import torch
 
 import lightning_fk as fk
 from benchmarks.performance import __main__ as command
-from benchmarks.performance import memory, mlp, overhead, processes, shaping, spectrum, thesis
+from benchmarks.performance import (
+    memory,
+    mlp,
+    overhead,
+    processes,
+    ranks,
+    shaping,
+    spectrum,
+    thesis,
+)
 from benchmarks.performance.features import checked_error, our_spectrum, relu_features
 from benchmarks.performance.own_work import FORWARD_HOOKS, metered
 from benchmarks.performance.settings import SMALL, Epoch
@@ -46,7 +55,15 @@ def run_command(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("part", "rows", "rows_without_memory"),
-    [("spectrum", 6, 6), ("thesis", 1, 1), ("mlp", 2, 2), ("scaling", 4, 3), ("wide", 4, 1)],
+    [
+        ("spectrum", 8, 8),
+        ("report", 5, 5),
+        ("counts", 2, 2),
+        ("thesis", 1, 1),
+        ("mlp", 2, 2),
+        ("scaling", 4, 3),
+        ("wide", 4, 1),
+    ],
 )
 def test_a_part_prints_its_rows(run_command, part, rows, rows_without_memory):
     machine, table = run_command("--small", part).split("\n\n")
@@ -163,6 +180,11 @@ def test_a_peak_is_seen_after_it_has_been_freed_and_then_forgotten():
         with memory.noting_rise(rises):
             np.ones(length, np.uint8)
     assert rises == pytest.approx([size, 0], abs=size / 4)
+
+
+def test_a_report_is_timed_among_ranks_and_alone():
+    ((shared, alone),) = ranks.seconds_on_a_rank(0, 1, "store", 16, 1)
+    assert min(shared, alone) > 0
 
 
 def test_a_result_comes_back_from_another_process():

@@ -22,7 +22,11 @@ PARTS = {
     "cpu": {
         "spectrum": Part("spectrum"),
         "alternatives": Part("alternatives"),
+        "rankme": Part("alternatives", "rankme_rows"),
         "thesis": Part("thesis"),
+        "report": Part("reports"),
+        "ranks": Part("ranks"),
+        "counts": Part("counts"),
         "resnet": Part("vision", "resnet18_rows", ("torchvision",)),
         "mlp": Part("mlp"),
         "shaping": Part("vision", "shaping_rows", ("torchvision",)),
@@ -50,6 +54,11 @@ def argument_parser() -> argparse.ArgumentParser:
         default=Settings().alternatives_python,
         help="an interpreter that has reptrix and delve (default: %(default)s)",
     )
+    parser.add_argument(
+        "--rankme-python",
+        default=Settings().rankme_python,
+        help="an interpreter that has stable-pretraining (default: %(default)s)",
+    )
     return parser
 
 
@@ -73,12 +82,14 @@ def main() -> None:
     for name in names:
         if missing := [package for package in available[name].needs if not find_spec(package)]:
             parser.error(f"{name!r} needs {missing[0]}; `make benchmark` installs it")
-    if "alternatives" in names and not which(options.alternatives_python):
-        parser.error(f"{options.alternatives_python} is missing; `make benchmark` builds it")
+    pythons = {key: value for key, value in vars(options).items() if key.endswith("_python")}
+    for python in (pythons.get(f"{name}_python") for name in names):
+        if python and not which(python):
+            parser.error(f"{python} is missing; `make benchmark` builds it")
 
     silence_lightning()
     settings = SMALL if options.small else Settings()
-    settings = settings._replace(alternatives_python=options.alternatives_python)
+    settings = settings._replace(**pythons)
     print(machine.describe(options.device), table.HEADER, sep="\n\n", flush=True)
     for name in names:
         module, function, _ = available[name]

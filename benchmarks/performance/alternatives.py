@@ -1,4 +1,4 @@
-"""reptrix and delve, which run in an environment of their own."""
+"""reptrix, delve and stable-pretraining, which run in environments of their own."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -10,16 +10,24 @@ from benchmarks.performance.timing import ratios
 
 
 def rows(settings: Settings) -> Iterator[Row]:
+    return _rows("alternative_routes", settings.alternatives_python, "centred spectrum", settings)
+
+
+def rankme_rows(settings: Settings) -> Iterator[Row]:
+    return _rows("rankme_route", settings.rankme_python, "spectrum", settings)
+
+
+def _rows(module: str, python: str, work: str, settings: Settings) -> Iterator[Row]:
     for width in settings.widths:
         outcome = processes.call(
-            "alternative_routes.compare",
+            f"{module}.compare",
             *(settings.rows, width, settings.least_repeats, settings.seconds_per_comparison),
-            python=settings.alternatives_python,
+            python=python,
         )
         ours = outcome["our_seconds"]
         for other in outcome["others"]:
             yield faster_by(1).row(
-                f"centred spectrum of {settings.rows:,} × {width:,}",
+                f"{work} of {settings.rows:,} × {width:,}",
                 other["name"],
                 ratios(other["seconds"], ours),
                 f"{duration(median(ours))} against {duration(median(other['seconds']))}, with "

@@ -72,7 +72,7 @@ def head_copy_row() -> Row:
 
 
 def distilgpt2_rows(settings: Settings) -> Iterator[Row]:
-    yield own_work_row(workload("distilgpt2", distilgpt2, (4, 128), settings.gpt_epoch), 0.03)
+    yield own_work_row(workload("distilgpt2", distilgpt2, (4, 128), settings.gpt_epoch), 0.01)
     yield head_copy_row()
 
 

@@ -37,6 +37,6 @@ def rows(settings: Settings) -> Iterator[Row]:
 
 
 def _row(mlp: Workload, settings: Settings) -> Row:
-    row = end_to_end_row(mlp, 0.10, settings.mlp_pairs, figures=False)
+    row = end_to_end_row(mlp, 0.08, settings.mlp_pairs, figures=False)
     own = split_up(own_work(mlp, figures=False), mlp)
     return row._replace(detail=f"{row.detail}; own work in one more run: {own}")

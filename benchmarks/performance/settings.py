@@ -25,7 +25,11 @@ class Settings(NamedTuple):
     shaping_resnet_steps: int = 8
     shaping_steps: int = 25
     cuda_epoch: Epoch = Epoch(500, 50)
+    outputs: int = 1000
+    classes: tuple[int, int] = (10_000, 100_000)
+    loaders: tuple[int, int] = (10, 100)
     alternatives_python: str = ".venv-alternatives/bin/python"
+    rankme_python: str = ".venv-rankme/bin/python"
 
 
 SMALL = Settings(
@@ -41,4 +45,7 @@ SMALL = Settings(
     shaping_resnet_steps=2,
     shaping_steps=2,
     cuda_epoch=Epoch(3, 1),
+    outputs=20,
+    classes=(10, 100),
+    loaders=(1, 3),
 )

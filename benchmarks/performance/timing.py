@@ -40,13 +40,17 @@ def in_turns(
 
 
 def race(
-    routes: Mapping[str, Callable[[], Any]], least_rounds: int, least_seconds: float = 0.0
+    routes: Mapping[str, Callable[[], Any]],
+    least_rounds: int,
+    least_seconds: float = 0.0,
+    pause: float = 0.0,
 ) -> tuple[dict[str, list[float]], dict[str, Any]]:
     """The seconds that each route took in each round, and what it last returned."""
     results = {}
 
     def measure_of(name: str) -> Callable[[], float]:
         def measure() -> float:
+            time.sleep(pause)
             seconds, results[name] = timed(routes[name])
             return seconds
 
