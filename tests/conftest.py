@@ -48,6 +48,12 @@ class Launch:
     folder: Path
     ranks: list
 
+    @classmethod
+    def of(cls, module, count, folder):
+        environments = [{"LOCAL_RANK": str(r), "WORLD_SIZE": str(count)} for r in range(count)]
+        run_python("-m", module, cwd=folder, environments=environments)
+        return cls(folder, [torch.load(folder / f"rank_{rank}.pt") for rank in range(count)])
+
     def outcomes(self, scenario):
         return [rank[scenario] for rank in self.ranks]
 
@@ -70,10 +76,7 @@ class Launch:
 
 @pytest.fixture(scope="session", params=[2, 3], ids=lambda ranks: f"{ranks} ranks")
 def launch(request, tmp_path_factory):
-    folder, ranks = tmp_path_factory.mktemp("ddp"), range(request.param)
-    environments = [{"LOCAL_RANK": str(rank), "WORLD_SIZE": str(len(ranks))} for rank in ranks]
-    run_python("-m", "tests.ddp_scenarios", cwd=folder, environments=environments)
-    return Launch(folder, [torch.load(folder / f"rank_{rank}.pt") for rank in ranks])
+    return Launch.of("tests.ddp_scenarios", request.param, tmp_path_factory.mktemp("ddp"))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import EarlyStopping
-from pytorch_lightning.strategies import ModelParallelStrategy
+from pytorch_lightning.strategies import DDPStrategy
 from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 import lightning_fk as fk
@@ -187,11 +187,11 @@ def single_device_on_rank_zero(rank, ranks):
     return None
 
 
-def sharded_strategy(rank, ranks):
-    strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=ranks)
-    make_trainer(fk.FeatureKernelMonitor(), strategy=strategy, devices=ranks).fit(
-        Net(), loader(TRAIN)
-    )
+def unknown_strategy(rank, ranks):
+    class FSDPStrategy(DDPStrategy):
+        """Lightning's own needs a GPU."""
+
+    ddp_trainer(fk.FeatureKernelMonitor(), strategy=FSDPStrategy()).fit(Net(), loader(TRAIN))
 
 
 SCENARIOS = [
@@ -214,21 +214,19 @@ SCENARIOS = [
     empty_in_a_later_epoch,
     empty_in_training,
     empty_stream_in_training,
-    sharded_strategy,
+    unknown_strategy,
     single_device_on_rank_zero,
 ]
 
 
-def main():
+def run_on_this_rank(scenarios):
     rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.FileStore("store", ranks)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
     outcomes = {}
-    others = ddp_shaping.SCENARIOS + ddp_settings.SCENARIOS + ddp_labels.SCENARIOS
-    others += ddp_loops.SCENARIOS + ddp_choice.SCENARIOS + ddp_faults.SCENARIOS
-    for scenario in SCENARIOS + others:
+    for scenario in scenarios:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
@@ -242,4 +240,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    others = ddp_shaping.SCENARIOS + ddp_settings.SCENARIOS + ddp_labels.SCENARIOS
+    others += ddp_loops.SCENARIOS + ddp_choice.SCENARIOS + ddp_faults.SCENARIOS
+    run_on_this_rank(SCENARIOS + others)

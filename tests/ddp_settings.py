@@ -9,6 +9,7 @@ from pytorch_lightning.strategies import ModelParallelStrategy
 from torch.distributed._composable.fsdp import fully_shard
 
 import lightning_fk as fk
+from lightning_fk._stats import blas
 from tests.ddp_shaping import share
 from tests.handwritten import weights
 from tests.models import PROBE, TRAIN, VAL, Net, ddp_trainer, loader, make_trainer
@@ -39,9 +40,12 @@ class Sharded(Net):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
 
-def shapers():
-    return fk.SpectralRegularizer("isotropy", layers="body.0"), fk.SpectrumController(
-        effective_rank=4
+def callbacks():
+    return (
+        fk.FeatureKernelMonitor(layers="body.0", probe=loader(PROBE), drift=True),
+        fk.SpectralRegularizer("isotropy", layers="body.0"),
+        fk.SpectralRegularizer("rkhs_norm", 0.1),
+        fk.SpectrumController(effective_rank=4),
     )
 
 
@@ -53,7 +57,7 @@ def fsdp_trainer(*callbacks):
 
 
 def fsdp2(rank, ranks):
-    model, trainer = Sharded(), fsdp_trainer(fk.FeatureKernelMonitor(layers="body.0"), *shapers())
+    model, trainer = Sharded(), fsdp_trainer(*callbacks())
     val = loader(VAL, sampler=torch.utils.data.DistributedSampler(VAL, shuffle=False))
     trainer.fit(model, loader(share(rank, ranks), None), val)
     model.body.reshard(), model.head.reshard()
@@ -61,14 +65,6 @@ def fsdp2(rank, ranks):
         [parameter.full_tensor().detach().flatten() for parameter in model.parameters()]
     )
     return {"weights": whole, "logged": floats(trainer)}
-
-
-def fsdp2_with_a_probe(rank, ranks):
-    fsdp_trainer(fk.FeatureKernelMonitor(probe=loader(PROBE))).fit(Sharded(), loader(TRAIN))
-
-
-def fsdp2_with_a_penalty_on_the_head(rank, ranks):
-    fsdp_trainer(fk.SpectralRegularizer("capacity")).fit(Sharded(), loader(TRAIN))
 
 
 def holding():
@@ -99,9 +95,9 @@ def resumed_in_mid_epoch(rank, ranks):
 
 
 def eigensolver_fails_on_rank_one(rank, ranks):
-    solver = mock.Mock(side_effect=torch.linalg.LinAlgError) if rank == 1 else torch.linalg.eigh
+    solver = mock.Mock(side_effect=torch.linalg.LinAlgError) if rank == 1 else blas.eigvalsh
     trainer = ddp_trainer(fk.FeatureKernelMonitor(probe=loader(PROBE)))
-    with mock.patch.object(torch.linalg, "eigh", solver):
+    with mock.patch.object(blas, "eigvalsh", solver):
         trainer.fit(Net(lr=0), loader(TRAIN), loader(VAL))
     return trainer.current_epoch, floats(trainer)
 
@@ -109,8 +105,6 @@ def eigensolver_fails_on_rank_one(rank, ranks):
 SCENARIOS = [
     masked_test_stage,
     fsdp2,
-    fsdp2_with_a_probe,
-    fsdp2_with_a_penalty_on_the_head,
     resumed_from_one_process,
     resumed_in_mid_epoch,
     eigensolver_fails_on_rank_one,

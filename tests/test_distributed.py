@@ -104,7 +104,7 @@ def test_a_single_device_trainer_does_not_wait_for_other_processes(launch):
         ("empty_in_a_later_epoch", "validation loader is empty on rank [1]"),
         ("empty_in_training", "training loader is empty on rank [1]"),
         ("empty_stream_in_training", "training loader is empty on rank [1]"),
-        ("sharded_strategy", "ModelParallelStrategy is not supported as set up"),
+        ("unknown_strategy", "FSDPStrategy is not supported as set up"),
     ],
 )
 def test_refused_on_all_ranks(launch, scenario, message):

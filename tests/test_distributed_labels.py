@@ -51,7 +51,7 @@ def test_a_module_with_no_forward(launch):
 def test_batches_make_no_collective_and_reports_a_fixed_number(launch):
     epoch = [
         ("on_train_batch_start", 1),  # in the first batch only
-        ("on_validation_batch_start", 21),  # likewise
+        ("on_validation_batch_start", 23),  # likewise
         ("on_validation_epoch_end", 22),
         ("on_train_epoch_end", 23),
     ]

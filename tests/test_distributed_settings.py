@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import lightning_fk as fk
 from tests import ddp_settings, launched
 from tests.ddp_shaping import JOINED
 from tests.handwritten import weights
@@ -50,24 +49,10 @@ def test_padding_tokens_and_a_repeated_sample_are_both_left_out_of_a_test(launch
 
 @needs_fsdp2_on_the_cpu
 def test_fsdp2_trains_and_logs_as_one_process(launch):
-    monitor = fk.FeatureKernelMonitor(layers="body.0")
-    trainer = fit(model := Net(), monitor, *ddp_settings.shapers(), train=loader(JOINED, None))
+    trainer = fit(model := Net(), *ddp_settings.callbacks(), train=loader(JOINED, None))
     for found in launch.results("fsdp2"):
         assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
         assert_matches(found["logged"], expected(model, VAL), "fk_val/")
-
-
-@pytest.mark.parametrize(
-    ("scenario", "message"),
-    [
-        ("fsdp2_with_a_probe", "A probe cannot run under FSDP2"),
-        ("fsdp2_with_a_penalty_on_the_head", "the head is sharded by FSDP2"),
-    ],
-)
-@needs_fsdp2_on_the_cpu
-def test_what_fsdp2_cannot_do_is_refused_on_all_ranks(launch, scenario, message):
-    for outcome in launch.outcomes(scenario):
-        assert message in outcome["error"]
 
 
 def test_a_run_resumed_on_more_ranks_ends_as_an_unbroken_one(launch):

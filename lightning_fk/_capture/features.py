@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils import _pytree as pytree
 
 from lightning_fk._capture.layers import Axes
+from lightning_fk._capture.sharding import whole
 from lightning_fk._stats.rows import Rows
 
 Key = str | int | None
@@ -74,8 +75,8 @@ def packing_of(value: Any) -> Packing:
 
 
 def dense(features: Tensor) -> Tensor:
-    """The rows of a nested tensor, such as nn.TransformerEncoder makes of a padded batch."""
-    return torch.cat(features.unbind()) if features.is_nested else features
+    """A plain tensor for a DTensor, or for the nested one that nn.TransformerEncoder can make."""
+    return torch.cat(features.unbind()) if features.is_nested else whole(features)
 
 
 def unpacked(features: Tensor, packing: Packing) -> Rows:
@@ -106,7 +107,7 @@ def mean_over(tensor: Tensor, axes: Axes) -> Tensor:
     if not axes:
         return dense(tensor)
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return tensor.flatten(axes[0], axes[-1]).mean(dim=axes[0], dtype=dtype)
+    return whole(tensor).flatten(axes[0], axes[-1]).mean(dim=axes[0], dtype=dtype)
 
 
 def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> Tensor:

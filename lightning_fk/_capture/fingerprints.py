@@ -34,10 +34,7 @@ def fingerprints(batch: Any) -> Tensor:
 
 def gathered(own: list[Tensor], ranks: Ranks) -> Tensor:
     """The fingerprints of all `ranks`, on the CPU."""
-    joined = _joined(own)
-    (counts,) = ranks.gather(len(joined))
-    before, after = sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])
-    return ranks.sum(torch.nn.functional.pad(joined, (before, after + 1)))[:-1]
+    return torch.cat(ranks.gather_rows(_joined(own)))
 
 
 def overlap(whole: Tensor, own: list[Tensor], ranks: Ranks) -> int:

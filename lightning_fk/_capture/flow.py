@@ -95,7 +95,7 @@ class FlowTracer(TorchFunctionMode):
         if isinstance(tensor, nn.Parameter):
             return Flow(has_parameters=True)
         has_ids = tensor.ndim > 1 and not tensor.is_floating_point()
-        flow: Flow = self._flows.get(tensor, Flow(has_data=True, has_ids=has_ids))
+        flow: Flow = self._flows.get(_holder(tensor), Flow(has_data=True, has_ids=has_ids))
         if not tensor.requires_grad:
             return flow._replace(live=0)
         # The result of an autograd.Function gets its gradient only after it was computed.
@@ -105,11 +105,11 @@ class FlowTracer(TorchFunctionMode):
         return _joined([self.flow_of(tensor) for tensor in tensors])
 
     def knows(self, tensor: Tensor) -> bool:
-        return tensor in self._flows
+        return _holder(tensor) in self._flows
 
     def set_flow(self, tensor: Tensor, flow: Flow) -> None:
         if not isinstance(tensor, nn.Parameter):
-            self._flows[tensor] = flow._replace(has_gradient=tensor.requires_grad)
+            self._flows[_holder(tensor)] = flow._replace(has_gradient=tensor.requires_grad)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -177,6 +177,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def union(sets: Iterable[int]) -> int:
     return reduce(or_, sets, 0)
+
+
+def _holder(tensor: Tensor) -> Tensor:
+    """What holds the values. A DTensor is wrapped and unwrapped where no function mode sees it."""
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return getattr(local, "elem", local)  # That of an AsyncCollectiveTensor.
 
 
 def _is_a_number(tensor: Tensor) -> bool:

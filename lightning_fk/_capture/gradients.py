@@ -101,7 +101,7 @@ class GradientNorm:
             handle.remove()
 
     def _note_branch(self, gradient: Tensor) -> None:
-        self._from_branches = self._from_branches + gradient.detach()
+        self._from_branches = self._from_branches + dense(gradient.detach())
 
     def _measure(self, gradients: tuple[Tensor | None, ...]) -> None:
         self.is_still_to_come &= backward_keeps_graph()
@@ -123,7 +123,7 @@ class _Sensor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, _squared_norm(_at_features(gradient, ctx.axes)), None
+        return gradient, _squared_norm(_at_features(dense(gradient), ctx.axes)), None
 
 
 def compiled_graph_is_freed(output: Tensor) -> bool:

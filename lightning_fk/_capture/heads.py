@@ -13,6 +13,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from lightning_fk._capture.hooks import hooks_paused
 from lightning_fk._capture.isolation import eval_mode, fixed_randomness, has_lazy_weights
 from lightning_fk._capture.layers import CONVOLUTIONS, is_pointwise_convolution
+from lightning_fk._capture.sharding import is_sharded, whole
 from lightning_fk._capture.tap import Tap
 from lightning_fk._stats.head import Head
 from lightning_fk._stats.rows import float64_device
@@ -41,21 +42,18 @@ def count_outputs(model: nn.Module, tap: Tap | None) -> int | None:
     return getattr(last, "out_features", getattr(last, "out_channels", None))
 
 
-def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP2 has spread any of the weights over the ranks."""
-    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    return "FSDPModule" in kinds or any(hasattr(p, "full_tensor") for p in model.parameters())
-
-
 def attached_head(tap: Tap) -> Head:
-    """The weights of the head that `tap` reads, with their gradients, or a NotAffineError."""
+    """The weights of the head that `tap` reads, with their gradients, or a NotAffineError.
+
+    If they are sharded, all ranks must call.
+    """
     head = tap.place.module
     # In training mode, merely reading a spectrally normalised weight advances its power iteration.
     with eval_mode(head):
         if not applies_its_weight(head):
             return _measured_head(tap)
         weight, bias = _current(head, "weight"), _current(head, "bias")
-    return Head(_whole(weight).flatten(start_dim=1), None if bias is None else _whole(bias))
+    return Head(whole(weight).flatten(start_dim=1), None if bias is None else whole(bias))
 
 
 def snapshot_head(tap: Tap | None, on_failure: Callable[[Tap, str], None]) -> Head | None:
@@ -120,7 +118,3 @@ def _current(head: nn.Module, name: str) -> Any:
         if isinstance(hook, BasePruningMethod) and hook._tensor_name == name:
             return hook.apply_mask(head)
     return getattr(head, name)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_fk._capture.compilation import HOOK_GUARDS
 from lightning_fk._capture.methods import Surround, owners_on
+from lightning_fk._capture.sharding import is_tensor_parallel
 
 
 class Hook:
@@ -30,7 +31,9 @@ class Hook:
             self._handle = module.register_forward_pre_hook(hook, with_kwargs=True)
             self._tables = [module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs]
         else:
-            self._handle = module.register_forward_hook(hook, with_kwargs=True)
+            # Tensor parallelism's own hook would turn a DTensor into this rank's bare part.
+            first = is_tensor_parallel(module)
+            self._handle = module.register_forward_hook(hook, with_kwargs=True, prepend=first)
             self._tables = [module._forward_hooks, module._forward_hooks_with_kwargs]
         # `deepcopy` and `torch.save` would take the hook along. The copy would then feed our
         # statistics, need this package to load, and fail to export.

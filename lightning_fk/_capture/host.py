@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
@@ -22,6 +23,7 @@ class Host:
     """
 
     is_trial = False  # whether the run is only a few batches, to try the code
+    peer_group: dist.ProcessGroup | None = None  # the tensor-parallel ranks, which share their rows
     is_compiled = False  # whether it is known to be compiled, where `outermost` does not show it
 
     def __init__(self, model: nn.Module, group: ProcessGroup, wrapper: object = None) -> None:
@@ -41,7 +43,9 @@ class Host:
 
     @property
     def ranks(self) -> Ranks:
-        return self._checked_ranks or Ranks.of(self._group, self.device)
+        if self._checked_ranks is not None:
+            return self._checked_ranks
+        return Ranks.of(self._group, self.device)._replace(peer_group=self.peer_group)
 
     @property
     def is_ending(self) -> bool:

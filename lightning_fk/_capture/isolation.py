@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._capture.hooks import hooks_paused
+from lightning_fk._capture.sharding import own_part, reshard
 
 Weights = dict[tuple[str, str], Tensor]  # each parameter and buffer, by module and name
 
@@ -22,7 +23,10 @@ Weights = dict[tuple[str, str], Tensor]  # each parameter and buffer, by module 
 def left_untouched(model: nn.Module) -> Iterator[None]:
     """Run `model` in eval mode, unseen by its buffers, its Metrics and whoever else watches it."""
     with eval_mode(model), _scratch_buffers(model), _scratch_metrics(model), hooks_paused(model):
-        yield
+        try:
+            yield
+        finally:
+            reshard(model)
 
 
 @contextmanager
@@ -153,11 +157,12 @@ def _seed(accelerator: torch.device) -> None:
 
 
 def weights_checksum(model: nn.Module) -> int:
-    """A CRC of the bytes of all parameters and buffers, to tell whether any has changed.
+    """A CRC of the bytes of this rank's parameters and buffers, to tell if any has changed.
 
     The step count cannot tell: weight averaging swaps other weights in for validation.
     """
-    return checksum_of(chain(model.parameters(), model.buffers()))
+    reshard(model)
+    return checksum_of(map(own_part, chain(model.parameters(), model.buffers())))
 
 
 def checksum_of(items: Iterable[object], checksum: int = 0) -> int:

@@ -16,6 +16,7 @@ from lightning_fk._capture.options import CaptureOptions
 from lightning_fk._capture.pairing import Batch, ModelTraits, Pairing, UnpairedError
 from lightning_fk._capture.repeats import Repeats
 from lightning_fk._capture.selection import capped, distinct
+from lightning_fk._capture.sharding import is_shown_to_be_whole
 from lightning_fk._capture.survey import Survey
 from lightning_fk._capture.table import table_line, table_of
 from lightning_fk._capture.watchlist import T, WatchList
@@ -44,7 +45,9 @@ class FeatureReader(Generic[T]):
         forgives: bool = False,
     ) -> None:
         self._host, self._options, self._rank = host, options, host.ranks.rank
-        self._warn, self._warn_on_first_rank = warn, warn.only_if(self._rank == 0)
+        self._peers = host.ranks.peers
+        self._shown_to_be_whole: set[Location] = set()
+        self._warn, self._warn_on_first_rank = warn, warn.only_if(host.ranks.is_first)
         self._watched = WatchList(host, options, tap, forgives)
         self.finder = Finder(host, options, self._watched, warn, with_graph=tap.keeps_graph)
         # Compiled code must notice the hooks that come after the first step.
@@ -253,6 +256,9 @@ class FeatureReader(Generic[T]):
         try:
             calls = tap.take()
             check_affordable(tap.width.value, self._options.max_width, f"The features of {name!r}")
+            if calls and not (self._peers.is_alone or tap.location in self._shown_to_be_whole):
+                is_whole = is_shown_to_be_whole(name, calls[0].features, self._peers)
+                self._shown_to_be_whole |= {tap.location} if is_whole else set()
         except Exception as error:
             may_pass = self.defers_errors and not isinstance(error, TypeError | ValueError)
             if may_pass or not tap.is_optional:

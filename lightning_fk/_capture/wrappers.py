@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_fk._capture.host import Host
+from lightning_fk._capture.sharding import tensor_parallel_group
 from lightning_fk._stats.ranks import ProcessGroup
 
 # By class name, so that none of their packages is imported.
@@ -37,6 +39,15 @@ def host_of(model: Any, process_group: ProcessGroup) -> Host:
         model = getattr(model, _INNER_ATTRIBUTES[wrappers.pop()])
     if process_group is None and ddp is not None:
         process_group = ddp.process_group
+    peer_group = tensor_parallel_group(model)
+    if peer_group is not None and process_group is None:
+        if peer_group.size() < dist.get_world_size():
+            raise ValueError(
+                "Tensor-parallel ranks share their rows, so a sum over all ranks would count each "
+                "several times. Pass the data-parallel ones, as in "
+                "`process_group=mesh['data_parallel'].get_group()`."
+            )
+        process_group = False
     host = Host(model, process_group, ddp)
-    host.outermost = outermost
+    host.outermost, host.peer_group = outermost, peer_group
     return host

@@ -13,6 +13,7 @@ import torch
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.rule import Progress
+from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._writers import sheltered
 
 
@@ -21,7 +22,11 @@ class LightningHost(Host):
 
     def __init__(self, trainer: pl.Trainer) -> None:
         # A process group can outlive its Trainer, so its mere existence is no reason to pool.
-        super().__init__(trainer.lightning_module, None if trainer.world_size > 1 else False)
+        group: ProcessGroup = None if trainer.world_size > 1 else False
+        mesh = getattr(trainer.strategy, "device_mesh", None)
+        if mesh is not None and mesh["tensor_parallel"].size() > 1:
+            group, self.peer_group = map(mesh.get_group, ("data_parallel", "tensor_parallel"))
+        super().__init__(trainer.lightning_module, group)
         self._trainer = trainer
         self.is_trial = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
@@ -66,15 +71,12 @@ def check_strategy(trainer: pl.Trainer) -> None:
     """Refuse a strategy that has not been shown to give each row to one rank, and whole."""
     strategy: Any = trainer.strategy
     lineage = {cls.__name__ for cls in type(strategy).__mro__}
-    if "ModelParallelStrategy" in lineage:
-        is_known = strategy.device_mesh["tensor_parallel"].size() == 1
-    else:
-        is_known = "DDPStrategy" in lineage or trainer.world_size == 1
+    is_known = lineage & {"DDPStrategy", "ModelParallelStrategy"} or trainer.world_size == 1
     if not is_known or lineage & {"DeepSpeedStrategy", "FSDPStrategy"}:
         raise ValueError(
             f"{type(strategy).__name__} is not supported as set up: its ranks may share rows or "
             "hold parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`, or "
-            "FSDP2 through `ModelParallelStrategy(tensor_parallel_size=1)`."
+            "`ModelParallelStrategy` for FSDP2 and tensor parallelism."
         )
 
 

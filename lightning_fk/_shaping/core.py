@@ -13,7 +13,6 @@ from torch import Tensor
 
 from lightning_fk._capture.gradient_tap import GradientTap
 from lightning_fk._capture.gradients import GradientMeter
-from lightning_fk._capture.heads import is_sharded
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.options import CaptureOptions
 from lightning_fk._capture.reader import FeatureReader
@@ -49,8 +48,7 @@ class ShaperCore:
 
     def __init__(self, host: Host, rule: Rule, options: CaptureOptions, warn: Warner) -> None:
         self._host, self._rule = host, rule
-        self._warn = warn.only_if(host.ranks.rank == 0)
-        self._is_sharded = rule.uses_head and is_sharded(host.model)
+        self._warn = warn.only_if(host.ranks.is_first)
         self.reader = FeatureReader(host, options, warn, GradientTap)
         self._batches = 0
         self._have_run: set[Location] = set()
@@ -68,11 +66,6 @@ class ShaperCore:
 
         With a scaler, a step with NaN in it is skipped.
         """
-        if self._is_sharded:
-            raise ValueError(
-                f"{self._rule} needs the head's weights, but the head is sharded by FSDP2. Use a "
-                "penalty on the features alone, such as 'op_norm' or 'trace'."
-            )
         rule, ranks = self._rule, self._host.ranks
         calls = self.reader.take(loss)
         if self.reader.announce(rule):

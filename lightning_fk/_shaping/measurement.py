@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk._capture.gradients import GradientMeter
+from lightning_fk._capture.sharding import whole
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.rule import Term
 from lightning_fk._stats.ranks import Ranks
@@ -41,5 +42,5 @@ class Measurement:
         self.squares[:2] /= scale.square()
 
     def _sum_of_squares(self, gradients: list[Tensor]) -> Tensor | float:
-        parts = (part.detach().to(self._ranks.device).double() for part in gradients)
+        parts = (whole(part.detach()).to(self._ranks.device).double() for part in gradients)
         return sum(part.square().sum() for part in parts) / self._excess**2

@@ -99,7 +99,7 @@ class Shaper:
         if isinstance(rule, FixedWeight):
             rule.warmup_steps(Progress(0, self._total_steps))  # for the error, if there is one
         self._host, warn = host_of(model, process_group), Warner()
-        is_first_rank = self._host.ranks.rank == 0
+        is_first_rank = self._host.ranks.is_first
         self._core, self._warn = ShaperCore(self._host, rule, options, warn), warn
         self._writer: Any = writer if is_first_rank else None
         self._prefix, self._scaler = f"{name}_shaping/{rule.label}", scaler

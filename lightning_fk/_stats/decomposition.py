@@ -97,6 +97,12 @@ class Decomposition:
         """Those of `names` that are `available`."""
         return {name: float(self._scalar(name)) for name in names if name in self.available}
 
+    def adopt(self, eigenvalues: Tensor, norms: dict[str, float] | None) -> None:
+        """Take these, which another rank may have computed, in place of computing them."""
+        vars(self)["eigenvalues"] = eigenvalues.to(self.sample.mean.device)
+        if norms is not None:
+            vars(self)["norms"] = {name: eigenvalues.new_tensor(norms[name]) for name in norms}
+
     @property
     def counts(self) -> dict[str, float]:
         """The numbers of rows, by their logged names."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -24,12 +25,15 @@ class RankFailedError(RuntimeError):
 class Ranks(NamedTuple):
     """The processes of `group`, which communicate on `device`, or with no group this one alone.
 
-    Every rank must call each method together with the others, with or without rows.
+    Every rank must call each method together with the others, with or without rows. Under tensor
+    parallelism `group` is the data-parallel one, and `peer_group` has the ranks that work on the
+    same rows as this one. They pool within groups of their own, but take every decision together.
     """
 
     device: torch.device = torch.device("cpu")
     group: dist.ProcessGroup | None = None
     is_checked: bool = False  # whether these are within `all_or_none`
+    peer_group: dist.ProcessGroup | None = None
 
     @classmethod
     def of(cls, process_group: ProcessGroup, device: torch.device) -> Ranks:
@@ -48,6 +52,15 @@ class Ranks(NamedTuple):
     @property
     def rank(self) -> int:
         return 0 if self.is_alone else dist.get_rank(self.group)
+
+    @property
+    def peers(self) -> Ranks:
+        return Ranks(self.device, self.peer_group)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the one rank that speaks for all."""
+        return self.rank == 0 and self.peers.rank == 0
 
     @property
     def size(self) -> int:
@@ -73,13 +86,28 @@ class Ranks(NamedTuple):
         table[:, self.rank] = torch.tensor(integers)
         return self.sum(table.to(self.device)).tolist()
 
+    def gather_rows(self, table: Tensor) -> tuple[Tensor, ...]:
+        """Each rank's `table`. They may differ in length. Two all-reduces."""
+        (counts,) = self.gather(len(table))
+        joined = table.new_zeros(sum(counts), *table.shape[1:])
+        torch.split(joined, counts)[self.rank].copy_(table)
+        return torch.split(self.sum(joined) if joined.numel() else joined, counts)
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Each rank's `value`, which must be picklable.
+
+        Unlike `all_gather_object`, this pads none to the largest size, and keeps to `device`.
+        """
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        return [pickle.loads(part.numpy().tobytes()) for part in self.gather_rows(own)]
+
     def any(self, condition: bool) -> bool:
         """Whether `condition` holds on any rank."""
-        return any(self.gather(int(condition))[0])
+        return any(self.peers.gather(int(any(self.gather(int(condition))[0])))[0])
 
     def from_first(self, value: T) -> T:
-        """The `value` of rank 0, which must be picklable."""
-        return self.from_rank(0, value)
+        """The `value` of the rank that `is_first`, which must be picklable."""
+        return self.peers.from_rank(0, self.from_rank(0, value))
 
     def from_rank(self, rank: int, value: T) -> T:
         """The `value` of `rank`, which must be picklable."""
@@ -112,11 +140,11 @@ class Ranks(NamedTuple):
             raise RankFailedError(failure)
 
     def _first_failure(self, own: Exception | None) -> str | None:
-        plain = self._replace(is_checked=False)
-        (flags,) = plain.gather(int(own is not None))
-        if not any(flags):
-            return None
-        return plain.from_rank(flags.index(1), f"{own!r} on rank {self.rank}")
+        failure = None if own is None else f"{own!r} on rank {self.rank}"
+        for ranks in (self._replace(is_checked=False), self.peers):
+            (flags,) = ranks.gather(int(failure is not None))
+            failure = ranks.from_rank(flags.index(1), failure) if any(flags) else None
+        return failure
 
 
 class WidthsDifferError(ValueError):

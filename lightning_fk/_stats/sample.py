@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import Rows
@@ -51,18 +50,13 @@ class RowSampler:
         if ranks.is_alone and own is not None:
             return own
         lots = torch.zeros(0, dtype=torch.float64, device="cpu") if own is None else own.lots
-        highest = _gathered(lots[:, None], ranks)[:, 0].sort().values[:MOST_KEPT_ROWS][-1]
+        highest = torch.cat(ranks.gather_rows(lots)).sort().values[:MOST_KEPT_ROWS][-1]
         table = lots.new_zeros(0, width + max(outputs, 1) + 1)
         if own is not None:
             table = torch.column_stack([part.double() for part in own])[lots <= highest]
-        table = _gathered(table, ranks)
+        table = torch.cat(ranks.gather_rows(table))
         targets = table[:, width:-1] if outputs else table[:, width].long()
         return KeptRows(table[:, :width], targets, table[:, -1]).lowest()
 
     def _joined(self) -> KeptRows:
         return KeptRows(*map(torch.cat, zip(*self._parts, strict=True))).lowest()
-
-
-def _gathered(table: Tensor, ranks: Ranks) -> Tensor:
-    (counts,) = ranks.gather(len(table))
-    return ranks.sum(pad(table, (0, 0, sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :]))))

@@ -131,6 +131,10 @@ class LinearProbe(NamedTuple):
         weight = torch.cholesky_solve(paired.cross.T, _ridged_root(paired)).T
         return cls(weight, paired.target_mean - weight @ paired.mean, paired.classes)
 
+    def to(self, device: torch.device) -> LinearProbe:
+        classes = None if self.classes is None else self.classes.to(device)
+        return LinearProbe(self.weight.to(device), self.bias.to(device), classes)
+
     def left_out(self, paired: Paired, rows: Tensor, targets: Tensor) -> Tensor:
         """For some `rows` (m, d) of those that it was fitted on, what a fit without each predicts.
 

@@ -1,18 +1,18 @@
-"""Compute a Report from the totals of one source. Nothing here writes, or makes a collective."""
+"""Compute a Report from the measures of one source. Nothing here writes, or makes a collective."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
-from lightning_fk._stats import summaries, supervised
+from lightning_fk._stats import summaries
 from lightning_fk._stats.accumulator import Totals
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
-from lightning_fk._stats.labels import Classifiers
+from lightning_fk._stats.labels import ClassSums
+from lightning_fk._stats.ranks import RankFailedError
 from lightning_fk._stats.summaries import (
     OF_CLASSES,
     OF_CLASSIFIERS,
@@ -20,17 +20,12 @@ from lightning_fk._stats.summaries import (
     OF_HOLDOUT,
     OF_LABELS,
 )
-from lightning_fk._stats.supervised import Paired
 from lightning_fk._tracking.alerts import Alerts
 from lightning_fk._tracking.collector import Found
-from lightning_fk._tracking.linear_probe import LinearProbes, fit_classifiers, why_unusable
+from lightning_fk._tracking.linear_probe import LinearProbes, why_unusable
+from lightning_fk._tracking.measures import LabelValues, Measures
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.report import Report, Scalars, tag
-from lightning_fk._tracking.scores import (
-    ByClass,
-    scores_on_other_rows,
-    scores_with_each_row_left_out,
-)
 
 _UNSEEN_SHARE, _ROWS_TO_WARN_OF_UNSEEN = 0.1, 32
 _FEW_EFFECTIVE_ROWS = 0.1
@@ -46,7 +41,7 @@ class ReportBuilder:
         # The label, size and recall of each, by source and layer.
         self.worst_classes: dict[tuple[str, str], tuple[int, int, float]] = {}
         self.failures: dict[str, str] = {}  # of the last report: the cause for each task
-        self._warn = warn.only_if(host.ranks.rank == 0)
+        self._warn = warn.only_if(host.ranks.is_first)
         self._warn_of_few_rows = self._warn.only_if(not host.is_trial)
         # Labels that cannot be used are a fault only if the user asked for their values.
         was_asked = options.targets or options.selection.spelled_out & {*OF_LABELS}
@@ -58,6 +53,7 @@ class ReportBuilder:
         step: int,
         kernels: Mapping[Location, FeatureKernel],
         found: Found,
+        measures: Mapping[Location, Measures],
         linear_probes: LinearProbes | None,
         extras: Mapping[str, Scalars],
     ) -> Report:
@@ -69,13 +65,15 @@ class ReportBuilder:
             prefix, scalars = tag(report.prefix, at.layer), report.scalars.setdefault(at.layer, {})
             scalars |= self._of_rows(found[at], source, prefix)
             with self._instead_of_failing(f"Computing {prefix}"):
-                scalars |= self._of_kernel(kernel, prefix)
+                scalars |= self._of_kernel(kernel, measures[at], prefix)
                 report.kernels[at.layer] = kernel
             values: Scalars = {}
             by_class = None
             if options.targets is not False:
                 with self._instead_of_failing(f"Comparing {prefix} with its labels"):
-                    values, by_class = self._of_labels(found[at], at, linear_probes, source, prefix)
+                    values, by_class = self._of_labels(found[at], measures[at], at, source, prefix)
+                    if values:
+                        self._explain_scores(found[at], at, linear_probes, prefix)
             scalars |= {name: values[name] for name in options.selection.names if name in values}
             if by_class is not None and "class_table" in options.selection.names:
                 report.texts[tag(source, at.layer, "class_table")] = by_class.table()
@@ -107,16 +105,16 @@ class ReportBuilder:
         try:
             yield
         except Exception as error:
-            self.failures[doing] = repr(error)
+            self.failures[doing] = str(error) if isinstance(error, RankFailedError) else repr(error)
 
     def _warn_of_dropped(self, names: Sequence[str], prefix: str, reason: str) -> None:
         if asked := sorted(self._options.selection.spelled_out & {*names}):
             message = f"`metrics` names {asked}, which {prefix} lacks: {reason}."
             self._warn(message, topic=f"{asked} dropped")
 
-    def _of_kernel(self, kernel: FeatureKernel, prefix: str) -> Scalars:
+    def _of_kernel(self, kernel: FeatureKernel, measures: Measures, prefix: str) -> Scalars:
         inside, selection = decomposition_of(kernel), self._options.selection
-        scalars = inside.scalars(selection.names) | inside.counts
+        scalars = measures.of_kernel() | inside.counts
         leading = inside.eigenvalues[: self._options.num_eigenvalues].tolist()
         scalars |= {f"eigenvalue_{i}": value for i, value in enumerate(leading, start=1)}
         for name, function in selection.functions.items():
@@ -128,11 +126,11 @@ class ReportBuilder:
         return scalars
 
     def _of_labels(
-        self, totals: Totals, at: Location, to_score: LinearProbes | None, source: str, prefix: str
-    ) -> tuple[Scalars, ByClass | None]:
-        """With the alignment even if it was not picked, since the alerts need it."""
-        labelled, selection = totals.labelled, self._options.selection
-        if reason := why_unusable(labelled, self._options):
+        self, totals: Totals, measures: Measures, at: Location, source: str, prefix: str
+    ) -> LabelValues:
+        selection = self._options.selection
+        if measures.of_labels is None:
+            reason = why_unusable(totals.labelled, self._options)
             left_out = f"Alignment, NC1 and the linear probe are left out of {prefix}"
             is_backbone = self._options.layers is None and at.layer
             # With a probe, the scores need no labels on the training rows.
@@ -144,48 +142,31 @@ class ReportBuilder:
             say = self._warn.inform if is_backbone or is_spared else self._say_of_labels
             say(f"{left_out}: {reason}.", topic="labels")
             return {}, None
-        assert labelled is not None
-        paired = labelled.paired()
-        values, recalls = self._scores(totals, paired, at, to_score, prefix)
-        values["alignment"] = float(supervised.alignment(paired))
-        if labelled.classes is None:
+        values, by_class = measures.of_labels()
+        if by_class is None:
             names = *OF_CLASSES, "knn_accuracy", "class_table"
             self._warn_of_dropped(names, prefix, "the targets are floats, and not classes")
             return values, None
         self._warn_of_dropped(["linear_probe_r2"], prefix, "the targets are classes, not floats")
-        if "nc1" in selection.names:
-            values["nc1"] = float(supervised.nc1(paired))
-        by_class = ByClass.of(labelled, recalls)
-        if "min_class_spread" not in by_class.scalars:
+        if "min_class_spread" not in values:
             self._warn_of_dropped(["min_class_spread"], prefix, "no class has 8 rows that vary")
-        return values | by_class.scalars, by_class
+        return values, by_class
 
-    def _scores(
-        self,
-        totals: Totals,
-        paired: Paired,
-        at: Location,
-        to_score: LinearProbes | None,
-        prefix: str,
-    ) -> tuple[Scalars, Tensor | None]:
-        labelled, options = totals.labelled, self._options
-        assert labelled is not None
-        if totals.kept is not None:
-            return scores_with_each_row_left_out(totals, paired, fit_classifiers(totals, options))
-        is_wanted = options.selection.has_any(OF_CLASSIFIERS)
+    def _explain_scores(
+        self, totals: Totals, at: Location, to_score: LinearProbes | None, prefix: str
+    ) -> None:
+        """Say why a score on these rows, by classifiers fitted on others, is missing or low."""
+        is_wanted = self._options.selection.has_any(OF_CLASSIFIERS) and totals.kept is None
         if to_score is None or not to_score.why_missing or not is_wanted:
-            return {}, None
-        fit, neighbours = classifiers = to_score.fits.get(at, Classifiers())
-        kind = labelled.width, labelled.classes is None
-        if fit is None or (fit.width, fit.classes is None) != kind:
+            return
+        fit, neighbours = to_score.for_rows(at, totals) or (None, None)
+        if fit is None:
             left_out = f"The linear probe is left out of {prefix}: {to_score.why_missing}"
             self._say_of_labels(f"{left_out}. Pass a labelled `probe=`.", topic="linear probe")
-            return {}, None
-        if fit.classes is not None:
-            self._warn_of_unseen_classes(paired, fit.classes, prefix)
+        elif fit.classes is not None and totals.labelled and totals.labelled.classes:
+            self._warn_of_unseen_classes(totals.labelled.classes, fit.classes, prefix)
             if neighbours is None:
                 self._warn_of_dropped(["knn_accuracy"], prefix, "the probe has no labels")
-        return scores_on_other_rows(labelled, paired, classifiers)
 
     def _warn_of_dominant_rows(self, share: float, prefix: str) -> None:
         if share < _FEW_EFFECTIVE_ROWS:
@@ -196,10 +177,10 @@ class ReportBuilder:
                 topic="dominant rows",
             )
 
-    def _warn_of_unseen_classes(self, paired: Paired, seen: torch.Tensor, prefix: str) -> None:
-        assert paired.classes is not None
-        unseen = paired.target_mean[~torch.isin(paired.classes, seen)].sum()
-        if unseen > _UNSEEN_SHARE and paired.num_samples >= _ROWS_TO_WARN_OF_UNSEEN:
+    def _warn_of_unseen_classes(self, classes: ClassSums, seen: Tensor, prefix: str) -> None:
+        sizes = classes.sizes
+        unseen = 1 - int(sizes[seen[seen < len(sizes)]].sum()) / (rows := int(sizes.sum()))
+        if unseen > _UNSEEN_SHARE and rows >= _ROWS_TO_WARN_OF_UNSEEN:
             self._warn(
                 f"The linear probe reads low: {unseen:.0%} of the rows in {prefix} have a class "
                 "that it was not fitted on. Pass a `probe=` with all classes of this task.",

@@ -67,7 +67,7 @@ class TrackerCore:
     ) -> None:
         self._owner = owner
         self._host, self._options, self._memory, self._sinks = host, options, memory, sinks
-        self._warn = memory.warn.only_if(host.ranks.rank == 0)
+        self._warn = memory.warn.only_if(host.ranks.is_first)
         self.reader = reader = FeatureReader(host, options, memory.warn, Tap, forgives=True)
         self._publisher = Publisher(host, options, memory, reader, sinks)
         self._guard, self._alerts = self._publisher.guard, self._publisher.alerts
@@ -216,7 +216,8 @@ class TrackerCore:
         if options.targets is False or not options.selection.has_any(OF_CLASSIFIERS):
             return LinearProbes({})
         if (done := self.probe.labelled_pass()) and (usable := usable_labels(done.found, options)):
-            return fit_linear_probes(usable, options)._replace(fingerprints=done.fingerprints)
+            fitted = fit_linear_probes(usable, options, ranks)
+            return fitted._replace(fingerprints=done.fingerprints)
         # With an interval, the rows since the last report could be very few.
         found = self._reported_train if options.every_n_steps else {}
         found = found or self._open("train").collector.totals(ranks) or self._reported_train
@@ -224,7 +225,7 @@ class TrackerCore:
             return LinearProbes({}, "no probe or training rows had labels to fit it on")
         if ranks.any(self.trained_weights.were_swapped()):
             return LinearProbes({}, "validation uses other weights than training")
-        return fit_linear_probes(usable, options)
+        return fit_linear_probes(usable, options, ranks)
 
 
 def is_validation(source: str) -> bool:

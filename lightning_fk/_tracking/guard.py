@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
-from lightning_fk._stats.ranks import RankFailedError
+from lightning_fk._stats.ranks import RankFailedError, Ranks
 from lightning_fk._tracking.report import Report
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ class Guard:
 
     def __init__(self, host: Host, warn: Warner) -> None:
         self.is_under_way = False
-        self._host, self._warn = host, warn.only_if(host.ranks.rank == 0)
+        self._host, self._warn = host, warn.only_if(host.ranks.is_first)
 
     def attempt(self, doing: str, work: Callable[[], T]) -> T | None:
         """The result of `work()` if it succeeds on every rank, and else None. All must call."""
@@ -38,7 +38,15 @@ class Guard:
 
     def agreed(self, report: Report, failures: dict[str, str]) -> Report:
         """`report`, less what any rank lacks. `failures` has the cause of each failed task."""
-        ranks = self._host.ranks
+        for ranks in (self._host.ranks, self._host.ranks.peers):
+            report, failures = self._agreed_among(ranks, report, failures)
+        return report
+
+    def _agreed_among(
+        self, ranks: Ranks, report: Report, failures: dict[str, str]
+    ) -> tuple[Report, dict[str, str]]:
+        """The report, and the failures of all `ranks`."""
+        of_all: dict[str, str] = {}
         (counts,) = ranks.gather(len(failures))
         for rank in [rank for rank, count in enumerate(counts) if count]:
             own = (
@@ -48,11 +56,12 @@ class Guard:
             )
             its_failures, names, layers = ranks.from_rank(rank, own)
             for doing, cause in its_failures.items():
-                self._warn.of_failure(doing, f"{cause} on rank {rank}" if rank else cause)
+                of_all.setdefault(doing, f"{cause} on rank {rank}" if rank else cause)
+                self._warn.of_failure(doing, of_all[doing])
             scalars = {
                 layer: {name: values[name] for name in values if name in names.get(layer, ())}
                 for layer, values in report.scalars.items()
             }
             kernels = {layer: kernel for layer, kernel in report.kernels.items() if layer in layers}
             report = report._replace(scalars=scalars, kernels=kernels, has_gap=True)
-        return report
+        return report, of_all

@@ -1,19 +1,23 @@
 """Fit the linear probes, and tell when a fit on the training rows cannot be used."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_fk._capture.heads import is_sharded
+from lightning_fk._capture.sharding import is_sharded
 from lightning_fk._stats.accumulator import Totals
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.labels import Classifiers, Labelled
 from lightning_fk._stats.neighbours import Neighbours
+from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.supervised import LinearProbe
 from lightning_fk._tracking.collector import Found
 from lightning_fk._tracking.options import TrackingOptions
+from lightning_fk._tracking.tasks import Task, shared_out
 
 # A fit on the training rows spans moving weights anyway, so a smaller change does it no harm.
 _SAME_WEIGHTS = 0.01
@@ -35,18 +39,33 @@ class LinearProbes(NamedTuple):
     why_missing: str | None = "the rows to fit it on had no such labels"  # None if fitting failed
     fingerprints: Tensor | None = None  # of the samples that they were fitted on, if the probe's
 
+    def for_rows(self, at: Location, totals: Totals) -> Classifiers | None:
+        """Those of the module `at`, if they were fitted on rows and targets of this kind."""
+        classifiers, labelled = self.fits.get(at, Classifiers()), totals.labelled
+        if (fit := classifiers.linear) is None or labelled is None:
+            return None
+        is_alike = (fit.width, fit.classes is None) == (labelled.width, labelled.classes is None)
+        return classifiers if is_alike else None
 
-def fit_classifiers(totals: Totals, options: TrackingOptions) -> Classifiers:
-    """On rows whose labels are usable. Only a probe keeps rows for the neighbours."""
-    assert totals.labelled is not None
-    fit, neighbours = LinearProbe.fit(totals.labelled.paired()), None
+
+def fit_classifiers(totals: Totals, fit: LinearProbe, options: TrackingOptions) -> Classifiers:
+    """`fit` and the neighbours, for which only a probe keeps rows, on the device of `totals`."""
+    device, neighbours = totals.sample.mean.device, None
     if totals.kept and fit.classes is not None and "knn_accuracy" in options.selection.names:
-        neighbours = Neighbours.of(*(part.to(fit.weight.device) for part in totals.kept[:2]))
-    return Classifiers(fit, neighbours)
+        neighbours = Neighbours.of(*(part.to(device) for part in totals.kept[:2]))
+    return Classifiers(fit.to(device), neighbours)
 
 
-def fit_linear_probes(usable: Found, options: TrackingOptions) -> LinearProbes:
-    return LinearProbes({at: fit_classifiers(totals, options) for at, totals in usable.items()})
+def fit_linear_probes(usable: Found, options: TrackingOptions, ranks: Ranks) -> LinearProbes:
+    """All `ranks` must call."""
+
+    def fit(totals: Totals) -> LinearProbe:
+        assert totals.labelled is not None
+        return LinearProbe.fit(totals.labelled.paired()).to(torch.device("cpu"))
+
+    tasks = {at: Task(x.sample.width**3, partial(fit, x)) for at, x in usable.items()}
+    fits = shared_out(tasks, ranks)
+    return LinearProbes({at: fit_classifiers(usable[at], fits[at](), options) for at in usable})
 
 
 def usable_labels(found: Found, options: TrackingOptions) -> Found:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lightning_fk._capture.fingerprints import fingerprints, gathered
-from lightning_fk._capture.heads import is_sharded
 from lightning_fk._capture.host import Forward, Host
 from lightning_fk._capture.isolation import (
     checksum_of,
@@ -67,11 +66,6 @@ class Probe:
         warn: Warner,
     ) -> None:
         model = host.model
-        if is_sharded(model):
-            raise ValueError(
-                "A probe cannot run under FSDP2, where all ranks must make each forward pass "
-                "together. Leave `probe=` out, and pass those rows as a validation loader."
-            )
         if custom := overrides_train(model):
             warn(
                 f"{custom} overrides `train()`. The probe switches to eval mode without calling "

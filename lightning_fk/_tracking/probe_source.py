@@ -57,7 +57,7 @@ class ProbeSource:
     ) -> None:
         self._host, self._options, self._memory = host, options, memory
         self._reader, self._publisher, self._heads = reader, publisher, heads
-        self._warn = memory.warn.only_if(host.ranks.rank == 0)
+        self._warn = memory.warn.only_if(host.ranks.is_first)
         self._probe = self._new_probe()
         self._start: tuple[int, Weights] | None = None  # its step, until it has been measured
         self._was_tried = self._baseline_has_spares = False
@@ -230,7 +230,7 @@ class ProbeSource:
         if baseline is None or not self._options.drift:
             return {}
         now = baseline.rows_now(probe)
-        for location, tap in self._reader.taps.items() if ranks.rank == 0 else ():
+        for location, tap in self._reader.taps.items() if ranks.is_first else ():
             value = baseline.similarity(now, tap, self._options.normalize, self._warn)
             if value is not None:
                 scalars[location.layer] = {"cka_to_start": value}

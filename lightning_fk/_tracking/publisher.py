@@ -14,6 +14,7 @@ from lightning_fk._tracking.builder import ReportBuilder
 from lightning_fk._tracking.collector import Found
 from lightning_fk._tracking.guard import Guard
 from lightning_fk._tracking.linear_probe import LinearProbes
+from lightning_fk._tracking.measures import measure
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.missing import explain_missing
 from lightning_fk._tracking.options import TrackingOptions
@@ -32,10 +33,10 @@ class Publisher:
     ) -> None:
         self._host, self._options, self._memory = host, options, memory
         self._reader, self._sinks = reader, sinks
-        self._warn = memory.warn.only_if(host.ranks.rank == 0)
+        self._warn = memory.warn.only_if(host.ranks.is_first)
         self.guard = Guard(host, memory.warn)
         self.alerts: Alerts | None = None
-        if options.alerts and host.ranks.rank == 0:
+        if options.alerts and host.ranks.is_first:
             self.alerts = Alerts(host.model, reader, has_targets=bool(options.targets))
         self._builder = ReportBuilder(host, options, self.alerts, memory.warn)
         self._alerted: list[str] = []
@@ -57,9 +58,9 @@ class Publisher:
         self.explain_missing(source, found)
         if not found:
             return {}
-        options, source, kernels = self._options, self._logged_name(source), {}
+        options, source, insides = self._options, self._logged_name(source), {}
         for at, (sample, unit, *_) in found.items():
-            inside = Decomposition(
+            insides[at] = Decomposition(
                 sample,
                 head if at.reads_input else None,
                 holdout if at.reads_input else None,
@@ -68,9 +69,10 @@ class Publisher:
                 unit,
                 self._reader.reproducible(at),
             )
-            kernels[at] = FeatureKernel(inside)
-            self._memory.latest[tag(source, at.layer)] = kernels[at]
-        report = self._builder.build(source, step, kernels, found, to_score, extras)
+        kernels = {at: FeatureKernel(inside) for at, inside in insides.items()}
+        self._memory.latest |= {tag(source, at.layer): kernels[at] for at in kernels}
+        measures = measure(insides, found, to_score, options, self._host.ranks)
+        report = self._builder.build(source, step, kernels, found, measures, to_score, extras)
         report = report._replace(has_gap=has_gap, is_opening=is_opening)
         report = self.guard.agreed(report, self._builder.failures)
         for sink in self._sinks:

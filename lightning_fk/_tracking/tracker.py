@@ -77,7 +77,7 @@ class Tracker:
             )
         self._host, self._memory = host_of(model, process_group), Memory()
         check_writer(writer)
-        warn, is_writing = self._memory.warn, writer is not None and self._host.ranks.rank == 0
+        warn, is_writing = self._memory.warn, writer is not None and self._host.ranks.is_first
 
         def writers() -> list[Any]:
             return [writer] if is_writing else []
@@ -175,7 +175,7 @@ class Tracker:
         self._core.give_verdict()
         self._core.close()
         if self._options.probe is not None and self._reports and not self._reports["probe"]:
-            self._memory.warn.only_if(self._host.ranks.rank == 0).inform(
+            self._memory.warn.only_if(self._host.ranks.is_first).inform(
                 "The probe's own curves were never reported. For those, call `report('probe')`."
             )
 
