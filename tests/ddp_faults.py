@@ -109,7 +109,8 @@ def _with_a_fault(stage, seed, rank, ranks):
     draw = random.Random(f"{stage} {seed}")
     # Only the first rank draws and writes.
     victim = 0 if stage in ("drawing", "writing") else (seed + 1) % ranks
-    fault = Fault(draw.randrange(2 if stage == "drawing" else 4) if rank == victim else None)
+    calls_in_an_epoch = 2 if stage in ("drawing", "decomposing") else 4  # on each rank, at least
+    fault = Fault(draw.randrange(calls_in_an_epoch) if rank == victim else None)
 
     def at(name, function):
         return fault.before(function) if name == stage else function
