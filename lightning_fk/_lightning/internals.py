@@ -12,6 +12,7 @@ import torch
 
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
+from lightning_fk._shaping.readings import as_floats
 from lightning_fk._shaping.rule import Progress
 from lightning_fk._writers import sheltered
 
@@ -264,16 +265,24 @@ def write_to_loggers(
             logger.save()
 
 
-def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
-    """Callbacks get them at once, and loggers every `log_every_n_steps` and at epoch ends."""
+def step_logs(trainer: pl.Trainer) -> bool:
+    """Whether loggers get this batch's scalars: every `log_every_n_steps`, and at epoch ends."""
     is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
-    if is_due and not trainer.fit_loop._should_accumulate():
-        show_to_callbacks(trainer, scalars)
+    return is_due and not trainer.fit_loop._should_accumulate()
+
+
+def log_step_scalars(
+    trainer: pl.Trainer, scalars: Mapping[str, torch.Tensor], warn: Warner
+) -> None:
+    """Callbacks get them at once, and loggers if the `step_logs`. NaN stands for no value."""
+    if step_logs(trainer):
+        show_to_callbacks(trainer, floats := as_floats(scalars))
         step = users_step(trainer)
         step = logging_step(trainer) if step is None else step
-        write_to_loggers(trainer, {**scalars, "epoch": trainer.current_epoch}, step, warn)
-    else:
-        trainer.callback_metrics.update(_as_tensors(scalars))
+        write_to_loggers(trainer, {**floats, "epoch": trainer.current_epoch}, step, warn)
+    else:  # To look for NaN on a GPU would make its host wait.
+        known = {name: x for name, x in scalars.items() if not (x.is_cpu and x.isnan())}
+        trainer.callback_metrics.update(known)
 
 
 def _as_tensors(scalars: Mapping[str, float]) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.shaping import ShapingCallback
-from lightning_fk._shaping.fixed_weight import FixedWeight
+from lightning_fk._shaping.weighted import WeightedPenalty
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 
 
@@ -40,13 +40,14 @@ class SpectralRegularizer(ShapingCallback):
     """
 
     __module__ = "lightning_fk"
-    _rule: FixedWeight
+    _rule: WeightedPenalty
 
     def __init__(
         self,
         penalty: str | Callable[[Tensor], Tensor] = "op_norm",
         weight: float | None = None,
         *,
+        grad_ratio: float | None = None,
         head: HeadName = None,
         layers: Sequence[str] = (),
         centered: bool = False,
@@ -63,7 +64,7 @@ class SpectralRegularizer(ShapingCallback):
         self._configure(locals())
 
     def _configure(self, arguments: dict[str, Any]) -> None:
-        self._rule = FixedWeight(type(self).__name__, arguments)
+        self._rule = WeightedPenalty(type(self).__name__, arguments)
         super()._configure(arguments)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

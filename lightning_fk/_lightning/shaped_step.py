@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
+import torch
 from torch import Tensor
 
 from lightning_fk._capture.choice import Stage
@@ -32,7 +33,7 @@ class ShapedStep:
     def __init__(self, trainer: pl.Trainer) -> None:
         self._open: dict[ShaperCore, _OpenBatch] = {}
         # The factor on the last backward pass, from GradScaler and gradient accumulation.
-        self._loss_scale: Tensor | float = 1.0
+        self._loss_scale = torch.ones(())
         self._prefixes: Counter[str] = Counter()
         self._trainer = trainer
         self._step = trainer.strategy.training_step
@@ -70,7 +71,7 @@ class ShapedStep:
         for core, (place, passes, batches) in self._open.items():
             batches.after_step()
             # Only the first closure is learnt from: LBFGS runs more, at weights it may not keep.
-            passes[1:] = [core.after_forward(place, progress, has_scaler, loss)]
+            passes[1:] = [core.after_forward(place, progress, has_scaler, loss, *passes[:1])]
             additions += [as_loss(term, loss) for term in passes[-1].losses]
         if not additions:
             return output
@@ -83,10 +84,11 @@ class ShapedStep:
         if core in self._open and (passes := self._open[core].passes):
             core.after_backward(passes[-1], self._loss_scale)
 
-    def end_batch(self, core: ShaperCore) -> dict[str, float]:
+    def end_batch(self, core: ShaperCore) -> dict[str, Tensor]:
         passes = self._open.pop(core).passes
         core.reader.discard()
-        return core.end_batch(passes[0] if passes else None)
+        will_log = internals.step_logs(self._trainer)
+        return core.end_batch(passes[0] if passes else None, will_log=will_log)
 
     def remove(self) -> None:
         """Undo all, whichever callback asks first."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,8 +27,8 @@ class Batch:
     ranks: Ranks
     count: int  # n
     mean: Tensor  # μ, (d,)
-    variance: float  # Σ‖φᵢ − μ‖²/n
-    mean_square: float  # Σ‖φᵢ‖²/n
+    variance: Tensor  # Σ‖φᵢ − μ‖²/n
+    mean_square: Tensor  # Σ‖φᵢ‖²/n
     centered: bool
     head: Head | None = None
 
@@ -51,8 +50,8 @@ class Batch:
             table = _joined(torch.cat([mean, spread[None]])[None], [1] * len(counts), ranks)
             mean, between_ranks = _mean_and_spread(table[:, :-1], rows.new_tensor(counts))
             spread = table[:, -1].sum() + between_ranks
-        variance, offset = torch.stack([spread / max(count, 1), mean @ mean]).tolist()
-        return cls(own_rows, rows, ranks, count, mean, variance, variance + offset, centered)
+        variance = spread / max(count, 1)
+        return cls(own_rows, rows, ranks, count, mean, variance, variance + mean @ mean, centered)
 
     @property
     def width(self) -> int:
@@ -61,7 +60,7 @@ class Batch:
     @property
     def has_overflowed(self) -> bool:
         """Whether a row or a sum is not finite. All ranks get the same answer."""
-        return not math.isfinite(self.count * self.mean_square)
+        return not (self.count * self.mean_square).isfinite()
 
     @property
     def is_wide(self) -> bool:
@@ -91,7 +90,7 @@ class Batch:
 
     def trace(self) -> Tensor:
         """tr C, with no matrix."""
-        value = self.mean.new_full((), self.variance if self.centered else self.mean_square)
+        value = self.variance if self.centered else self.mean_square
         return with_slope(value, self.rows, 2 / self.count * self.factor)
 
     def second_moment(self) -> Tensor:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,17 +17,15 @@ from lightning_fk._capture.options import CaptureOptions
 from lightning_fk._capture.reader import FeatureReader
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
 from lightning_fk._shaping.batch import Batch
+from lightning_fk._shaping.differentiable import with_slope
 from lightning_fk._shaping.measurement import Measurement
-from lightning_fk._shaping.rule import GradientNorms, Progress, Rule
+from lightning_fk._shaping.readings import Readings
+from lightning_fk._shaping.rule import Context, Progress, Rule, Term
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import as_rows
 
 # A module may be skipped in some steps, as in multi-task training, but not in this many.
 _BATCHES_TO_FIRST_RUN = 100
-# Features have died when their total variance stays under this share of its peak, and of 1, for a
-# few batches. Adam's jitter keeps it from reaching 0.
-_DEAD_SHARE = 1e-4
-_DEAD_BATCHES = 3
 
 
 @dataclass
@@ -38,7 +34,8 @@ class Pass:
 
     meters: dict[Location, GradientMeter]
     losses: list[Tensor] = field(default_factory=list)  # to be added to the task's
-    measurements: dict[Location, Measurement] = field(default_factory=dict)
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    constants: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # of each `Context`
 
 
 class ShaperCore:
@@ -54,8 +51,7 @@ class ShaperCore:
         self.reader = FeatureReader(host, options, warn, GradientTap)
         self._batches = 0
         self._have_run: set[Location] = set()
-        self._peak_variances: dict[Location, float] = defaultdict(float)
-        self._dead_batches: dict[Location, int] = defaultdict(int)
+        self._readings = Readings(rule, self._warn)
 
     def after_forward(
         self,
@@ -63,10 +59,12 @@ class ShaperCore:
         progress: Progress,
         has_scaler: bool,
         loss: Tensor | None = None,
+        first: Pass | None = None,
     ) -> Pass:
         """The terms for the batch at `place`, whose task has the `loss`, if that is known.
 
-        With a scaler, a step with NaN in it is skipped.
+        With a scaler, a step with NaN in it is skipped. If the batch is being run again, as by a
+        line search, give its `first` pass.
         """
         if self._is_sharded:
             raise ValueError(
@@ -80,25 +78,36 @@ class ShaperCore:
                 tap.rule = repr(rule)
         meters = {at: tap.meter for at, tap in self.reader.taps.items()}
         self._have_run |= {at for at, meter in meters.items() if meter.has_run}
-        found = Pass(meters)
+        found = Pass(meters, constants=first.constants if first else {})
         for at, rows in self.reader.select(calls, place).items():
             if rows:
                 joined = torch.cat([as_rows(call.kept()) for call in rows])
             else:
                 joined = torch.zeros(0, 0, dtype=torch.float64, device=ranks.device)
-            batch = Batch.of(joined.requires_grad_(), rule.centered, ranks)
+            joined.requires_grad_()
+            is_finite = None
+            if self._checks_on_device(at):
+                is_finite = joined.detach().square().sum().isfinite()
+                joined = joined.where(is_finite, 0.0)
+            batch = Batch.of(joined, rule.centered, ranks)
             if not batch.count:
                 continue
-            term = None
-            if not batch.has_overflowed:
-                term = rule.term(at.name, batch, self.reader.head, progress)
-            if term is None or not math.isfinite(term.value):
+            if is_finite is None and batch.has_overflowed:
                 return Pass(meters, self._for_an_overflow(at, batch, has_scaler))
+            measurement = Measurement(batch, meters[at], ranks)
+            constants = found.constants.setdefault(at.name, {})
+            context = Context(at.name, self.reader.head, progress, measurement.norm_of, constants)
+            term = rule.term(batch, context)
+            if is_finite is not None:
+                term = _unless_overflowed(term, is_finite, batch, has_scaler)
+            elif not term.value.isfinite():
+                return Pass(meters, self._for_an_overflow(at, batch, has_scaler))
+            measurement.follow(term)
             found.losses.append(term.loss)
-            found.measurements[at] = Measurement(batch, term, meters[at], ranks)
+            found.measurements[at.name] = measurement
         return found
 
-    def after_backward(self, done: Pass, loss_scale: Tensor | float) -> None:
+    def after_backward(self, done: Pass, loss_scale: Tensor) -> None:
         """`loss_scale` is the factor on that backward pass, from a scaler and accumulation."""
         self.reader.pause()
         for measurement in done.measurements.values():
@@ -119,9 +128,11 @@ class ShaperCore:
                     "purpose, as for an online probe, name the module that makes them in `layers=`."
                 )
 
-    def end_batch(self, done: Pass | None) -> dict[str, float]:
-        """Learn from the batch's pass, if it had one, and return what to log of it."""
-        scalars = self._conclude(done.measurements) if done and done.measurements else {}
+    def end_batch(self, done: Pass | None, *, will_log: bool) -> dict[str, Tensor]:
+        """Learn from the batch's pass, if it had one, and return its scalars, as `Readings.add`."""
+        scalars = {}
+        if done and done.measurements:
+            scalars = self._readings.add(done.measurements, self._host.ranks, will_log=will_log)
         self._batches += 1
         if self._batches == _BATCHES_TO_FIRST_RUN:
             self._check_have_run()
@@ -133,6 +144,7 @@ class ShaperCore:
             self._warn(f"{self._rule} has not seen {name} run in its first batch. {remedy}")
 
     def end_epoch(self) -> None:
+        self._readings.read()
         if 0 < self._batches < _BATCHES_TO_FIRST_RUN:
             self._check_have_run()
 
@@ -140,41 +152,18 @@ class ShaperCore:
         if has_scaler:
             return [batch.not_a_number()]
         # With no GradScaler to skip the step, a NaN of ours would reach the weights.
-        self._warn(
-            f"{self._rule} left out a batch, since the features of {at.name!r} or their "
-            "penalty held NaN or inf. Look for bad inputs, overflow or a diverging run."
-        )
+        self._readings.warn_of_overflow(at.name)
         return []
 
-    def _conclude(self, measurements: dict[Location, Measurement]) -> dict[str, float]:
-        rule, terms = self._rule, [measurement.term for measurement in measurements.values()]
-        squares = torch.stack([measurement.squares for measurement in measurements.values()])
-        norms = [GradientNorms(*row) for row in self._host.ranks.sum(squares).sqrt().tolist()]
-        scalars = dict(zip(("value", "weight"), rule.value_and_weight(terms), strict=True))
-        if all(math.isfinite(norm.own + norm.task) for norm in norms):
-            if ratios := [norm.own / norm.task for norm in norms if norm.task]:
-                scalars["grad_ratio"] = max(ratios)
-            for term, norm in zip(terms, norms, strict=True):
-                if term.learn is not None:
-                    term.learn(norm, self._warn)
-        for at, measurement in measurements.items():
-            if self._has_died(at, measurement.batch, measurement.term.squared_head_norm):
-                remedy = rule.remedy_for_dead_features(measurement.term)
-                self._warn(
-                    f"The features of {at.name!r} have died under {rule}: what they pass on no "
-                    f"longer varies with the input. {remedy}",
-                    topic=f"{at.name} died",
-                )
-        return scalars
+    def _checks_on_device(self, at: Location) -> bool:
+        """Whether to deal with an overflow without asking the device if there was one.
 
-    def _has_died(self, at: Location, batch: Batch, factor: float) -> bool:
-        """Given each batch in turn, whether `factor` × the features' variance has faded away."""
-        if batch.count > 1:
-            variance = factor * batch.variance
-            peak = self._peak_variances[at] = max(self._peak_variances[at], variance)
-            is_dead = variance < _DEAD_SHARE * min(peak, 1.0)
-            self._dead_batches[at] = self._dead_batches[at] + 1 if is_dead else 0
-        return self._dead_batches[at] >= _DEAD_BATCHES
+        Asking is free on the CPU and among ranks, which wait anyway. A user's function could turn
+        even a gradient of 0 into NaN, and so must stay out of the graph.
+        """
+        ranks, transform = self._host.ranks, self.reader.taps[at].transform
+        is_free = ranks.device.type == "cpu" or not ranks.is_alone
+        return not (is_free or self._rule.runs_users_code or transform is not None)
 
     def _check_have_run(self) -> None:
         if idle := self._idle_modules():
@@ -188,6 +177,15 @@ class ShaperCore:
         taps, ranks = self.reader.taps, self._host.ranks
         idle = [repr(at.name) for at in taps if not ranks.any(at in self._have_run)]
         return idle if taps else ["a head"]
+
+
+def _unless_overflowed(term: Term, is_finite: Tensor, batch: Batch, has_scaler: bool) -> Term:
+    """`term` if the rows were finite. Otherwise its loss is 0, or NaN for a scaler to see."""
+    loss = term.loss.where(is_finite, 0.0)
+    if has_scaler:
+        alarm = torch.zeros_like(loss).where(is_finite, torch.nan)
+        loss = loss + with_slope(alarm, batch.own_rows, alarm.expand_as(batch.own_rows))
+    return term._replace(loss=loss, value=term.value.where(is_finite, torch.nan))
 
 
 def shaping_options(rule: Rule, arguments: Mapping[str, Any]) -> CaptureOptions:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from lightning_fk._shaping.batch import Batch
+from lightning_fk._shaping.task_gradient import TaskGradient
 from lightning_fk._stats import blas
 from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.spectrum import effective_rank, zero_noise
 
 _LEAST_DECAY = 0.8
-_GRADIENT_DECAY = 0.9
 # An average that decays over m rows is as good as 2m, and a rank r read off 2m rows is low by
 # about r/4m. A longer one would lag behind the weights.
 _LEAST_MEMORY = 300
@@ -26,6 +26,7 @@ _STIFFNESS = 3.0
 # limited, to a share of the task's gradient that grows for as long as it holds the push back.
 _LEAST_LIMIT = 0.04
 _LIMIT_GROWTH = 1.01
+_BATCHES_PER_CALIBRATION = 16
 
 
 class Setpoint(NamedTuple):
@@ -34,21 +35,32 @@ class Setpoint(NamedTuple):
     value: float
     is_cap: bool
 
-    def measure(self, moments: Moments, rows: Tensor, centered: bool) -> tuple[float, Tensor]:
-        """The statistic s of `moments`, and ∂log s/∂φᵢ for `rows` (n, d) that have just joined.
+    def proxy(self, moment: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The statistic p of C = `moment` (d, d) that is pushed on, and `rows` (n, d) × ∂log p/∂C.
 
-        That is 2·G(φᵢ − μ)/N for N rows in all, with G = ∂log s/∂C, and no μ unless `centered`.
-        G = V·diag(g)·Vᵀ is applied to the rows factor by factor, and never formed.
+        For a cap p is λ₁. For a rank it is the participation ratio (tr C)²/‖C‖²_F, which rises and
+        falls with the effective rank but needs no decomposition.
         """
-        statistic = _op_norm if self.is_cap else _effective_rank
-        measured, vectors, slopes = statistic(moments.second_moment(centered=centered))
-        rows = rows - moments.mean if centered else rows
-        return measured.item(), (rows @ vectors * (2 * slopes / moments.num_samples)) @ vectors.T
+        if self.is_cap:
+            vector = top_eigenvector(moment)
+            value = vector @ moment @ vector
+            return value, torch.outer(rows @ vector, vector * _inverse(value))
+        scale = _inverse(moment.trace())
+        unit = moment * scale
+        value = _inverse(unit.flatten() @ unit.flatten())
+        return value, 2 * scale * (rows - value * (rows @ unit))
 
-    def error(self, measured: float) -> float:
+    def calibration(self, moment: Tensor, proxy: Tensor) -> Tensor:
+        """The statistic of `moment` (d, d) that is to be held, over its `proxy`."""
+        if self.is_cap:
+            return torch.ones_like(proxy)
+        rank = effective_rank(zero_noise(blas.eigvalsh(moment).flip(0)))
+        return torch.where(proxy > 0, rank / proxy, 1.0)
+
+    def error(self, measured: Tensor) -> Tensor:
         """log(measured/setpoint), but not below 0 for a cap, and 0 if no feature is left."""
-        error = math.log(measured) - math.log(self.value) if measured > 0 else 0.0
-        return max(error, 0.0) if self.is_cap else error
+        error = torch.where(measured > 0, measured.log() - math.log(self.value), 0.0)
+        return error.relu() if self.is_cap else error
 
     def factor_off(self, measured: float) -> float:
         """By what factor `measured` misses the setpoint. At most 1 under a cap."""
@@ -67,76 +79,60 @@ class Setpoint(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """The controller's state for one module: decaying sums, and the limit on its push.
-
-    The count in `moments` decays with the rows' weight. Every average is a ratio of two sums that
-    decay alike, so none is biased towards its start at 0.
-    """
+    """The controller's state for one module. The count in `moments` decays with the rows' weight."""
 
     moments: Moments
-    task_gradient: float = 0.0
-    statistic_gradient: float = 0.0
+    task: TaskGradient = TaskGradient()
     limit: float = _LEAST_LIMIT
+    calibration: Tensor | float = 1.0
+    batches: int = 0
 
     @property
-    def gain(self) -> float:
-        """The factor that gives the gradient of the log statistic the size of the task's."""
-        return self.task_gradient / self.statistic_gradient if self.statistic_gradient else 0.0
+    def is_due_for_calibration(self) -> bool:
+        return self.batches % _BATCHES_PER_CALIBRATION == 0
 
-    def loss(self, error: float) -> float:
-        """A parabola in the error, continued as a straight line beyond the limit."""
-        push = _STIFFNESS * abs(error)
-        limited = min(push, self.limit)
-        return self.gain * limited * (push - limited / 2) / _STIFFNESS
+    def push(self, error: Tensor) -> Tensor:
+        """The signed share of the task's gradient with which to push the statistic down."""
+        return (_STIFFNESS * error).clamp(-self.limit, self.limit)
 
-    def weight(self, error: float) -> float:
-        """The slope of `loss`, and so the weight on the log statistic."""
-        return self.gain * max(-self.limit, min(_STIFFNESS * error, self.limit))
+    def potential(self, error: Tensor) -> Tensor:
+        """The integral of `push`: a parabola, continued as a straight line beyond the limit."""
+        push = self.push(error)
+        return push * (error - push / (2 * _STIFFNESS))
 
     def moments_with(self, batch: Batch, setpoint: Setpoint) -> Moments:
         """The average once `batch` has joined it."""
         decay = max(_LEAST_DECAY, math.exp(-batch.count / setpoint.memory))
         return batch.added_to(self.moments.to(batch.mean.device).decayed(decay))
 
-    def updated(
-        self, setpoint: Setpoint, moments: Moments, error: float, task: float, statistic: float
-    ) -> Feedback:
-        """The next state, given `moments_with`, its error, and the batch's two gradient norms."""
+    def after_batch(self, setpoint: Setpoint, measured: float, task: float) -> Feedback:
+        """The next state, given a batch's statistic and the norm of its task's gradient."""
+        error = setpoint.error(torch.tensor(measured, dtype=torch.float64)).item()
         limit = self.limit * _LIMIT_GROWTH ** (1 if _STIFFNESS * abs(error) > self.limit else -1)
-        return Feedback(
-            moments,
-            _GRADIENT_DECAY * self.task_gradient + task,
-            _GRADIENT_DECAY * self.statistic_gradient + statistic,
-            max(_LEAST_LIMIT, min(limit, setpoint.most_push)),
-        )
+        limit = max(_LEAST_LIMIT, min(limit, setpoint.most_push))
+        return self._replace(task=self.task.followed_by(task), limit=limit, batches=self.batches + 1)
 
     def as_data(self) -> dict[str, Any]:
         return {
             "rows": float(self.moments.num_samples),
             "mean": self.moments.mean.cpu(),
             "scatter": self.moments.scatter().cpu(),
-            "task_gradient": self.task_gradient,
-            "statistic_gradient": self.statistic_gradient,
+            "task_gradients": list(self.task.norms),
             "limit": self.limit,
+            "calibration": float(self.calibration),
+            "batches": self.batches,
         }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Feedback:
         count = torch.tensor(data["rows"], dtype=torch.float64)
         moments = Moments.of_scatter(count, data["mean"], data["scatter"])
-        return cls(moments, data["task_gradient"], data["statistic_gradient"], data["limit"])
+        if "task_gradient" in data:  # Format 1 has the sum of the norms, decaying by 0.9.
+            return cls(moments, TaskGradient((data["task_gradient"] / 10,)), data["limit"])
+        task = TaskGradient(tuple(data["task_gradients"]))
+        return cls(moments, task, data["limit"], data["calibration"], data["batches"])
 
 
-def _op_norm(moment: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """λ₁, its eigenvector (d, 1), and ∂log λ₁/∂λ₁."""
-    vector = top_eigenvector(moment)
-    value = vector @ moment @ vector
-    return value, vector[:, None], torch.where(value > 0, 1 / value, 0.0)
-
-
-def _effective_rank(moment: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rank r, the eigenvectors (d, d), and ∂log r/∂λᵢ = −log(r·λᵢ/Σλ)/Σλ, or 0 where λᵢ is."""
-    ascending, vectors = blas.eigh(moment)
-    spectrum = zero_noise(ascending.flip(0)).flip(0)
-    rank, total = effective_rank(spectrum), spectrum.sum()
-    return rank, vectors, torch.where(spectrum > 0, -(rank * spectrum / total).log() / total, 0.0)
+def _inverse(value: Tensor) -> Tensor:
+    """1/value, or 0 for 0."""
+    return torch.where(value > 0, 1 / value, 0.0)

@@ -22,6 +22,8 @@ from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.spectrum import zero_noise
 
 _ISOTROPY_FLOOR = 0.01
+# Of tr C. Rounding would swamp a lower floor, and the matrix might have no Cholesky factor.
+_LEAST_RELATIVE_FLOOR = 1e-14
 _POWER_LAW_FLOOR = 1e-9
 
 
@@ -42,7 +44,7 @@ def rkhs_norm(batch: Batch) -> Tensor:
     batch = batch if batch.head.bias is None else batch.with_constant_feature()
     moment = batch.smaller_moment()
     ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.trace() / batch.width)
-    root = torch.linalg.cholesky(_shifted(moment, ridge))
+    root, _ = torch.linalg.cholesky_ex(_shifted(moment, ridge))
     if batch.is_wide:
         # The dual form: bᵀKb/n with b = (K + ρI)⁻¹Fw, where K = FFᵀ/n.
         duals = (torch.cholesky_solve(batch.factor @ block.T, root) for block in blocks)
@@ -62,12 +64,10 @@ def capacity(batch: Batch) -> Tensor:
 
 def isotropy(batch: Batch) -> Tensor:
     moment = batch.smaller_moment()
-    root, failed = torch.linalg.cholesky_ex(_shifted(moment.detach(), _ISOTROPY_FLOOR))
-    if failed:  # The features are so large that rounding swamps the floor.
-        log_det = (_spectrum(moment, batch.width) + _ISOTROPY_FLOOR).log().sum()
-    else:
-        log_det = with_slope(2 * root.diagonal().log().sum(), moment, torch.cholesky_inverse(root))
-        log_det = log_det + (batch.width - len(moment)) * math.log(_ISOTROPY_FLOOR)
+    floor = (_LEAST_RELATIVE_FLOOR * moment.detach().trace()).clamp(min=_ISOTROPY_FLOOR)
+    root, _ = torch.linalg.cholesky_ex(_shifted(moment.detach(), floor))
+    log_det = with_slope(2 * root.diagonal().log().sum(), moment, torch.cholesky_inverse(root))
+    log_det = log_det + (batch.width - len(moment)) * math.log(_ISOTROPY_FLOOR)
     return (moment.trace() - log_det) / batch.width
 
 

@@ -1,6 +1,7 @@
 """What shaping asks of a rule: a term for one module's batch, and what to log of it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,49 +17,85 @@ class Progress(NamedTuple):
     total_steps: Callable[[], float]  # negative or infinite if that is not known
 
 
-class GradientNorms(NamedTuple):
-    """At one module's features on all ranks, for the loss of the joined batch."""
+class Context(NamedTuple):
+    """What a rule knows of one module in one pass, apart from its batch."""
 
-    own: float  # of the term that was added
-    task: float
-    slope: float  # of the term's `slope`
+    name: str
+    head: Tap | None
+    progress: Progress
+    # The norm of a gradient (n, d) at this rank's rows, over all ranks, which must all call it.
+    norm_of: Callable[[Tensor], Tensor]
+    constants: dict[str, Tensor]
+
+    def constant(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        """`compute()` in a batch's first pass, and the same value in its later ones.
+
+        A line search runs a batch many times, and needs the same function in each.
+        """
+        if key not in self.constants:
+            self.constants[key] = compute().detach()
+        return self.constants[key]
+
+
+class Reading(NamedTuple):
+    """One module after one backward pass, for the joined batch of all ranks."""
+
+    own: float  # the norm of the term's gradient at the features
+    task: float  # the same for the task's loss
+    value: float  # NaN if the term was left out
+    weight: float
+    variance: float  # the features' total, times the term's `squared_head_norm`; NaN for one row
 
 
 class Term(NamedTuple):
-    """What a rule adds to the loss for one module in one step."""
+    """What a rule adds to the loss for one module in one pass. All tensors are scalars."""
 
     loss: Tensor
-    value: float
-    weight: float
+    value: Tensor
+    weight: Tensor
+    # Called after a backward pass that did not overflow. It must not hold on to a graph.
+    learn: Callable[[Reading, Warner], None]
     # A penalty on the head can silence the network through either factor.
-    squared_head_norm: float = 1.0
-    # A gradient (n, d) at this rank's rows, whose norm the rule wants to learn from.
-    slope: Tensor | None = None
-    # Called after a backward pass that did not overflow.
-    learn: Callable[[GradientNorms, Warner], None] | None = None
+    squared_head_norm: Tensor | float = 1.0
 
 
 class Rule(ABC):
-    """A fixed weight on a penalty, or feedback. Its repr names it in messages as `owner`(...)."""
+    """A weight on a penalty, or feedback. Its repr names it in messages as `owner`(...)."""
 
     label: str  # in the logged names
     centered: bool
     uses_head = False
+    runs_users_code = False
+    adapts = True  # whether a term depends on what was learnt from the batch before it
 
     @abstractmethod
-    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
-        """For the module `name`, whose batch has at least one row and is finite."""
+    def term(self, batch: Batch, context: Context) -> Term:
+        """For a batch that has at least one row and is finite. All ranks must call."""
 
     @abstractmethod
-    def value_and_weight(self, terms: list[Term]) -> tuple[float, float]:
-        """What to log for all modules together."""
+    def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """What to log, given those of each module. They are on the CPU if the rule `adapts`."""
 
     @abstractmethod
-    def remedy_for_dead_features(self, term: Term) -> str: ...
+    def remedy_for_dead_features(self, weight: float) -> str: ...
 
+    @abstractmethod
     def as_data(self) -> dict[str, Any]:
         """What it has learnt, by module."""
-        return {}
 
-    def load(self, data: dict[str, Any]) -> None:  # noqa: B027
+    @abstractmethod
+    def load(self, data: dict[str, Any]) -> None:
         """Go on from `as_data`."""
+
+
+class Streaks:
+    """Counts for how many batches on end something has been so of a module."""
+
+    def __init__(self) -> None:
+        self._lengths: Counter[tuple[str, str]] = Counter()
+
+    def length(self, name: str, kind: str, goes_on: bool) -> int:
+        """Call it once for each batch."""
+        key = name, kind
+        self._lengths[key] = self._lengths[key] + 1 if goes_on else 0
+        return self._lengths[key]

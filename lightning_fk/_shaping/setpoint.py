@@ -1,22 +1,23 @@
 """The rule by which the user names the spectrum, and feedback sets the weight."""
 
-from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from lightning_fk._arguments import is_finite_number
-from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.differentiable import with_slope
 from lightning_fk._shaping.feedback import Feedback, Setpoint
-from lightning_fk._shaping.rule import GradientNorms, Progress, Rule, Term
+from lightning_fk._shaping.rule import Context, Reading, Rule, Streaks, Term
+from lightning_fk._shaping.task_gradient import IDLE_BATCHES, cannot_act
 from lightning_fk._stats.moments import Moments
 
 # A setpoint counts as missed once the statistic has been this far off for this many batches on end.
 _MISSED_FACTOR = 1.25
 _MISSED_BATCHES = 500
-_IDLE_BATCHES = 20
 
 
 class HoldSetpoint(Rule):
@@ -36,10 +37,10 @@ class HoldSetpoint(Rule):
 
     def load(self, data: dict[str, Any]) -> None:
         self._feedback = {name: Feedback.from_data(data[name]) for name in data}
-        self._streaks: Counter[tuple[str, str]] = Counter()
+        self._streaks = Streaks()
 
-    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
-        setpoint = self._setpoint
+    def term(self, batch: Batch, context: Context) -> Term:
+        setpoint, name = self._setpoint, context.name
         if not setpoint.is_cap and setpoint.value > batch.width:
             raise ValueError(
                 f"{self} cannot be reached: the features of {name!r} have only "
@@ -49,45 +50,42 @@ class HoldSetpoint(Rule):
         if feedback is None or feedback.moments.width != batch.width:  # as for a replaced module
             feedback = Feedback(Moments.empty())
         moments = feedback.moments_with(batch, setpoint)
-        measured, slope = setpoint.measure(moments, batch.own_rows.detach(), self.centered)
+        moment, rows = moments.second_moment(centered=self.centered), batch.own_rows.detach()
+        proxy, slope = setpoint.proxy(moment, rows - moments.mean if self.centered else rows)
+        slope = slope * (2 / moments.num_samples)  # ∂log p/∂φᵢ
+        calibration = feedback.calibration
+        if feedback.is_due_for_calibration:
+            calibration = context.constant("calibration", lambda: setpoint.calibration(moment, proxy))
+        measured = calibration * proxy
         error = setpoint.error(measured)
-        weight = feedback.weight(error)
-        loss = with_slope(slope.new_full((), feedback.loss(error)), batch.own_rows, weight * slope)
+        # This batch's own slope sets the gain, so that no earlier one can take it past the limit.
+        gain = context.constant("gain", lambda: feedback.task.gain(context.norm_of(slope)))
+        weight = gain * feedback.push(error)
+        loss = with_slope(gain * feedback.potential(error), batch.own_rows, weight * slope)
+        joined = feedback._replace(moments=moments, calibration=calibration)
+        return Term(loss, measured, weight, partial(self._learn, name, joined))
 
-        def learn(norms: GradientNorms, warn: Warner) -> None:
-            updated = feedback.updated(setpoint, moments, error, norms.task, norms.slope)
-            self._feedback[name] = updated
-            self._watch_for_a_miss(name, measured, norms.task, warn)
+    def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        factors = [self._setpoint.factor_off(value) for value in values.tolist()]
+        furthest = max(range(len(factors)), key=factors.__getitem__)
+        return values[furthest], weights[furthest]
 
-        return Term(loss, measured, weight, slope=slope, learn=learn)
+    def remedy_for_dead_features(self, weight: float) -> str:
+        return f"Its weight is {weight:.3g}. Choose a setpoint nearer to the unshaped value."
 
-    def value_and_weight(self, terms: list[Term]) -> tuple[float, float]:
-        furthest = max(terms, key=lambda term: self._setpoint.factor_off(term.value))
-        return furthest.value, furthest.weight
-
-    def remedy_for_dead_features(self, term: Term) -> str:
-        return f"Its weight is {term.weight:.3g}. Choose a setpoint nearer to the unshaped value."
-
-    def _watch_for_a_miss(self, name: str, measured: float, task: float, warn: Warner) -> None:
+    def _learn(self, name: str, feedback: Feedback, reading: Reading, warn: Warner) -> None:
+        measured, streaks = reading.value, self._streaks
+        self._feedback[name] = feedback = feedback.after_batch(self._setpoint, measured, reading.task)
         factor_off = self._setpoint.factor_off(measured)
-        if self._streak(name, "idle", factor_off > 1 and not task) == _IDLE_BATCHES:
-            warn(
-                f"{self} cannot act: it pushes in proportion to the task's gradient at "
-                f"{name!r}, and has found none for {_IDLE_BATCHES} batches. Name a module "
-                "whose output the loss depends on, or use a penalty with a weight."
-            )
-        if self._streak(name, "off", factor_off > _MISSED_FACTOR) == _MISSED_BATCHES:
+        if streaks.length(name, "idle", factor_off > 1 and feedback.task.is_absent) == IDLE_BATCHES:
+            warn(cannot_act(self, name))
+        if streaks.length(name, "off", factor_off > _MISSED_FACTOR) == _MISSED_BATCHES:
             warn(
                 f"{self} has been off its target for {_MISSED_BATCHES} batches: {name!r} is "
                 f"at {measured:.3g}. A narrower layer before it, dead units, a normalisation or "
                 "too few samples can put a setpoint out of reach. Choose a nearer one.",
                 topic=f"{name} is off target",
             )
-
-    def _streak(self, name: str, kind: str, goes_on: bool) -> int:
-        key = name, kind
-        self._streaks[key] = self._streaks[key] + 1 if goes_on else 0
-        return self._streaks[key]
 
 
 def _checked_setpoint(effective_rank: float | None, max_op_norm: float | None) -> Setpoint:

@@ -18,10 +18,11 @@ from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._capture.wrappers import host_of
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._shaping.core import Pass, ShaperCore, shaping_options
-from lightning_fk._shaping.fixed_weight import FixedWeight
 from lightning_fk._shaping.formulas import as_loss
+from lightning_fk._shaping.readings import as_floats
 from lightning_fk._shaping.rule import Progress, Rule
 from lightning_fk._shaping.setpoint import HoldSetpoint
+from lightning_fk._shaping.weighted import WeightedPenalty
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._writers import sheltered
@@ -29,7 +30,7 @@ from lightning_fk._writers import sheltered
 _FORMAT_VERSION = 1
 # Several forward passes may share one backward pass, but not this many.
 _BATCHES_WITHOUT_BACKWARD = 20
-_OF_A_PENALTY = "penalty", "weight", "warmup", "floor", "alpha"
+_OF_A_PENALTY = "penalty", "weight", "grad_ratio", "warmup", "floor", "alpha"
 
 
 class Shaper:
@@ -40,7 +41,8 @@ class Shaper:
 
     Args:
         model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
-        penalty: As in `SpectralRegularizer`, and likewise `weight`, `warmup`, `floor` and `alpha`.
+        penalty: As in `SpectralRegularizer`, and likewise `weight`, `grad_ratio`, `warmup`,
+            `floor` and `alpha`.
         effective_rank: In place of a penalty, a setpoint as in `SpectrumController`. Likewise
             `max_op_norm`.
         head: As in those callbacks, and likewise `layers`, `centered`, `transform`, `mask`,
@@ -70,6 +72,7 @@ class Shaper:
         penalty: str | Callable[[Tensor], Tensor] | None = None,
         weight: float | None = None,
         *,
+        grad_ratio: float | None = None,
         effective_rank: float | None = None,
         max_op_norm: float | None = None,
         head: HeadName = None,
@@ -96,14 +99,14 @@ class Shaper:
         if max_steps is not None:
             check_count("max_steps", max_steps, least=1)
         self._total_steps = lambda: max_steps or math.inf
-        if isinstance(rule, FixedWeight):
+        if isinstance(rule, WeightedPenalty):
             rule.warmup_steps(Progress(0, self._total_steps))  # for the error, if there is one
         self._host, warn = host_of(model, process_group), Warner()
         is_first_rank = self._host.ranks.rank == 0
         self._core, self._warn = ShaperCore(self._host, rule, options, warn), warn
         self._writer: Any = writer if is_first_rank else None
         self._prefix, self._scaler = f"{name}_shaping/{rule.label}", scaler
-        self._latest: dict[str, float] = {}
+        self._latest: dict[str, Tensor] = {}
         self._step = self._batches = self._batches_without_backward = 0
         self._ddp_outputs: list[Any] = []
         # Whether the watched batch had gradients, or None if no batch awaits `loss`.
@@ -121,7 +124,7 @@ class Shaper:
     @property
     def latest(self) -> Mapping[str, float]:
         """The value, weight and `grad_ratio` of the last backward pass, by their logged names."""
-        return dict(self._latest)
+        return as_floats(self._latest)
 
     @contextmanager
     def watch(self, batch: Any = None) -> Iterator[None]:
@@ -172,7 +175,8 @@ class Shaper:
         self._step = self._batches if step is None else step
         progress = Progress(self._step, self._total_steps)
         has_scaler = self._scaler is not None and self._scaler.is_enabled()
-        done = self._core.after_forward((0, self._batches), progress, has_scaler)
+        first = self._first_pass[0] if self._first_pass else None
+        done = self._core.after_forward((0, self._batches), progress, has_scaler, first=first)
         total = sum((as_loss(term, like) for term in done.losses), total.clone())
         self._call_after_backward(total, done)
         if outputs := pytree.tree_leaves(self._ddp_outputs):
@@ -203,7 +207,7 @@ class Shaper:
             hook.remove()
         if self._batches_without_backward and not self._batches:
             self._warn_of_no_backward()
-        elif self._batches and isinstance(self._rule, FixedWeight):
+        elif self._batches and isinstance(self._rule, WeightedPenalty):
             progress = Progress(self._step + 1, self._total_steps)
             self._rule.warn_of_unfinished_warmup(progress, self._warn)
 
@@ -247,12 +251,12 @@ class Shaper:
         self._batches += 1
         if self._batches == 1:
             self._core.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
-        scalars = self._core.end_batch(done)
+        scalars = self._core.end_batch(done, will_log=self._writer is not None)
         self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
         if self._writer is None:
             return
         with self._warn.instead_of_failing("Writing to TensorBoard"), sheltered([self._writer]):
-            for name, value in self._latest.items():
+            for name, value in self.latest.items():
                 self._writer.add_scalar(name, value, step)
 
     def _count_batch(self) -> None:
@@ -285,4 +289,4 @@ def _rule_of(arguments: dict[str, Any]) -> Rule:
             "A Shaper needs a penalty, as in `Shaper(model, 'isotropy')`, or a setpoint, as in "
             "`Shaper(model, effective_rank=30)`."
         )
-    return (HoldSetpoint if has_setpoint else FixedWeight)("Shaper", arguments)
+    return (HoldSetpoint if has_setpoint else WeightedPenalty)("Shaper", arguments)

@@ -1,4 +1,4 @@
-"""The rule that adds a penalty, with a weight that the user sets."""
+"""The rule that adds a penalty, with a weight that is fixed or follows the task's gradient."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_fk._arguments import is_finite_number
@@ -16,11 +17,18 @@ from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law
-from lightning_fk._shaping.rule import Progress, Rule, Term
+from lightning_fk._shaping.rule import Context, Progress, Reading, Rule, Streaks, Term
+from lightning_fk._shaping.task_gradient import IDLE_BATCHES, TaskGradient, cannot_act
 from lightning_fk._stats.head import Head
 
+# A default weight overwhelms the task if its gradient is this many times as large for this many
+# batches on end. Against a collapse the two balance, and their ratio soon settles below that.
+_OVERWHELMING_RATIO = 5
+_OVERWHELMING_BATCHES = 50
+_SAFE_RATIO = 0.03
 
-class FixedWeight(Rule):
+
+class WeightedPenalty(Rule):
     """weight × max(penalty − floor, 0). `SpectralRegularizer` describes the arguments."""
 
     def __init__(self, owner: str, arguments: Mapping[str, Any]) -> None:
@@ -34,31 +42,47 @@ class FixedWeight(Rule):
                 raise ValueError(f"`alpha` is for 'power_law', not {label!r}. Leave it out.")
             check_exponent(alpha)
             self._formula = functools.partial(power_law, alpha=alpha)
-        self.uses_head = chosen.uses_head
+        self.uses_head, self.runs_users_code = chosen.uses_head, not isinstance(penalty, str)
+        self._ratio: float | None = arguments.get("grad_ratio")  # Older pickles lack it.
+        self.adapts, self._has_default_weight = self._ratio is not None, weight is None
         self._weight: float = chosen.default_weight if weight is None else weight
         self._warmup: float = chosen.default_warmup if warmup is None else warmup
         self._floor = floor
         _check_weight(self._weight)
+        if self._ratio is not None:
+            _check_ratio(self._ratio, weight, penalty)
         if floor is not None and not is_finite_number(floor):
             raise ValueError(f"`floor` must be a finite number or None, but got {floor!r}.")
         _check_warmup(self._warmup)
+        self.load({})
 
     def __repr__(self) -> str:
-        return f"{self._owner}({self.label!r}, weight={self._weight:g})"
+        strength = f"grad_ratio={self._ratio:g}" if self.adapts else f"weight={self._weight:g}"
+        return f"{self._owner}({self.label!r}, {strength})"
 
-    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
-        batch = batch.with_head(self._weights_of(head)) if self.uses_head else batch
-        value, steps = self._formula(batch), self.warmup_steps(progress)
-        weight = self._weight * (min(1.0, progress.step / steps) if steps else 1.0)
-        head_norm = batch.head_norm.item() if self.uses_head else 1.0
+    def as_data(self) -> dict[str, Any]:
+        return {name: {"task_gradients": list(task.norms)} for name, task in self._tasks.items()}
+
+    def load(self, data: dict[str, Any]) -> None:
+        self._tasks = {name: TaskGradient(tuple(data[name]["task_gradients"])) for name in data}
+        self._streaks = Streaks()
+
+    def term(self, batch: Batch, context: Context) -> Term:
+        batch = batch.with_head(self._weights_of(context.head)) if self.uses_head else batch
+        value, steps = self._formula(batch), self.warmup_steps(context.progress)
+        weight = context.constant("weight", lambda: self._full_weight(value, batch, context))
+        weight = weight * (min(1.0, context.progress.step / steps) if steps else 1.0)
         excess = value if self._floor is None else (value - self._floor).relu()
-        return Term(weight * excess, value.item(), weight, head_norm * head_norm)
+        learn = functools.partial(self._learn if self.adapts else self._watch, context.name)
+        squared_head_norm = batch.head_norm.detach().square() if self.uses_head else 1.0
+        return Term(weight * excess, value.to(weight), weight, learn, squared_head_norm)
 
-    def value_and_weight(self, terms: list[Term]) -> tuple[float, float]:
-        return sum(term.value for term in terms), terms[0].weight
+    def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return values.sum(), weights.max()
 
-    def remedy_for_dead_features(self, term: Term) -> str:
-        return f"Lower the weight, now {term.weight:.3g}, or ramp it in over a longer `warmup=`."
+    def remedy_for_dead_features(self, weight: float) -> str:
+        strength = "`grad_ratio`" if self.adapts else f"the weight, now {weight:.3g}"
+        return f"Lower {strength}, or ramp it in over a longer `warmup=`."
 
     def warmup_steps(self, progress: Progress) -> float:
         # LightningCLI may hand over a number of steps as a float.
@@ -79,6 +103,30 @@ class FixedWeight(Rule):
             warn(
                 f"{self} never reached its weight: training ended at step {progress.step} of "
                 f"a warm-up of {steps:.0f}. Give `warmup=` a smaller number of steps."
+            )
+
+    def _full_weight(self, value: Tensor, batch: Batch, context: Context) -> Tensor:
+        """The weight once the warm-up is over."""
+        if self._ratio is None:
+            return batch.mean.new_full((), self._weight)
+        rows, task = batch.own_rows, self._tasks.get(context.name, TaskGradient())
+        (slope,) = torch.autograd.grad(value, rows, retain_graph=True, materialize_grads=True)
+        return self._ratio * task.gain(context.norm_of(slope))
+
+    def _learn(self, name: str, reading: Reading, warn: Warner) -> None:
+        task = self._tasks[name] = self._tasks.get(name, TaskGradient()).followed_by(reading.task)
+        if self._streaks.length(name, "idle", task.is_absent) == IDLE_BATCHES:
+            warn(cannot_act(self, name))
+
+    def _watch(self, name: str, reading: Reading, warn: Warner) -> None:
+        is_over = self._has_default_weight and reading.own > _OVERWHELMING_RATIO * reading.task > 0
+        if self._streaks.length(name, "over", is_over) == _OVERWHELMING_BATCHES:
+            warn(
+                f"{self} overwhelms the task: its gradient at {name!r} is "
+                f"{reading.own / reading.task:.0f} times as large, since the default weight suits "
+                f"a loss near 1. Pass `grad_ratio={_SAFE_RATIO}`, which follows the scale of your "
+                f"loss, or `weight={self._weight:g}` if this is what you want.",
+                topic="overwhelms",
             )
 
     def _weights_of(self, head: Tap | None) -> Head:
@@ -141,6 +189,21 @@ def _check_weight(weight: float) -> None:
         raise ValueError(
             f"`weight` must be a finite number of at least 0, but got {weight!r}. "
             "Leave it out for the penalty's default."
+        )
+
+
+def _check_ratio(ratio: float, weight: float | None, penalty: object) -> None:
+    if weight is not None:
+        raise ValueError("`grad_ratio` sets the weight, but `weight` came too. Leave one out.")
+    if not is_finite_number(ratio) or ratio < 0:
+        raise ValueError(
+            f"`grad_ratio` must be a finite number of at least 0, but got {ratio!r}. "
+            f"Start at {_SAFE_RATIO}."
+        )
+    if penalty == "rkhs_norm":
+        raise ValueError(
+            "'rkhs_norm' acts almost wholly on the head, so its gradient at the features is no "
+            "measure of its strength. Give it a `weight` in place of `grad_ratio`."
         )
 
 
