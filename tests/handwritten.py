@@ -69,35 +69,58 @@ def dense_penalty(name, features, head=None, centered=False):
     return penalty(name, features, head, centered)
 
 
+class UsualGradient:
+    """The lower median of the task's gradient norms in the last nine batches, after a first 0."""
+
+    def __init__(self):
+        self.norms = [0.0]
+
+    def over_that_of(self, value, loss, features):
+        task, own = (
+            torch.autograd.grad(part, features, retain_graph=True)[0].norm().item()
+            for part in (loss, value)
+        )
+        recent = sorted(self.norms[-9:])
+        self.norms.append(task)
+        return recent[(len(recent) - 1) // 2] / own
+
+
+class AtRatio:
+    """A penalty with `grad_ratio=`, as docs/shaping.md describes it."""
+
+    def __init__(self, name, ratio, centered=False):
+        self.name, self.ratio, self.centered, self.usual = name, ratio, centered, UsualGradient()
+
+    def __call__(self, features, loss, head=None):
+        value = penalty(self.name, features, head, self.centered)
+        return self.ratio * self.usual.over_that_of(value, loss, features) * value
+
+
 class Controller:
     """The controller as docs/shaping.md describes it. It keeps every row, with a fading weight."""
 
     def __init__(self, centered, effective_rank=None, max_op_norm=None):
         self.centered, self.rank, self.cap = centered, effective_rank, max_op_norm
         self.past, self.weights = [], torch.zeros(0, dtype=torch.float64)
-        self.task, self.slope, self.limit = 0.0, 0.0, 0.04
+        self.usual, self.limit = UsualGradient(), 0.04
 
-    def __call__(self, features, loss):
+    def __call__(self, features, loss, head=None):
         faded = self.weights * math.exp(-len(features) / 300)
         self.weights = nn.functional.pad(faded, (0, len(features)), value=1.0)
         rows, shares = torch.cat([*self.past, features]), self.weights / self.weights.sum()
-        self.past.append(features.detach())
         rows = rows - shares @ rows if self.centered else rows
         spectrum = torch.linalg.eigvalsh(rows.T * shares @ rows)
         p = spectrum[spectrum > 1e-13 * spectrum[-1]] / spectrum.sum()
-        distance = (spectrum[-1] / self.cap if self.cap else (p**-p).prod() / self.rank).log()
+        if len(self.past) % 16 == 0:
+            self.factor = ((p**-p).prod() * p.square().sum()).item()
+        self.past.append(features.detach())
+        rank = self.factor / p.square().sum()
+        distance = (spectrum[-1] / self.cap if self.cap else rank / self.rank).log()
 
         push = 3 * (max(distance.item(), 0) if self.cap else distance.item())
-        weight = (
-            self.task / self.slope * min(max(push, -self.limit), self.limit) if self.slope else 0
-        )
-        task, slope = (
-            torch.autograd.grad(value, features, retain_graph=True)[0].norm().item()
-            for value in (loss, distance)
-        )
-        self.task, self.slope = 0.9 * self.task + task, 0.9 * self.slope + slope
+        share = min(max(push, -self.limit), self.limit)
         self.limit = max(0.04, self.limit * 1.01 if abs(push) > self.limit else self.limit / 1.01)
-        return weight * distance
+        return share * self.usual.over_that_of(distance, loss, features) * distance
 
 
 WITH_HEAD = ["rkhs_norm", "rademacher", "capacity"]
@@ -117,6 +140,13 @@ class Edited(Net):
 
     def plus_extra(self, loss, features):
         return loss if self.extra is None else loss + self.extra(self, features).to(loss.dtype)
+
+
+class WithTerm(Edited):
+    """Its `extra` is a function of the features, the task's loss and the head."""
+
+    def plus_extra(self, loss, features):
+        return loss + self.extra(features, loss, self.head)
 
 
 class Overflowing(Net):

@@ -82,13 +82,6 @@ def test_an_unknown_name(make):
     assert_refused(Net(), make(layers=["body", "bodi"]), "Did you mean 'body'")
 
 
-@either_callback
-def test_manual_optimization(make):
-    model = Net()
-    model.automatic_optimization = False
-    assert_refused(model, make(), "lightning_fk.penalties")
-
-
 class Reentrant(Net):
     plain_view = False
 

@@ -1,4 +1,4 @@
-"""Shaping on Fashion-MNIST, beside tuned baselines: python -m benchmarks.shaping"""
+"""Shaping beside its tuned rivals: python -m benchmarks.shaping"""
 
 import argparse
 import os
@@ -17,14 +17,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="default: %(default)s")
     parser.add_argument("--length", type=float, default=1.0, help="scales every run's length")
     parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument("--results", type=Path, help="a file that keeps each run, to go on from")
     options = parser.parse_args()
+    if options.results:
+        options.results.touch()
     read_data(options.data)  # If it is missing, say so once and not in every worker.
     os.environ["OMP_NUM_THREADS"] = "1"  # for scikit-learn in the workers
     with ProcessPoolExecutor(options.workers, get_context("spawn"), prepare_worker) as pool:
         for scenario in options.only:
             print(scenario, flush=True)
             for method in METHODS[scenario]:
-                report(pool, options, method)
+                report(pool, options, method._replace(scenario=scenario))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # of the embeddings of two views
 
 
 class TwoViews(pl.LightningModule):
-    """A backbone and a projector 64-128-64 with batch norm, under Adam at 3e-3 with cosine decay."""
+    """With a projector 64-128-64 with batch norm, under Adam at 3e-3 with cosine decay."""
 
     def __init__(self, network: str, loss: Loss) -> None:
         super().__init__()

@@ -53,7 +53,9 @@ class ContinualLearner(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> object:
-        return torch.optim.AdamW(self.parameters(), 1e-2, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(
+            self.parameters(), 1e-2, weight_decay=self.weight_decay, fused=True
+        )
 
 
 class LateScores(pl.Callback):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils import _pytree as pytree
 
 from lightning_fk._capture import features as found
@@ -18,6 +21,37 @@ from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
 
 Copy = tuple[Any, Packing]  # the features, or all that a transform gets
+# Given the nodes that made the features of each call, whether to take that call.
+Chooser = Callable[[Sequence[Sequence[Node]]], Sequence[bool]]
+_CHOOSER: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
+
+
+@contextmanager
+def choosing_calls(chooser: Chooser) -> Iterator[None]:
+    """Within this, a tap's `take` keeps the calls that `chooser` refuses for its next pass.
+
+    It holds for all taps, since in the first step `take` is what makes some of them.
+    """
+    token = _CHOOSER.set(chooser)
+    try:
+        yield
+    finally:
+        _CHOOSER.reset(token)
+
+
+class _Call(NamedTuple):
+    copy: Copy
+    first_part: Tensor  # of the copy
+    # Of each tensor that was copied. A compiled call has neither.
+    norms: tuple[GradientNorm, ...] = ()
+    nodes: tuple[Node, ...] = ()
+
+    @property
+    def has_graph(self) -> bool:
+        """The step may have run a backward pass of its own, to make adversarial inputs, say."""
+        if not self.norms:
+            return not compiled_graph_is_freed(self.first_part)
+        return all(norm.is_still_to_come for norm in self.norms)
 
 
 class GradientTap(Tap):
@@ -31,12 +65,14 @@ class GradientTap(Tap):
     keeps_graph = _runs_before_a_head = True
     meter: GradientMeter
     rule = ""  # that it serves
+    _kept_back: tuple[GradientMeter, list[_Call]] | None = None
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
         self.is_listening, self._is_taken = True, False
-        self.meter = GradientMeter(self._host.ranks.device)
-        self._eager_calls: dict[tuple[GradientNorm, ...], Copy] = {}
-        self._compiled_calls: list[tuple[Tensor, Copy]] = []
+        self.meter, calls = self._kept_back or (GradientMeter(self._host.ranks.device), [])
+        self._kept_back = None
+        self._eager_calls = {call.norms: call for call in calls if call.norms}
+        self._compiled_calls = [call for call in calls if not call.norms]
         self._peers = [hook for hook in self.neighbours() if isinstance(hook, GradientTap)]
 
     def __call__(
@@ -65,6 +101,7 @@ class GradientTap(Tap):
         self.meter.has_run = True
         if not (tensors := self._tensors(value)):
             return
+        self.meter.has_graph = True
         if self.transform is None:
             parts = [self._averaged(tensors[0]).clone()]
             copy: Copy = parts[0], found.packing_of(value)
@@ -74,18 +111,18 @@ class GradientTap(Tap):
                 value = with_replaced(value, tensor, part)
             copy = value, None
         if torch.compiler.is_compiling():
-            self._compiled_calls.append((parts[0], copy))
+            self._compiled_calls.append(_Call(copy, parts[0]))
             return
         pairs = zip(tensors, parts, strict=True)
         norms = tuple(self.meter.measure(x, part, self.axes_of_space(x)) for x, part in pairs)
         if not self._is_taken:
-            self._eager_calls.setdefault(norms, copy)  # The very same tensors count once.
+            nodes = tuple(get_gradient_edge(tensor).node for tensor in tensors)
+            # The very same tensors count once.
+            self._eager_calls.setdefault(norms, _Call(copy, parts[0], norms, nodes))
 
     def take(self) -> list[Rows]:
-        # The step may have run a backward pass of its own, to make adversarial inputs, say.
-        calls = self._eager_calls.items()
-        kept = [copy for norms, copy in calls if all(norm.is_still_to_come for norm in norms)]
-        kept += [copy for part, copy in self._compiled_calls if not compiled_graph_is_freed(part)]
+        calls = [x for x in (*self._eager_calls.values(), *self._compiled_calls) if x.has_graph]
+        kept = [call.copy for call in self._chosen(calls)]
         self._eager_calls, self._compiled_calls, self._is_taken = {}, [], True
         self.is_listening, measured = True, self.meter.as_transform_input
         if self.transform is None:
@@ -99,6 +136,7 @@ class GradientTap(Tap):
 
     def discard(self) -> None:
         self._eager_calls, self._compiled_calls, self.is_listening = {}, [], False
+        self._kept_back = None
 
     def with_sensor(self, args: Any, kwargs: dict[str, Any], output: Any) -> tuple[Any, Any, Any]:
         """In a compiled graph, the parts of a call with the meter's sensor on the features."""
@@ -109,6 +147,16 @@ class GradientTap(Tap):
             else:
                 output = with_replaced(output, tensor, sensed)
         return args, kwargs, output
+
+    def _chosen(self, calls: list[_Call]) -> list[_Call]:
+        if (chooser := _CHOOSER.get()) is None:
+            return calls
+        nodes = [call.nodes or [get_gradient_edge(call.first_part).node] for call in calls]
+        verdicts = list(zip(calls, chooser(nodes), strict=True))
+        if refused := [call for call, is_chosen in verdicts if not is_chosen]:
+            norms = (norm for call in refused for norm in call.norms)
+            self._kept_back = self.meter.hand_over(norms), refused
+        return [call for call, is_chosen in verdicts if is_chosen]
 
     def _tensors(self, value: Any) -> list[Tensor]:
         """Those of `value` that the features are made from, if they have gradients."""

@@ -6,6 +6,7 @@ model.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class GradientMeter:
 
     def __init__(self, device: torch.device) -> None:
         self.has_run = False  # with or without gradients
+        self.has_graph = False  # whether a call had gradients when it was made
         self.has_features = False
         # What a transform was given. Its result is measured by the gradient at these.
         self.transform_inputs: list[Tensor] = []
@@ -56,19 +58,29 @@ class GradientMeter:
         for norm in self._norms:
             norm.squared = None
 
+    def hand_over(self, norms: Iterable[GradientNorm]) -> GradientMeter:
+        """A meter for the next pass, which takes `norms` over from this one."""
+        heir = GradientMeter(self._sensor.device)
+        heir.has_run = heir.has_graph = True
+        heir._norms, heir._sensor = dict.fromkeys(norms), self._sensor
+        self._norms = {norm: None for norm in self._norms if norm not in heir._norms}
+        return heir
+
     def squared_norm(self) -> Tensor | float:
         """After backward, Σ‖∂loss/∂φᵢ‖² less what came back through the taps' copies."""
         parts = [self._sensor.grad, *(norm.squared for norm in self._norms)]
         return sum((part for part in parts if part is not None), 0.0)
 
-    def was_replayed(self) -> bool:
-        """After backward, whether a call got its graph only then, as under reentrant checkpointing.
+    def replayed_by(self) -> str | None:
+        """After backward, the node that gave a call its graph only then, if there was one.
 
-        The other kind of checkpointing also calls again, but sends no gradient to those calls.
+        Its name is "" if it is not known. Non-reentrant checkpointing also calls again, but sends
+        no gradient to those calls.
         """
         if self._sensor.grad is not None and not self.has_features:
-            return True
-        return any(norm.is_from_replay and norm.squared is not None for norm in self._norms)
+            return ""
+        reached = (norm for norm in self._norms if norm.squared is not None)
+        return next((norm.replayed_by for norm in reached if norm.replayed_by is not None), None)
 
     def close(self) -> None:
         for norm in self._norms:
@@ -84,8 +96,8 @@ class GradientNorm:
 
     def __init__(self, node: Any, key: tuple[str, int, Axes]) -> None:
         self.squared: Tensor | None = None
-        self.is_from_replay = is_in_backward()
-        self.is_still_to_come = not self.is_from_replay  # until backward has freed the graph
+        self.replayed_by = _running_node() if is_in_backward() else None
+        self.is_still_to_come = self.replayed_by is None  # until backward has freed the graph
         _, self._output, self._axes = self._key = key
         self._noted_in = node.metadata
         self._noted_in[key] = self
@@ -132,6 +144,11 @@ def compiled_graph_is_freed(output: Tensor) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def _running_node() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
 
 
 def _at_features(gradient: Tensor, axes: Axes) -> Tensor:

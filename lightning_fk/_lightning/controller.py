@@ -3,24 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pytorch_lightning as pl
-
 from lightning_fk._arguments import kept_arguments
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning.shaping import ShapingCallback
-from lightning_fk._messages import check_format_version
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
-
-_FORMAT_VERSION = 1
 
 
 class SpectrumController(ShapingCallback):
     """Holds the features' effective rank at a setpoint, or their operator norm under a soft cap.
 
     The statistic s is the monitor's, on a moving average of the training batches of all ranks.
-    It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the task's, up
-    to a limit. Logs ``fk_shaping/effective_rank/value`` (s), ``weight`` (on log s) and
+    It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the task's usual
+    one, up to a limit. A rank is pushed through the participation ratio (tr C)²/‖C‖²_F. Logs
+    ``fk_shaping/effective_rank/value`` (s), ``weight`` (on the log of what is pushed) and
     ``grad_ratio``, or the same under ``fk_shaping/max_op_norm``.
 
     Args:
@@ -34,6 +30,8 @@ class SpectrumController(ShapingCallback):
         pool: One row for each sequence, likewise.
         max_rows: A cap on the rows of a batch, likewise.
         max_width: A limit on the width, likewise.
+        optimizer: Under manual optimisation with several optimisers, the index of the one that
+            trains these features, or a list of them.
         name: Replaces ``fk`` in the logged names.
     """
 
@@ -52,6 +50,7 @@ class SpectrumController(ShapingCallback):
         pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
+        optimizer: int | Sequence[int] | None = None,
         name: str = "fk",
     ) -> None:
         self._configure(locals())
@@ -62,25 +61,4 @@ class SpectrumController(ShapingCallback):
 
     @property
     def state_key(self) -> str:
-        # The state stays valid if a resumed run has another setpoint.
-        return self._generate_state_key(
-            name=self._arguments["name"],
-            holds=self._rule.label,
-            layers=self._options.layers,
-            head=self._options.head or None,
-            centered=self._rule.centered,
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": _FORMAT_VERSION, "modules": self._rule.as_data()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        subject, version = f"The checkpoint's state for {self}", state_dict.get("version")
-        check_format_version(subject, version, _FORMAT_VERSION, callback="controller")
-        self._rule.load(state_dict["modules"])
-
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        # A new Trainer may train another model. A checkpoint is loaded after this hook.
-        if stage == "fit" and trainer.global_step == 0:
-            self._rule.load({})
+        return self._key_of(holds=self._rule.label)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -214,7 +215,18 @@ def skips_overflow(trainer: pl.Trainer) -> bool:
 
 
 def progress_of(trainer: pl.Trainer) -> Progress:
-    return Progress(trainer.global_step, lambda: trainer.estimated_stepping_batches)
+    return Progress(trainer.global_step, functools.partial(_total_steps, trainer))
+
+
+def _total_steps(trainer: pl.Trainer) -> float:
+    """Under manual optimisation a batch has any number of steps, so their rate so far is used."""
+    estimate, loop = trainer.estimated_stepping_batches, trainer.fit_loop
+    done = loop.epoch_loop.batch_progress.total.completed
+    if trainer.lightning_module.automatic_optimization or not (done and trainer.global_step):
+        return estimate
+    steps_in_batch = trainer.global_step / done
+    by_epochs = steps_in_batch * trainer.num_training_batches * (loop.max_epochs or -1)
+    return min((limit for limit in (by_epochs, trainer.max_steps) if limit > 0), default=math.inf)
 
 
 def logging_step(trainer: pl.Trainer) -> int:

@@ -1,4 +1,4 @@
-"""The regularizer: a penalty with a weight that the user sets."""
+"""The regularizer: a penalty with a weight that is fixed or follows the task's gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 class SpectralRegularizer(ShapingCallback):
     """Adds weight × penalty to the loss. The penalty is that of the batch of all ranks.
 
-    Logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. Tune by the last: it is the
+    Logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. The last is the
     norm of the weighted penalty's gradient at the features over that of the task's.
 
     Args:
@@ -24,6 +24,9 @@ class SpectralRegularizer(ShapingCallback):
             "power_law", as in `lightning_fk.penalties`. Or a function from the batch's second
             moment C, (d, d) in float64, to a scalar.
         weight: By default, the penalty's own; 1 for a function.
+        grad_ratio: In place of `weight`, the ratio to keep. Each module's weight is then this,
+            times the median norm of the task's gradient at its features in the last nine batches,
+            over the norm of the penalty's in this one. It is 0 in the first two batches.
         head: The layer whose input is penalised, as in `named_modules()`. None finds it.
         layers: Penalise the outputs of these modules instead, and sum.
         centered: C is the covariance, in place of Σφᵢφᵢᵀ/n.
@@ -36,6 +39,8 @@ class SpectralRegularizer(ShapingCallback):
         pool: One row for each sequence, likewise.
         max_rows: A cap on the rows of a batch, likewise.
         max_width: A limit on the width, likewise.
+        optimizer: Under manual optimisation with several optimisers, the index of the one that
+            trains these features, or a list of them.
         name: Replaces ``fk`` in the logged names.
     """
 
@@ -59,6 +64,7 @@ class SpectralRegularizer(ShapingCallback):
         pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
+        optimizer: int | Sequence[int] | None = None,
         name: str = "fk",
     ) -> None:
         self._configure(locals())
@@ -66,6 +72,14 @@ class SpectralRegularizer(ShapingCallback):
     def _configure(self, arguments: dict[str, Any]) -> None:
         self._rule = WeightedPenalty(type(self).__name__, arguments)
         super()._configure(arguments)
+
+    @property
+    def state_key(self) -> str:
+        if self._rule.adapts:
+            return self._key_of(penalty=self._rule.label)
+        # A fixed weight stores nothing, but Lightning refuses two callbacks with one key.
+        has_own_state = type(self).state_dict is not ShapingCallback.state_dict
+        return super().state_key if has_own_state else self._generate_state_key(id=id(self))
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn = self._warn.only_if(trainer.is_global_zero and not trainer.fast_dev_run)  # type: ignore[attr-defined]

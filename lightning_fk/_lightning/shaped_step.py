@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import pytorch_lightning as pl
 import torch
@@ -13,12 +13,14 @@ from torch import Tensor
 from lightning_fk._capture.choice import Stage
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.batches import StepBatches
-from lightning_fk._shaping.core import Pass, ShaperCore
+from lightning_fk._shaping.core import USED_UP, Pass, ShaperCore
 from lightning_fk._shaping.formulas import as_loss
+
+S = TypeVar("S", bound="ShapedStep")
 
 
 class _OpenBatch(NamedTuple):
-    place: tuple[int, int]
+    place: tuple[int, ...]
     passes: list[Pass]  # of each closure so far
     batches: StepBatches
 
@@ -37,15 +39,14 @@ class ShapedStep:
         self._prefixes: Counter[str] = Counter()
         self._trainer = trainer
         self._step = trainer.strategy.training_step
-        self._replaced = vars(trainer.strategy).get("training_step")
+        self._replaced: dict[str, tuple[object, object]] = {}  # by name, ours and what was there
+        self._stand_in("training_step", self)
 
     @classmethod
-    def of(cls, trainer: pl.Trainer) -> ShapedStep:
+    def of(cls: type[S], trainer: pl.Trainer) -> S:
         """The Trainer's own, which the first call installs."""
         step = vars(trainer.strategy).get("training_step")
-        if not isinstance(step, cls):
-            step = vars(trainer.strategy)["training_step"] = cls(trainer)
-        return step
+        return step if isinstance(step, cls) else cls(trainer)
 
     def claim_prefix(self, prefix: str) -> str:
         """`prefix`, with a number added if another callback already logs under it."""
@@ -72,17 +73,17 @@ class ShapedStep:
             batches.after_step()
             # Only the first closure is learnt from: LBFGS runs more, at weights it may not keep.
             passes[1:] = [core.after_forward(place, progress, has_scaler, loss, *passes[:1])]
-            additions += [as_loss(term, loss) for term in passes[-1].losses]
+            additions += passes[-1].losses
         if not additions:
             return output
-        loss = sum(additions, loss)
-        loss.register_hook(self._note_scale)
+        loss = self._with_terms(loss, additions)
         internals.LightningHost(trainer).show_to_ddp(loss)
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
     def after_backward(self, core: ShaperCore) -> None:
         if core in self._open and (passes := self._open[core].passes):
             core.after_backward(passes[-1], self._loss_scale)
+            core.warn_of_missed_modules(USED_UP)
 
     def end_batch(self, core: ShaperCore) -> dict[str, Tensor]:
         passes = self._open.pop(core).passes
@@ -94,10 +95,21 @@ class ShapedStep:
         """Undo all, whichever callback asks first."""
         self._open = {}
         attributes = vars(self._trainer.strategy)
-        if attributes.get("training_step") is self:
-            del attributes["training_step"]
-            if self._replaced is not None:
-                attributes["training_step"] = self._replaced
+        for name, (ours, replaced) in self._replaced.items():
+            if attributes.get(name) is ours:
+                del attributes[name]
+                if replaced is not None:
+                    attributes[name] = replaced
+
+    def _stand_in(self, name: str, method: Callable[..., Any]) -> None:
+        attributes = vars(self._trainer.strategy)
+        self._replaced[name] = method, attributes.get(name)
+        attributes[name] = method
+
+    def _with_terms(self, loss: Tensor, terms: list[Tensor]) -> Tensor:
+        total = sum((as_loss(term, loss) for term in terms), loss)
+        total.register_hook(self._note_scale)
+        return total
 
     def _note_scale(self, gradient: Tensor) -> None:
         self._loss_scale = gradient.detach()

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from lightning_fk._capture.gradient_tap import GradientTap
 from lightning_fk._capture.gradients import GradientMeter
+from lightning_fk._capture.graphs import parameters_behind
 from lightning_fk._capture.heads import is_sharded
 from lightning_fk._capture.host import Host
 from lightning_fk._capture.options import CaptureOptions
 from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._capture.replacement import ReplacementWatch
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.differentiable import with_slope
@@ -26,6 +28,10 @@ from lightning_fk._stats.rows import as_rows
 
 # A module may be skipped in some steps, as in multi-task training, but not in this many.
 _BATCHES_TO_FIRST_RUN = 100
+USED_UP = (
+    "a backward pass within the step had used up their graph. Leave backward to the loss that gets "
+    "the term, or add a function from `lightning_fk.penalties` to the step's own."
+)
 
 
 @dataclass
@@ -52,6 +58,11 @@ class ShaperCore:
         self._batches = 0
         self._have_run: set[Location] = set()
         self._readings = Readings(rule, self._warn)
+        self._replacement = ReplacementWatch(self._on_replaced)
+        self._has_had_a_loss = self._was_replaced = False
+        # Since `warn_of_missed_modules`, the modules that had a term and the meters of the others.
+        self._shaped: set[Location] = set()
+        self._missed: dict[Location, GradientMeter] = {}
 
     def after_forward(
         self,
@@ -72,7 +83,7 @@ class ShaperCore:
                 "penalty on the features alone, such as 'op_norm' or 'trace'."
             )
         rule, ranks = self._rule, self._host.ranks
-        calls = self.reader.take(loss)
+        calls, self._has_had_a_loss = self.reader.take(loss), True
         if self.reader.announce(rule):
             for tap in self.reader.taps.values():
                 tap.rule = repr(rule)
@@ -103,6 +114,7 @@ class ShaperCore:
             elif not term.value.isfinite():
                 return Pass(meters, self._for_an_overflow(at, batch, has_scaler))
             measurement.follow(term)
+            self._replacement.follow(None)  # The pass to come has a term of its own.
             found.losses.append(term.loss)
             found.measurements[at.name] = measurement
         return found
@@ -113,26 +125,52 @@ class ShaperCore:
         for measurement in done.measurements.values():
             measurement.note_backward(loss_scale)
         for at, meter in done.meters.items():
-            was_replayed = meter.was_replayed()
+            replayed_by = meter.replayed_by()
             meter.close()
-            if was_replayed:
+            if replayed_by is not None:
                 raise RuntimeError(
-                    f"{self._rule} cannot reach the features of {at.name!r}: under reentrant "
-                    "activation checkpointing they get their graph only during backward. Pass "
-                    "`use_reentrant=False` to `checkpoint`, or name a module outside it."
+                    f"{self._rule} cannot reach the features of {at.name!r}: they get their graph "
+                    f"only during backward. {_about_a_replay(replayed_by)}"
                 )
-            if meter.has_run and not meter.has_features:
+            if meter.has_features:
+                self._shaped.add(at)
+            elif meter.has_run:
+                self._missed[at] = meter
+        if done.losses:
+            behind = parameters_behind(loss.grad_fn for loss in done.losses)
+            self._replacement.follow(next(behind, None))
+
+    def warn_of_missed_modules(self, cause: str) -> bool:
+        """Of those that have run since the last call and had no term. Return whether any had one.
+
+        `cause` explains features that had gradients when they were made.
+        """
+        unseen = {at: tap.meter for at, tap in self.reader.taps.items() if tap.meter.has_run}
+        missed, shaped = unseen | self._missed, self._shaped
+        self._missed, self._shaped = {}, set()
+        for at in (at for at in missed if at not in shaped):
+            if missed[at].has_graph:
+                self._warn(f"{self._rule} was not applied to the features of {at.name!r}: {cause}")
+            else:
                 self._warn(
                     f"{self._rule} is waiting: the features of {at.name!r} have no gradient. It "
                     "starts by itself once the backbone is unfrozen. If they are detached on "
                     "purpose, as for an online probe, name the module that makes them in `layers=`."
                 )
+        return bool(shaped)
+
+    def check_has_had_a_loss(self, remedy: str) -> None:
+        if not self._has_had_a_loss:
+            raise RuntimeError(f"{self._rule} has seen no loss to add its term to. {remedy}")
 
     def end_batch(self, done: Pass | None, *, will_log: bool) -> dict[str, Tensor]:
         """Learn from the batch's pass, if it had one, and return its scalars, as `Readings.add`."""
         scalars = {}
         if done and done.measurements:
             scalars = self._readings.add(done.measurements, self._host.ranks, will_log=will_log)
+        if scalars and self._was_replaced:
+            scalars["grad_ratio"] = torch.tensor(torch.nan, dtype=torch.float64)
+        self._was_replaced = False
         self._batches += 1
         if self._batches == _BATCHES_TO_FIRST_RUN:
             self._check_have_run()
@@ -147,6 +185,20 @@ class ShaperCore:
         self._readings.read()
         if 0 < self._batches < _BATCHES_TO_FIRST_RUN:
             self._check_have_run()
+
+    def close(self) -> None:
+        self.reader.close()
+        self._replacement.close()
+
+    def _on_replaced(self) -> None:
+        self._was_replaced = True
+        self._warn(
+            f"{self._rule} was not applied: before the optimiser's step, the gradient with its "
+            "term gave way to that of another backward pass, as in sharpness-aware training. Give "
+            "that pass the term too. In a callback, take its loss from "
+            "`trainer.strategy.training_step(batch, batch_idx)`; in a loop of your own, `watch` "
+            "it; with several optimisers, detach the features in the loss of the other one."
+        )
 
     def _for_an_overflow(self, at: Location, batch: Batch, has_scaler: bool) -> list[Tensor]:
         if has_scaler:
@@ -166,6 +218,10 @@ class ShaperCore:
         return not (is_free or self._rule.runs_users_code or transform is not None)
 
     def _check_have_run(self) -> None:
+        self.check_has_had_a_loss(
+            "Return the loss from `training_step`. A step that runs backward itself needs "
+            "`automatic_optimization = False` and `manual_backward`."
+        )
         if idle := self._idle_modules():
             raise RuntimeError(
                 f"{self._rule} has nothing to act on: {idle[0]} never ran in a training step. "
@@ -177,6 +233,21 @@ class ShaperCore:
         taps, ranks = self.reader.taps, self._host.ranks
         idle = [repr(at.name) for at in taps if not ranks.any(at in self._have_run)]
         return idle if taps else ["a head"]
+
+
+def _about_a_replay(node: str) -> str:
+    """The cause and the remedy, given the name of the node that ran the module, if known."""
+    checkpointing = (
+        "Reentrant activation checkpointing does that: pass `use_reentrant=False` to `checkpoint`, "
+        "or name a module outside it."
+    )
+    caching = (
+        "Gradient caching does that: add a function from `lightning_fk.penalties` to the loss that "
+        "is computed from the cached features."
+    )
+    if not node:
+        return f"{checkpointing} {caching}"
+    return checkpointing if "checkpoint" in node.lower() else caching
 
 
 def _unless_overflowed(term: Term, is_finite: Tensor, batch: Batch, has_scaler: bool) -> Term:

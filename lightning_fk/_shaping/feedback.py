@@ -79,7 +79,7 @@ class Setpoint(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """The controller's state for one module. The count in `moments` decays with the rows' weight."""
+    """The controller's state for one module. The count in `moments` decays with its rows."""
 
     moments: Moments
     task: TaskGradient = TaskGradient()
@@ -110,7 +110,9 @@ class Feedback(NamedTuple):
         error = setpoint.error(torch.tensor(measured, dtype=torch.float64)).item()
         limit = self.limit * _LIMIT_GROWTH ** (1 if _STIFFNESS * abs(error) > self.limit else -1)
         limit = max(_LEAST_LIMIT, min(limit, setpoint.most_push))
-        return self._replace(task=self.task.followed_by(task), limit=limit, batches=self.batches + 1)
+        return self._replace(
+            task=self.task.followed_by(task), limit=limit, batches=self.batches + 1
+        )
 
     def as_data(self) -> dict[str, Any]:
         return {

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_fk._capture.tap import Tap
-from lightning_fk._messages import Warner
+from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._shaping.batch import Batch
+
+_FORMAT_VERSION = 2
 
 
 class Progress(NamedTuple):
@@ -86,6 +88,16 @@ class Rule(ABC):
     @abstractmethod
     def load(self, data: dict[str, Any]) -> None:
         """Go on from `as_data`."""
+
+
+def versioned_state(rule: Rule) -> dict[str, Any]:
+    return {"version": _FORMAT_VERSION, "modules": rule.as_data()}
+
+
+def check_state_version(subject: str, state: dict[str, Any], callback: str | None = None) -> None:
+    """Format 1 differs only in what it holds of each module, and `Rule.load` reads both."""
+    if (version := state.get("version")) != 1:
+        check_format_version(subject, version, _FORMAT_VERSION, callback=callback)
 
 
 class Streaks:

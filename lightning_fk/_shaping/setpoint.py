@@ -55,7 +55,9 @@ class HoldSetpoint(Rule):
         slope = slope * (2 / moments.num_samples)  # ∂log p/∂φᵢ
         calibration = feedback.calibration
         if feedback.is_due_for_calibration:
-            calibration = context.constant("calibration", lambda: setpoint.calibration(moment, proxy))
+            calibration = context.constant(
+                "calibration", lambda: setpoint.calibration(moment, proxy)
+            )
         measured = calibration * proxy
         error = setpoint.error(measured)
         # This batch's own slope sets the gain, so that no earlier one can take it past the limit.
@@ -75,7 +77,9 @@ class HoldSetpoint(Rule):
 
     def _learn(self, name: str, feedback: Feedback, reading: Reading, warn: Warner) -> None:
         measured, streaks = reading.value, self._streaks
-        self._feedback[name] = feedback = feedback.after_batch(self._setpoint, measured, reading.task)
+        self._feedback[name] = feedback = feedback.after_batch(
+            self._setpoint, measured, reading.task
+        )
         factor_off = self._setpoint.factor_off(measured)
         if streaks.length(name, "idle", factor_off > 1 and feedback.task.is_absent) == IDLE_BATCHES:
             warn(cannot_act(self, name))

@@ -16,18 +16,17 @@ from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._capture.wrappers import host_of
-from lightning_fk._messages import Warner, check_format_version
-from lightning_fk._shaping.core import Pass, ShaperCore, shaping_options
+from lightning_fk._messages import Warner
+from lightning_fk._shaping.core import USED_UP, Pass, ShaperCore, shaping_options
 from lightning_fk._shaping.formulas import as_loss
 from lightning_fk._shaping.readings import as_floats
-from lightning_fk._shaping.rule import Progress, Rule
+from lightning_fk._shaping.rule import Progress, Rule, check_state_version, versioned_state
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._shaping.weighted import WeightedPenalty
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._writers import sheltered
 
-_FORMAT_VERSION = 1
 # Several forward passes may share one backward pass, but not this many.
 _BATCHES_WITHOUT_BACKWARD = 20
 _OF_A_PENALTY = "penalty", "weight", "grad_ratio", "warmup", "floor", "alpha"
@@ -185,13 +184,12 @@ class Shaper:
         return total
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for a checkpoint: the number of batches, and what feedback has learnt."""
-        modules = self._rule.as_data()
-        return {"version": _FORMAT_VERSION, "batches": self._batches, "modules": modules}
+        """Plain data for a checkpoint: the number of batches, and what has been learnt."""
+        return versioned_state(self._rule) | {"batches": self._batches}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from `state_dict`, on every rank."""
-        check_format_version(f"The state for {self}", state_dict.get("version"), _FORMAT_VERSION)
+        check_state_version(f"The state for {self}", state_dict)
         if "batches" not in state_dict:
             raise ValueError("This is not a Shaper's state. Pass what its `state_dict` gave.")
         self._rule.load(state_dict["modules"])
@@ -202,7 +200,7 @@ class Shaper:
         if self._is_closed:
             return
         self._is_closed = True
-        self._core.reader.close()
+        self._core.close()
         for hook in self._step_hooks:
             hook.remove()
         if self._batches_without_backward and not self._batches:
@@ -232,6 +230,7 @@ class Shaper:
     def _after_backward(self, done: Pass, scale: Tensor, step: int) -> None:
         self._batches_without_backward = 0
         self._core.after_backward(done, scale)
+        self._core.warn_of_missed_modules(USED_UP)
         # A line search runs its closure many times, and needs the same function in each.
         self._first_pass = self._first_pass or (done, step)
         if not self._is_in_optimizer_step:
