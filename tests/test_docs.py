@@ -40,12 +40,12 @@ def test_the_code_runs(page):
 
 def test_every_logged_name_is_explained():
     monitor = fk.FeatureKernelMonitor(
-        probe=loader(PROBE), metrics="all", drift=True, num_eigenvalues=2
+        probe=loader(PROBE), metrics=["all", "knn_accuracy"], drift=True, num_eigenvalues=2
     )
     logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
     first_cells = re.findall(r"^\| (`.*?) \|", read(ROOT / "docs/curves.md"), re.MULTILINE)
     explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
-    assert explained == logged | {"spectrum", "linear_probe_r2"}
+    assert explained == logged | {"spectrum", "linear_probe_r2", "lidar", "class_table"}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,11 @@ def test_every_tool_is_in_the_manual(module):
 )
 def test_the_example_of_a_class_runs(kind):
     """pytest passes over these, since they give a public module as their own."""
-    names = {"torch": torch, "FeatureKernel": fk.FeatureKernel, kind.__name__: kind}
+    names = {
+        "torch": torch,
+        **{name: getattr(fk, name) for name in fk.__all__},
+        kind.__name__: kind,
+    }
     example = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted
