@@ -23,7 +23,7 @@ from lightning_fk._shaping import formulas as _formulas
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._stats.head import Head
 from lightning_fk._stats.ranks import ProcessGroup, Ranks
-from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH, affordable, as_rows
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH, affordable, flat_rows
 
 __all__ = [
     "capacity",
@@ -198,7 +198,7 @@ def _evaluate(
         batch = batch.with_head(Head.attached(*weight_and_bias, batch.width))
     if batch.has_overflowed:
         value = batch.not_a_number()
-    elif batch.count:
+    elif batch.size:
         value = formula(batch)
     else:
         value = batch.rows.sum()  # 0, but in the graph
@@ -206,5 +206,5 @@ def _evaluate(
 
 
 def _of_all_ranks(features: Tensor, centered: bool, process_group: ProcessGroup) -> Batch:
-    rows = as_rows(features)
+    rows = flat_rows(features)
     return Batch.of(rows, centered, Ranks.of(process_group, rows.device))

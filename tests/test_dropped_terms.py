@@ -47,7 +47,9 @@ def test_a_gradient_that_a_callback_replaces_is_warned_of_and_has_no_ratio(use):
     with pytest.warns(UserWarning, match="was not applied.*strategy.training_step") as caught:
         trainer.fit(Net(), loader(TRAIN, 8))
     assert sum("lightning_fk" in str(warning.message) for warning in caught) == 1
-    assert set(trainer.callback_metrics) == {f"fk_shaping/isotropy/{n}" for n in ("value", "weight")}
+    assert set(trainer.callback_metrics) == {
+        f"fk_shaping/isotropy/{n}" for n in ("value", "weight")
+    }
 
 
 def test_the_remedy_gives_the_weights_of_the_penalty_by_hand():

@@ -61,7 +61,9 @@ class TwoLossesOnOneGraph(Manual):
 class GivesTheGradient(Manual):
     def backward_passes(self, batch):
         logits = self.head(features := self.body(batch[0]))
-        (slope,) = torch.autograd.grad(cross_entropy(x := logits.detach().requires_grad_(), batch[1]), x)
+        (slope,) = torch.autograd.grad(
+            cross_entropy(x := logits.detach().requires_grad_(), batch[1]), x
+        )
         if self.extra is not None:
             self.extra(self, features).backward(retain_graph=True)
         self.manual_backward(logits, gradient=slope)
@@ -190,7 +192,10 @@ class Gan(Net):
         self.update("maker", lambda: (softplus(-self(fake)).mean(), hidden))
 
 
-PLACES = {"maker": {"layers": "maker.1", "optimizer": 0}, "critic": {"head": "head", "optimizer": 1}}
+PLACES = {
+    "maker": {"layers": "maker.1", "optimizer": 0},
+    "critic": {"head": "head", "optimizer": 1},
+}
 RULES = {
     "weight": (
         functools.partial(fk.SpectralRegularizer, "isotropy", 0.3),

@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_fk._capture.features import dense, is_in_backward
 from lightning_fk._capture.layers import Axes
+from lightning_fk._stats.pieces import squared_norm
 from lightning_fk._stats.rows import float64_device
 
 
@@ -101,7 +102,7 @@ class GradientNorm:
         _, self._output, self._axes = self._key = key
         self._noted_in = node.metadata
         self._noted_in[key] = self
-        self._from_branches: Tensor | float = 0.0
+        self._from_branches: Tensor | None = None
         self._handles = [node.register_prehook(self._measure)]
 
     def leave_out(self, branch: Tensor) -> None:
@@ -113,13 +114,15 @@ class GradientNorm:
             handle.remove()
 
     def _note_branch(self, gradient: Tensor) -> None:
-        self._from_branches = self._from_branches + gradient.detach()
+        earlier, gradient = self._from_branches, gradient.detach()
+        self._from_branches = gradient if earlier is None else earlier + gradient
 
     def _measure(self, gradients: tuple[Tensor | None, ...]) -> None:
         self.is_still_to_come &= backward_keeps_graph()
         if (gradient := gradients[self._output]) is not None:
             whole = _at_features(dense(gradient.detach()), self._axes)
-            self.squared = _squared_norm(whole - self._from_branches)
+            self.squared = squared_norm(whole, less=self._from_branches)
+        self._from_branches = None
 
 
 class _Sensor(torch.autograd.Function):
@@ -135,7 +138,8 @@ class _Sensor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, _squared_norm(_at_features(gradient, ctx.axes)), None
+        whole = _at_features(gradient, ctx.axes).to(float64_device(gradient.device))
+        return gradient, whole.double().square().sum(), None  # The compiler fuses these.
 
 
 def compiled_graph_is_freed(output: Tensor) -> bool:
@@ -157,7 +161,3 @@ def _at_features(gradient: Tensor, axes: Axes) -> Tensor:
         return gradient
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     return gradient.flatten(axes[0], axes[-1]).sum(dim=axes[0], dtype=dtype)
-
-
-def _squared_norm(gradient: Tensor) -> Tensor:
-    return gradient.to(float64_device(gradient.device)).double().square().sum()

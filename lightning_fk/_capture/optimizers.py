@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,18 +17,22 @@ from torch.optim.optimizer import (
 class OptimizerHook:
     """Calls `method` after the step of any optimiser, or `before` it, while this object lives.
 
-    If it `passes_optimizer`, that is the method's one argument.
+    If it `passes_call`, the method gets the optimiser and the step's args and kwargs. Before the
+    step, it may return others for those two.
     """
 
     def __init__(
-        self, method: Callable[..., None], *, before: bool = False, passes_optimizer: bool = False
+        self, method: Callable[..., Any], *, before: bool = False, passes_call: bool = False
     ) -> None:
         # torch keeps these hooks for the whole process, and must not keep a model with them.
         reference = weakref.WeakMethod(method)
 
-        def hook(optimizer: Optimizer, *_: object) -> None:
-            if (alive := reference()) is not None:
-                alive(optimizer) if passes_optimizer else alive()
+        def hook(*call: Any) -> Any:
+            if (alive := reference()) is not None and passes_call:
+                return alive(*call)
+            if alive is not None:
+                alive()
+            return None
 
         register = register_optimizer_step_pre_hook if before else register_optimizer_step_post_hook
         self.remove = weakref.finalize(self, register(hook).remove)

@@ -24,7 +24,7 @@ class ReplacementWatch:
         self._followed: tuple[nn.Parameter, RemovableHandle] | None = None
         self._was_cleared = False
         self._gradient_before: Tensor | None = None  # a further pass, if there was one
-        self._step_hook = OptimizerHook(self._after_step, passes_optimizer=True)
+        self._step_hook = OptimizerHook(self._after_step, passes_call=True)
 
     def follow(self, parameter: nn.Parameter | None) -> None:
         """From now on, in place of any other."""
@@ -43,7 +43,7 @@ class ReplacementWatch:
         self._gradient_before = gradient
         self._was_cleared |= gradient is None or not gradient.any()
 
-    def _after_step(self, optimizer: Optimizer) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._followed is None or id(self._followed[0]) not in map(id, parameters_of(optimizer)):
             return
         before, now = self._gradient_before, self._followed[0].grad

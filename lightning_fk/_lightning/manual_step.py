@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_fk._capture.optimizers import OptimizerHook, parameters_of
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.shaped_step import ShapedStep
 from lightning_fk._shaping.core import Pass, ShaperCore
+from lightning_fk._shaping.formulas import as_loss
 
 _NOT_IN_A_LOSS = (
     "no loss that went to `manual_backward` before the optimiser's step depended on them. Use that "
@@ -75,11 +76,12 @@ class ManualStep(ShapedStep):
         self._clients: dict[ShaperCore, _Client] = {}
         self._is_running = False
         self._passes = 0  # in this batch
+        self._closure_terms: list[Tensor] = []  # the values that a closure has yet to return
         self._backward = trainer.strategy.backward
         self._stand_in("backward", self._shaped_backward)
         self._step_hooks = (
-            OptimizerHook(self._before_step, before=True, passes_optimizer=True),
-            OptimizerHook(self._after_step, passes_optimizer=True),
+            OptimizerHook(self._before_step, before=True, passes_call=True),
+            OptimizerHook(self._after_step, passes_call=True),
         )
 
     def use_optimizers(self, core: ShaperCore, indices: Sequence[int]) -> None:
@@ -92,7 +94,7 @@ class ManualStep(ShapedStep):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for core in self._open:
             core.reader.listen()
-        self._is_running, self._passes = True, 0
+        self._is_running, self._passes, self._closure_terms = True, 0, []
         try:
             return self._step(*args, **kwargs)
         finally:
@@ -128,6 +130,7 @@ class ManualStep(ShapedStep):
         if terms := [term for done in passes.values() for term in done.losses]:
             if (gradient := args[0] if args else kwargs.pop("gradient", None)) is not None:
                 loss, args = (loss * gradient.detach()).sum(), (None, *args[1:])
+            self._closure_terms += [as_loss(term.detach(), loss) for term in terms]
             loss = self._with_terms(loss, terms)
         result = self._backward(loss, optimizer, *args, **kwargs)
         for core, done in passes.items():
@@ -159,12 +162,30 @@ class ManualStep(ShapedStep):
         return [(core, client) for core, client in clients if client.trains_with(optimizer)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_step(self, optimizer: Optimizer) -> None:
-        for _, client in self._stepping(optimizer):
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        for _, client in (stepping := self._stepping(optimizer)):
             client.is_in_step = True
+        if stepping and callable(closure := kwargs.get("closure")):
+            kwargs = kwargs | {"closure": self._returning_terms(closure)}
+        elif stepping and len(args) > 1 and callable(args[1]):
+            args = args[0], self._returning_terms(args[1]), *args[2:]
+        return args, kwargs
+
+    def _returning_terms(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """A line search needs the value of the function whose gradient it is given."""
+
+        def with_terms(*args: Any, **kwargs: Any) -> Any:
+            self._closure_terms = []
+            loss = closure(*args, **kwargs)
+            terms, self._closure_terms = self._closure_terms, []
+            return sum(terms, loss) if isinstance(loss, Tensor | float) else loss
+
+        return with_terms
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _after_step(self, optimizer: Optimizer) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         for core, client in self._stepping(optimizer):
             client.is_in_step, client.first_in_step = False, None
             if client.has_stepped:

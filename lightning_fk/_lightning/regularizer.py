@@ -75,11 +75,13 @@ class SpectralRegularizer(ShapingCallback):
 
     @property
     def state_key(self) -> str:
-        if self._rule.adapts:
-            return self._key_of(penalty=self._rule.label)
-        # A fixed weight stores nothing, but Lightning refuses two callbacks with one key.
-        has_own_state = type(self).state_dict is not ShapingCallback.state_dict
-        return super().state_key if has_own_state else self._generate_state_key(id=id(self))
+        return self._key_of(penalty=self._rule.label) if self._rule.adapts else super().state_key
+
+    @property
+    def state_dict(self) -> Callable[[], dict[str, Any]]:  # type: ignore[override]
+        # A fixed weight stores nothing. It keeps Lightning's own method, since Lightning refuses
+        # two callbacks with one key if they override it.
+        return super().state_dict if self._rule.adapts else super(ShapingCallback, self).state_dict
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         warn = self._warn.only_if(trainer.is_global_zero and not trainer.fast_dev_run)  # type: ignore[attr-defined]

@@ -40,7 +40,7 @@ class ShapingCallback(Callback):
         return repr(self._rule)
 
     def state_dict(self) -> dict[str, Any]:
-        return versioned_state(self._rule) if self._rule.adapts else {}
+        return versioned_state(self._rule)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._rule.adapts:

@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_fk._shaping.differentiable import as_product, scale_gradient, with_slope
+from lightning_fk._shaping.differentiable import as_product, scale_gradient, with_pull_back
 from lightning_fk._stats.head import Head
 from lightning_fk._stats.moments import Moments, refined_mean
+from lightning_fk._stats.pieces import pieces
 from lightning_fk._stats.ranks import Ranks, common_width
 
 
 @dataclass(frozen=True)
 class Batch:
-    """n rows φᵢ of width d, in float64, and their second moment C = FᵀF/n.
+    """n rows φᵢ of width d, and their second moment C = FᵀF/n in float64.
 
     F holds the rows, less their mean μ if `centered`. μ needs no gradient, since Σ(φᵢ − μ) = 0.
+    A row that `keep` leaves out does not count in n, and is 0 in F.
     """
 
-    own_rows: Tensor  # this rank's
-    rows: Tensor  # all n, unless they are spread over `ranks`: then `own_rows`
+    own_rows: Tensor  # this rank's, in float32 or float64
+    rows: Tensor  # all, unless they are spread over `ranks`: then `own_rows`
+    keep: Tensor | None  # of bool for each of `rows`, or None if all count
     ranks: Ranks
-    count: int  # n
+    size: int  # the rows of all ranks, whether or not they count
+    count: Tensor  # n
     mean: Tensor  # μ, (d,)
     variance: Tensor  # Σ‖φᵢ − μ‖²/n
     mean_square: Tensor  # Σ‖φᵢ‖²/n
@@ -33,29 +38,41 @@ class Batch:
     head: Head | None = None
 
     @classmethod
-    def of(cls, rows: Tensor, centered: bool, ranks: Ranks) -> Batch:
+    def of(cls, rows: Tensor, centered: bool, ranks: Ranks, keep: Tensor | None = None) -> Batch:
         """`rows` (n, d), joined with those of all `ranks`, by two all-reduces.
 
         DDP divides gradients by the number of ranks, but only this rank has the gradient for these
         rows, so it is multiplied by that number. A rank that does not know d passes shape (0, 0).
+        `keep` is for a process that is alone, and the rows that it leaves out must be finite.
         """
-        counts, widths = ranks.gather(*rows.shape)
-        count, width = sum(counts), common_width(widths)
-        own_rows = rows = scale_gradient(rows.reshape(len(rows), width), len(counts))
-        if not ranks.is_alone and count <= width:  # The rows are less to send than their moment.
-            rows, ranks = _joined(rows, counts, ranks), Ranks(ranks.device)
+        sizes, widths = ranks.gather(*rows.shape)
+        size, width = sum(sizes), common_width(widths)
+        # In half precision, the gradient of a penalty that has no weight yet could underflow.
+        rows = rows.reshape(len(rows), width).to(torch.promote_types(rows.dtype, torch.float32))
+        own_rows = rows = scale_gradient(rows, len(sizes))
+        if not ranks.is_alone and size <= width:  # The rows are less to send than their moment.
+            rows, ranks = _joined(rows.double(), sizes, ranks), Ranks(ranks.device)
 
-        mean, spread = _mean_and_spread(rows.detach(), rows.new_ones(len(rows)))
+        weights = rows.new_ones(len(rows), dtype=torch.float64) if keep is None else keep.double()
+        mean, spread = _mean_and_spread(rows.detach(), weights)
         if not ranks.is_alone:
-            table = _joined(torch.cat([mean, spread[None]])[None], [1] * len(counts), ranks)
-            mean, between_ranks = _mean_and_spread(table[:, :-1], rows.new_tensor(counts))
+            table = _joined(torch.cat([mean, spread[None]])[None], [1] * len(sizes), ranks)
+            weights = table.new_tensor(sizes)
+            mean, between_ranks = _mean_and_spread(table[:, :-1], weights)
             spread = table[:, -1].sum() + between_ranks
-        variance = spread / max(count, 1)
-        return cls(own_rows, rows, ranks, count, mean, variance, variance + mean @ mean, centered)
+        count = weights.sum()
+        variance = spread / count.clamp(min=1)
+        mean_square = variance + mean @ mean
+        return cls(own_rows, rows, keep, ranks, size, count, mean, variance, mean_square, centered)
 
     @property
     def width(self) -> int:
         return len(self.mean)
+
+    @property
+    def divisor(self) -> Tensor:
+        """n, or 1 if there is no row."""
+        return self.count.clamp(min=1)
 
     @property
     def has_overflowed(self) -> bool:
@@ -64,13 +81,13 @@ class Batch:
 
     @property
     def is_wide(self) -> bool:
-        """Whether n < d. All the rows are then at hand."""
-        return self.count < self.width
+        """Whether F has fewer rows than columns. They are then all at hand."""
+        return self.size < self.width
 
     @cached_property
     def factor(self) -> Tensor:
         """F, for the `rows` at hand."""
-        return self.rows - self.mean if self.centered else self.rows
+        return deviations(self.rows, self.mean if self.centered else None, self.keep)
 
     @cached_property
     def head_norm(self) -> Tensor:
@@ -89,9 +106,10 @@ class Batch:
         return replace(self, rows=rows, mean=mean, mean_square=self.mean_square + 1)
 
     def trace(self) -> Tensor:
-        """tr C, with no matrix."""
-        value = self.variance if self.centered else self.mean_square
-        return with_slope(value, self.rows, 2 / self.count * self.factor)
+        """tr C, with no matrix and no float64 copy of the rows."""
+        value, centre = (self.variance, self.mean) if self.centered else (self.mean_square, None)
+        pull_back = partial(_through_trace, centre, self.keep, self.divisor)
+        return with_pull_back(value, self.rows, pull_back)
 
     def second_moment(self) -> Tensor:
         """C, (d, d); 0 if n = 0. All ranks must call."""
@@ -104,20 +122,34 @@ class Batch:
     def added_to(self, past: Moments) -> Moments:
         """The moments of these rows and of `past`, with no gradient. All ranks must call."""
         if self.ranks.is_alone:
-            return past.plus(self.rows)
-        count = self.mean.new_full((), self.count, dtype=torch.int64)
+            return past.plus(self.rows, self.keep)
         scatter = self._product(self.rows.detach() - self.mean)
-        return past.merge(Moments.of_scatter(count, self.mean, scatter))
+        return past.merge(Moments.of_scatter(self.count.long(), self.mean, scatter))
 
     def not_a_number(self) -> Tensor:
         """NaN, with a gradient of NaN for every row, which makes GradScaler skip the step."""
         return self.rows.sum() * torch.nan
 
     def _mean_product(self, factor: Tensor) -> Tensor:
-        return as_product(self._product(factor.detach()), factor) / max(self.count, 1)
+        return as_product(self._product(factor.detach()), factor) / self.divisor
 
     def _product(self, factor: Tensor) -> Tensor:
         return self.ranks.sum(factor.T @ factor)
+
+
+def deviations(rows: Tensor, centre: Tensor | None, keep: Tensor | None) -> Tensor:
+    """`rows` (n, d) in float64, less the `centre` (d,), and 0 where they are not to `keep` (n,)."""
+    rows = rows.double() if centre is None else rows - centre
+    return rows if keep is None else rows * keep[:, None]
+
+
+def _through_trace(
+    centre: Tensor | None, keep: Tensor | None, count: Tensor, by_trace: Tensor, rows: Tensor
+) -> Tensor:
+    gradient, scale = torch.empty_like(rows), 2 * by_trace / count
+    for at in pieces(rows):
+        gradient[at] = scale * deviations(rows[at], centre, None if keep is None else keep[at])
+    return gradient
 
 
 def _joined(rows: Tensor, counts: list[int], ranks: Ranks) -> Tensor:
@@ -131,5 +163,10 @@ def _joined(rows: Tensor, counts: list[int], ranks: Ranks) -> Tensor:
 
 def _mean_and_spread(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The mean μ of `points` (m, d) under `weights` (m,), and Σwᵢ‖pᵢ − μ‖²."""
-    mean = refined_mean(lambda centre: weights @ (points - centre), weights.sum(), points)
-    return mean, weights @ (points - mean).square().sum(dim=1)
+
+    def total(centre: Tensor, term: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        parts = [weights[at] @ term(points[at] - centre) for at in pieces(points)]
+        return torch.stack(parts).sum(dim=0)
+
+    mean = refined_mean(total, weights.sum(), weights.new_empty(points.shape[1]))
+    return mean, total(mean, torch.square).sum()

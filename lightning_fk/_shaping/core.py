@@ -19,12 +19,12 @@ from lightning_fk._capture.reader import FeatureReader
 from lightning_fk._capture.replacement import ReplacementWatch
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
 from lightning_fk._shaping.batch import Batch
-from lightning_fk._shaping.differentiable import with_slope
+from lightning_fk._shaping.masking import Masked, stacked
 from lightning_fk._shaping.measurement import Measurement
 from lightning_fk._shaping.readings import Readings
-from lightning_fk._shaping.rule import Context, Progress, Rule, Term
+from lightning_fk._shaping.rule import Context, Progress, Rule
 from lightning_fk._stats.decomposition import Location
-from lightning_fk._stats.rows import as_rows
+from lightning_fk._stats.rows import Rows, flat_rows
 
 # A module may be skipped in some steps, as in multi-task training, but not in this many.
 _BATCHES_TO_FIRST_RUN = 100
@@ -91,26 +91,18 @@ class ShaperCore:
         self._have_run |= {at for at, meter in meters.items() if meter.has_run}
         found = Pass(meters, constants=first.constants if first else {})
         for at, rows in self.reader.select(calls, place).items():
-            if rows:
-                joined = torch.cat([as_rows(call.kept()) for call in rows])
-            else:
-                joined = torch.zeros(0, 0, dtype=torch.float64, device=ranks.device)
-            joined.requires_grad_()
-            is_finite = None
-            if self._checks_on_device(at):
-                is_finite = joined.detach().square().sum().isfinite()
-                joined = joined.where(is_finite, 0.0)
-            batch = Batch.of(joined, rule.centered, ranks)
-            if not batch.count:
+            masked = Masked.of(rows, rule.centered, ranks) if rows and self._masks(at) else None
+            batch = masked.batch if masked else self._batch_of(rows)
+            if not batch.size:
                 continue
-            if is_finite is None and batch.has_overflowed:
+            if not masked and batch.has_overflowed:
                 return Pass(meters, self._for_an_overflow(at, batch, has_scaler))
             measurement = Measurement(batch, meters[at], ranks)
             constants = found.constants.setdefault(at.name, {})
             context = Context(at.name, self.reader.head, progress, measurement.norm_of, constants)
             term = rule.term(batch, context)
-            if is_finite is not None:
-                term = _unless_overflowed(term, is_finite, batch, has_scaler)
+            if masked:
+                term = masked.guarded(term, has_scaler)
             elif not term.value.isfinite():
                 return Pass(meters, self._for_an_overflow(at, batch, has_scaler))
             measurement.follow(term)
@@ -182,9 +174,13 @@ class ShaperCore:
             self._warn(f"{self._rule} has not seen {name} run in its first batch. {remedy}")
 
     def end_epoch(self) -> None:
-        self._readings.read()
+        self.read()
         if 0 < self._batches < _BATCHES_TO_FIRST_RUN:
             self._check_have_run()
+
+    def read(self) -> None:
+        """Give the warnings that a GPU has put off."""
+        self._readings.read()
 
     def close(self) -> None:
         self.reader.close()
@@ -207,8 +203,13 @@ class ShaperCore:
         self._readings.warn_of_overflow(at.name)
         return []
 
-    def _checks_on_device(self, at: Location) -> bool:
-        """Whether to deal with an overflow without asking the device if there was one.
+    def _batch_of(self, calls: list[Rows]) -> Batch:
+        ranks, parts = self._host.ranks, [flat_rows(call.kept()) for call in calls]
+        rows = stacked(parts or [torch.zeros(0, 0, device=ranks.device, requires_grad=True)])
+        return Batch.of(rows, self._rule.centered, ranks)
+
+    def _masks(self, at: Location) -> bool:
+        """Whether to deal with padding and overflow without asking the device if there is any.
 
         Asking is free on the CPU and among ranks, which wait anyway. A user's function could turn
         even a gradient of 0 into NaN, and so must stay out of the graph.
@@ -248,15 +249,6 @@ def _about_a_replay(node: str) -> str:
     if not node:
         return f"{checkpointing} {caching}"
     return checkpointing if "checkpoint" in node.lower() else caching
-
-
-def _unless_overflowed(term: Term, is_finite: Tensor, batch: Batch, has_scaler: bool) -> Term:
-    """`term` if the rows were finite. Otherwise its loss is 0, or NaN for a scaler to see."""
-    loss = term.loss.where(is_finite, 0.0)
-    if has_scaler:
-        alarm = torch.zeros_like(loss).where(is_finite, torch.nan)
-        loss = loss + with_slope(alarm, batch.own_rows, alarm.expand_as(batch.own_rows))
-    return term._replace(loss=loss, value=term.value.where(is_finite, torch.nan))
 
 
 def shaping_options(rule: Rule, arguments: Mapping[str, Any]) -> CaptureOptions:

@@ -15,9 +15,16 @@ def with_slope(value: Tensor, source: Tensor, slope: Tensor) -> Tensor:
     return _Attach.apply(value, source, slope, torch.mul)  # type: ignore[no-any-return, no-untyped-call]
 
 
+def with_pull_back(
+    value: Tensor, source: Tensor, pull_back: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """`value`, whose gradient g gives `source` the gradient `pull_back(g, source)`."""
+    return _Attach.apply(value, source, source, pull_back)  # type: ignore[no-any-return, no-untyped-call]
+
+
 def as_product(value: Tensor, factor: Tensor) -> Tensor:
     """`value` (d, d), with the gradient of FᵀF in `factor` F (n, d). Backward takes one product."""
-    return _Attach.apply(value, factor, factor, _through_product)  # type: ignore[no-any-return, no-untyped-call]
+    return with_pull_back(value, factor, _through_product)
 
 
 def scale_gradient(tensor: Tensor, scale: float) -> Tensor:
@@ -56,4 +63,4 @@ class _ScaleGradient(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.scale * gradient, None
+        return gradient if ctx.scale == 1 else ctx.scale * gradient, None

@@ -62,10 +62,10 @@ class Setpoint(NamedTuple):
         error = torch.where(measured > 0, measured.log() - math.log(self.value), 0.0)
         return error.relu() if self.is_cap else error
 
-    def factor_off(self, measured: float) -> float:
+    def factor_off(self, measured: Tensor) -> Tensor:
         """By what factor `measured` misses the setpoint. At most 1 under a cap."""
         ratio = measured / self.value
-        return ratio if self.is_cap or ratio >= 1 else 1 / ratio if ratio else math.inf
+        return ratio if self.is_cap else ratio.maximum(1 / ratio)
 
     @property
     def memory(self) -> float:
@@ -82,10 +82,20 @@ class Feedback(NamedTuple):
     """The controller's state for one module. The count in `moments` decays with its rows."""
 
     moments: Moments
-    task: TaskGradient = TaskGradient()
-    limit: float = _LEAST_LIMIT
-    calibration: Tensor | float = 1.0
+    task: TaskGradient
+    limit: Tensor
+    calibration: Tensor
     batches: int = 0
+
+    @classmethod
+    def at_start(cls, width: int) -> Feedback:
+        return cls(Moments.empty(width), TaskGradient.of(), _scalar(_LEAST_LIMIT), _scalar(1.0))
+
+    def to(self, device: torch.device) -> Feedback:
+        moments, task, limit, calibration, batches = self
+        return Feedback(
+            moments.to(device), task.to(device), limit.to(device), calibration.to(device), batches
+        )
 
     @property
     def is_due_for_calibration(self) -> bool:
@@ -102,14 +112,14 @@ class Feedback(NamedTuple):
 
     def moments_with(self, batch: Batch, setpoint: Setpoint) -> Moments:
         """The average once `batch` has joined it."""
-        decay = max(_LEAST_DECAY, math.exp(-batch.count / setpoint.memory))
-        return batch.added_to(self.moments.to(batch.mean.device).decayed(decay))
+        decay = (-batch.count / setpoint.memory).exp().clamp(min=_LEAST_DECAY)
+        return batch.added_to(self.moments.decayed(decay))  # type: ignore[arg-type]
 
-    def after_batch(self, setpoint: Setpoint, measured: float, task: float) -> Feedback:
-        """The next state, given a batch's statistic and the norm of its task's gradient."""
-        error = setpoint.error(torch.tensor(measured, dtype=torch.float64)).item()
-        limit = self.limit * _LIMIT_GROWTH ** (1 if _STIFFNESS * abs(error) > self.limit else -1)
-        limit = max(_LEAST_LIMIT, min(limit, setpoint.most_push))
+    def after_batch(self, setpoint: Setpoint, error: Tensor, task: Tensor) -> Feedback:
+        """The next state, given a batch's error and the norm of its task's gradient."""
+        binds = _STIFFNESS * error.abs() > self.limit
+        limit = torch.where(binds, self.limit * _LIMIT_GROWTH, self.limit / _LIMIT_GROWTH)
+        limit = limit.clamp(_LEAST_LIMIT, setpoint.most_push)
         return self._replace(
             task=self.task.followed_by(task), limit=limit, batches=self.batches + 1
         )
@@ -119,20 +129,25 @@ class Feedback(NamedTuple):
             "rows": float(self.moments.num_samples),
             "mean": self.moments.mean.cpu(),
             "scatter": self.moments.scatter().cpu(),
-            "task_gradients": list(self.task.norms),
-            "limit": self.limit,
+            "task_gradients": self.task.as_data(),
+            "limit": float(self.limit),
             "calibration": float(self.calibration),
             "batches": self.batches,
         }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Feedback:
-        count = torch.tensor(data["rows"], dtype=torch.float64)
-        moments = Moments.of_scatter(count, data["mean"], data["scatter"])
+        moments = Moments.of_scatter(_scalar(data["rows"]), data["mean"], data["scatter"])
         if "task_gradient" in data:  # Format 1 has the sum of the norms, decaying by 0.9.
-            return cls(moments, TaskGradient((data["task_gradient"] / 10,)), data["limit"])
-        task = TaskGradient(tuple(data["task_gradients"]))
-        return cls(moments, task, data["limit"], data["calibration"], data["batches"])
+            norms = [data["task_gradient"] / 10]
+            data = data | {"task_gradients": norms, "calibration": 1.0, "batches": 0}
+        limit, calibration = _scalar(data["limit"]), _scalar(data["calibration"])
+        task = TaskGradient.of(data["task_gradients"])
+        return cls(moments, task, limit, calibration, data["batches"])
+
+
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64)
 
 
 def _inverse(value: Tensor) -> Tensor:

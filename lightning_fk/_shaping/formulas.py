@@ -1,6 +1,7 @@
-"""Each penalty as a function of a batch that has at least one row, and has not overflowed.
+"""Each penalty as a function of a batch that has not overflowed, and whose `size` is not 0.
 
-`lightning_fk.penalties` has the formulas.
+`lightning_fk.penalties` has the formulas. They avoid `cholesky`, `cholesky_inverse` and the
+gradient of `Tensor.trace`, each of which makes a GPU's host wait.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.spectrum import zero_noise
 
 _ISOTROPY_FLOOR = 0.01
-# Of tr C. Rounding would swamp a lower floor, and the matrix might have no Cholesky factor.
-_LEAST_RELATIVE_FLOOR = 1e-14
+# For each row of a matrix, a bound on what rounding takes off it, relative to its diagonal.
+_ROUNDING = 8 * torch.finfo(torch.float64).eps
 _POWER_LAW_FLOOR = 1e-9
 
 
@@ -43,12 +44,12 @@ def rkhs_norm(batch: Batch) -> Tensor:
     blocks = batch.head.blocks(batch.mean.device)
     batch = batch if batch.head.bias is None else batch.with_constant_feature()
     moment = batch.smaller_moment()
-    ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.trace() / batch.width)
+    ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.diagonal().sum() / batch.width)
     root, _ = torch.linalg.cholesky_ex(_shifted(moment, ridge))
     if batch.is_wide:
         # The dual form: bᵀKb/n with b = (K + ρI)⁻¹Fw, where K = FFᵀ/n.
         duals = (torch.cholesky_solve(batch.factor @ block.T, root) for block in blocks)
-        return torch.stack([(b * (moment @ b)).sum() for b in duals]).sum() / batch.count
+        return torch.stack([(b * (moment @ b)).sum() for b in duals]).sum() / batch.divisor
     projection = torch.cholesky_solve(moment, root)
     # Applied from this side, the solver's error is orthogonal to ŵ and barely moves its norm.
     return torch.stack([(projection @ block.T).square().sum() for block in blocks]).sum()
@@ -64,17 +65,19 @@ def capacity(batch: Batch) -> Tensor:
 
 def isotropy(batch: Batch) -> Tensor:
     moment = batch.smaller_moment()
-    floor = (_LEAST_RELATIVE_FLOOR * moment.detach().trace()).clamp(min=_ISOTROPY_FLOOR)
-    root, _ = torch.linalg.cholesky_ex(_shifted(moment.detach(), floor))
-    log_det = with_slope(2 * root.diagonal().log().sum(), moment, torch.cholesky_inverse(root))
+    # Where a feature is so large that rounding swamps the floor, its own floor is that rounding.
+    floor = (_ROUNDING * len(moment) * moment.detach().diagonal()).clamp(min=_ISOTROPY_FLOOR)
+    root, failure = torch.linalg.cholesky_ex(_shifted(moment.detach(), floor))
+    inverse = torch.cholesky_solve(torch.ones_like(floor).diag(), root).where(failure == 0, 0.0)
+    log_det = 2 * root.diagonal().log().sum().where(failure == 0, torch.nan)
     log_det = log_det + (batch.width - len(moment)) * math.log(_ISOTROPY_FLOOR)
-    return (moment.trace() - log_det) / batch.width
+    return (moment.diagonal().sum() - with_slope(log_det, moment, inverse)) / batch.width
 
 
 def power_law(batch: Batch, alpha: float = 1.0) -> Tensor:
     spectrum = _spectrum(batch.smaller_moment(), batch.width)
-    spectrum = spectrum[: max(batch.count - batch.centered, 1)]
-    index = torch.arange(1, len(spectrum) + 1).to(spectrum)
+    spectrum = spectrum[: max(int(batch.count) - batch.centered, 1)]
+    index = torch.arange(1, len(spectrum) + 1, dtype=spectrum.dtype, device=spectrum.device)
     height = (spectrum / _or_one(spectrum.sum()) + _POWER_LAW_FLOOR).log() + alpha * index.log()
     # Each decade counts alike. Otherwise the tail, which a batch estimates worst, would decide.
     weights = index.reciprocal() / index.reciprocal().sum()

@@ -1,10 +1,10 @@
-"""Bring what was measured to the host, where the rule learns from it and faults are told."""
+"""Have the rule learn from what was measured, and bring that to the host to look for faults."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -23,12 +23,12 @@ _MOST_UNREAD = 200
 
 
 class Readings:
-    """Reading makes a GPU's host wait, so under a fixed weight it is put off until a step logs."""
+    """Reading makes a GPU's host wait, so there it is put off until a step logs."""
 
     def __init__(self, rule: Rule, warn: Warner) -> None:
         self._rule, self._warn = rule, warn
         self._tables: list[Tensor] = []  # for each unread batch, with a row for each module
-        self._modules: list[tuple[str, Callable[[Reading, Warner], None]]] = []  # for each row
+        self._unread_names: list[str] = []  # the name for each row
         self._peak_variances: dict[str, float] = defaultdict(float)
         self._streaks = Streaks()
 
@@ -38,11 +38,15 @@ class Readings:
         """The scalars to log of one batch, with NaN for any that it lacks. All ranks must call."""
         table = torch.stack([measurement.row() for measurement in measurements.values()])
         table[:, :2] = ranks.sum(table[:, :2]).sqrt()
+        for measurement, row in zip(measurements.values(), table, strict=True):
+            if (learn := measurement.term.learn) is not None:
+                learn(row[1], row[:3].sum().isfinite() & (row[-1] > 0))
         self._tables.append(table)
-        self._modules += [(name, found.term.learn) for name, found in measurements.items()]
-        if will_log or table.is_cpu or self._rule.adapts or len(self._tables) == _MOST_UNREAD:
+        self._unread_names += measurements
+        if will_log or table.is_cpu or len(self._tables) == _MOST_UNREAD:
             table = self.read()[-len(table) :]
-        own, task, values, weights, _ = table.unbind(dim=1)
+        own, task, values, weights, *_, rows = table.unbind(dim=1)
+        values, weights = (x.where(rows > 0, torch.nan) for x in (values, weights))
         value, weight = self._rule.value_and_weight(values, weights)
         ratio = torch.where(task > 0, own / task, -1.0).max()
         has_ratio = (ratio >= 0) & (own + task + values).sum().isfinite()
@@ -51,16 +55,16 @@ class Readings:
     def read(self) -> Tensor:
         """Act on all unread rows, and return them on the CPU."""
         table = torch.cat(self._tables).cpu() if self._tables else torch.empty(0)
-        modules, self._modules, self._tables = self._modules, [], []
-        for (name, learn), row in zip(modules, table.tolist(), strict=True):
+        names, self._unread_names, self._tables = self._unread_names, [], []
+        for name, row in zip(names, table.tolist(), strict=True):
             reading = Reading(*row)
             if math.isnan(reading.value):
                 if math.isfinite(reading.own):  # Otherwise a GradScaler has skipped the step.
                     self.warn_of_overflow(name)
                 continue
-            if math.isfinite(reading.own + reading.task):
-                learn(reading, self._warn)
-            if not math.isnan(reading.variance):
+            if reading.rows and math.isfinite(reading.own + reading.task):
+                self._rule.watch(name, reading, self._warn)
+            if reading.rows > 1:
                 self._watch_for_death(name, reading)
         return table
 

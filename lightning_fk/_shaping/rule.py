@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._shaping.batch import Batch
 
 _FORMAT_VERSION = 2
+State = TypeVar("State")
 
 
 class Progress(NamedTuple):
@@ -46,7 +48,9 @@ class Reading(NamedTuple):
     task: float  # the same for the task's loss
     value: float  # NaN if the term was left out
     weight: float
-    variance: float  # the features' total, times the term's `squared_head_norm`; NaN for one row
+    usual_task: float  # the term's, or 0 if it has none
+    variance: float  # the features' total, times the term's `squared_head_norm`
+    rows: float  # how many count
 
 
 class Term(NamedTuple):
@@ -55,14 +59,19 @@ class Term(NamedTuple):
     loss: Tensor
     value: Tensor
     weight: Tensor
-    # Called after a backward pass that did not overflow. It must not hold on to a graph.
-    learn: Callable[[Reading, Warner], None]
+    # The norm of the task's gradient in earlier batches, if the term is in proportion to it.
+    usual_task: Tensor | None = None
+    # Gets that norm in this batch, and whether the pass was sound. It must not hold on to a graph.
+    learn: Callable[[Tensor, Tensor], None] | None = None
     # A penalty on the head can silence the network through either factor.
     squared_head_norm: Tensor | float = 1.0
 
 
 class Rule(ABC):
-    """A weight on a penalty, or feedback. Its repr names it in messages as `owner`(...)."""
+    """A weight on a penalty, or feedback. Its repr names it in messages as `owner`(...).
+
+    What it learns stays on the features' device, so that a GPU's host need not wait for it.
+    """
 
     label: str  # in the logged names
     centered: bool
@@ -72,11 +81,15 @@ class Rule(ABC):
 
     @abstractmethod
     def term(self, batch: Batch, context: Context) -> Term:
-        """For a batch that has at least one row and is finite. All ranks must call."""
+        """For a finite batch whose `size` is not 0. All ranks must call."""
 
     @abstractmethod
     def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """What to log, given those of each module. They are on the CPU if the rule `adapts`."""
+        """What to log, given those of each module."""
+
+    @abstractmethod
+    def watch(self, name: str, reading: Reading, warn: Warner) -> None:
+        """Look for faults in each sound pass of a module, in order but perhaps much later."""
 
     @abstractmethod
     def remedy_for_dead_features(self, weight: float) -> str: ...
@@ -88,6 +101,16 @@ class Rule(ABC):
     @abstractmethod
     def load(self, data: dict[str, Any]) -> None:
         """Go on from `as_data`."""
+
+
+def if_sound(is_sound: Tensor, new: State, old: State) -> State:
+    """One of two nested tuples of one shape. On a GPU, a part that is no tensor is always `new`."""
+    if is_sound.is_cpu:
+        return new if is_sound else old
+    chosen: State = pytree.tree_map(
+        lambda a, b: a.where(is_sound, b) if isinstance(a, Tensor) else a, new, old
+    )
+    return chosen
 
 
 def versioned_state(rule: Rule) -> dict[str, Any]:

@@ -1,19 +1,18 @@
 """The rule by which the user names the spectrum, and feedback sets the weight."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_fk._arguments import is_finite_number
 from lightning_fk._messages import Warner
-from lightning_fk._shaping.batch import Batch
+from lightning_fk._shaping.batch import Batch, deviations
 from lightning_fk._shaping.differentiable import with_slope
 from lightning_fk._shaping.feedback import Feedback, Setpoint
-from lightning_fk._shaping.rule import Context, Reading, Rule, Streaks, Term
-from lightning_fk._shaping.task_gradient import IDLE_BATCHES, cannot_act
-from lightning_fk._stats.moments import Moments
+from lightning_fk._shaping.rule import Context, Reading, Rule, Streaks, Term, if_sound
+from lightning_fk._shaping.task_gradient import IDLE_BATCHES, cannot_act, gain
 
 # A setpoint counts as missed once the statistic has been this far off for this many batches on end.
 _MISSED_FACTOR = 1.25
@@ -33,7 +32,10 @@ class HoldSetpoint(Rule):
         return f"{self._owner}({self.label}={self._setpoint.value:g})"
 
     def as_data(self) -> dict[str, Any]:
-        return {name: feedback.as_data() for name, feedback in self._feedback.items()}
+        states = self._feedback.items()
+        return {
+            name: feedback.as_data() for name, feedback in states if feedback.moments.num_samples
+        }
 
     def load(self, data: dict[str, Any]) -> None:
         self._feedback = {name: Feedback.from_data(data[name]) for name in data}
@@ -48,40 +50,44 @@ class HoldSetpoint(Rule):
             )
         feedback = self._feedback.get(name)
         if feedback is None or feedback.moments.width != batch.width:  # as for a replaced module
-            feedback = Feedback(Moments.empty())
+            feedback = Feedback.at_start(batch.width)
+        feedback = feedback.to(batch.mean.device)
         moments = feedback.moments_with(batch, setpoint)
-        moment, rows = moments.second_moment(centered=self.centered), batch.own_rows.detach()
-        proxy, slope = setpoint.proxy(moment, rows - moments.mean if self.centered else rows)
-        slope = slope * (2 / moments.num_samples)  # ∂log p/∂φᵢ
-        calibration = feedback.calibration
+        moment = moments.second_moment(centered=self.centered)
+        if batch.keep is not None:  # It may have left no row at all.
+            moment = moment.nan_to_num_()
+        centre = moments.mean if self.centered else None
+        proxy, slope = setpoint.proxy(
+            moment, deviations(batch.own_rows.detach(), centre, batch.keep)
+        )
+        slope = slope * (2 / moments.num_samples.clamp(min=1))  # ∂log p/∂φᵢ
         if feedback.is_due_for_calibration:
-            calibration = context.constant(
-                "calibration", lambda: setpoint.calibration(moment, proxy)
-            )
-        measured = calibration * proxy
+            found = context.constant("calibration", lambda: setpoint.calibration(moment, proxy))
+            feedback = feedback._replace(calibration=found)
+        measured, usual_task = feedback.calibration * proxy, feedback.task.median()
         error = setpoint.error(measured)
         # This batch's own slope sets the gain, so that no earlier one can take it past the limit.
-        gain = context.constant("gain", lambda: feedback.task.gain(context.norm_of(slope)))
-        weight = gain * feedback.push(error)
-        loss = with_slope(gain * feedback.potential(error), batch.own_rows, weight * slope)
-        joined = feedback._replace(moments=moments, calibration=calibration)
-        return Term(loss, measured, weight, partial(self._learn, name, joined))
+        factor = gain(usual_task, context.constant("norm", lambda: context.norm_of(slope)))
+        weight = factor * feedback.push(error)
+        loss = with_slope(factor * feedback.potential(error), batch.own_rows, weight * slope)
+
+        def learn(task: Tensor, is_sound: Tensor) -> None:
+            later = feedback._replace(moments=moments).after_batch(setpoint, error, task)
+            self._feedback[name] = if_sound(is_sound, later, feedback)
+
+        return Term(loss, measured, weight, usual_task, learn)
 
     def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        factors = [self._setpoint.factor_off(value) for value in values.tolist()]
-        furthest = max(range(len(factors)), key=factors.__getitem__)
-        return values[furthest], weights[furthest]
+        furthest = self._setpoint.factor_off(values).argmax()
+        return values.take(furthest), weights.take(furthest)
 
     def remedy_for_dead_features(self, weight: float) -> str:
         return f"Its weight is {weight:.3g}. Choose a setpoint nearer to the unshaped value."
 
-    def _learn(self, name: str, feedback: Feedback, reading: Reading, warn: Warner) -> None:
+    def watch(self, name: str, reading: Reading, warn: Warner) -> None:
         measured, streaks = reading.value, self._streaks
-        self._feedback[name] = feedback = feedback.after_batch(
-            self._setpoint, measured, reading.task
-        )
-        factor_off = self._setpoint.factor_off(measured)
-        if streaks.length(name, "idle", factor_off > 1 and feedback.task.is_absent) == IDLE_BATCHES:
+        factor_off = self._setpoint.factor_off(torch.tensor(measured, dtype=torch.float64)).item()
+        if streaks.length(name, "idle", factor_off > 1 and not reading.usual_task) == IDLE_BATCHES:
             warn(cannot_act(self, name))
         if streaks.length(name, "off", factor_off > _MISSED_FACTOR) == _MISSED_BATCHES:
             warn(

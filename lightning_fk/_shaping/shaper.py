@@ -203,6 +203,7 @@ class Shaper:
         self._core.close()
         for hook in self._step_hooks:
             hook.remove()
+        self._core.read()
         if self._batches_without_backward and not self._batches:
             self._warn_of_no_backward()
         elif self._batches and isinstance(self._rule, WeightedPenalty):

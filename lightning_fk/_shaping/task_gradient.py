@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from statistics import median_low
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,18 +20,31 @@ class TaskGradient(NamedTuple):
     be ruled by one odd batch for dozens of steps. The 0 at the start outvotes an odd first batch.
     """
 
-    norms: tuple[float, ...] = (0.0,)
+    norms: Tensor  # (9,), the latest last, after NaN for each that is still to come
 
-    def followed_by(self, norm: float) -> TaskGradient:
-        return TaskGradient((*self.norms, norm)[-_WINDOW:])
+    @classmethod
+    def of(cls, norms: Sequence[float] = (0.0,)) -> TaskGradient:
+        padded = [torch.nan] * (_WINDOW - len(norms)) + list(norms)
+        return cls(torch.tensor(padded, dtype=torch.float64))
 
-    def gain(self, norm: Tensor) -> Tensor:
-        """The factor that takes a gradient of this `norm` to the median, or 0 if it has none."""
-        return torch.where(norm > 0, median_low(self.norms) / norm, 0.0)
+    def as_data(self) -> list[float]:
+        return self.norms[~self.norms.isnan()].tolist()
 
-    @property
-    def is_absent(self) -> bool:
-        return not median_low(self.norms)
+    def to(self, device: torch.device) -> TaskGradient:
+        return TaskGradient(self.norms.to(device))
+
+    def followed_by(self, norm: Tensor) -> TaskGradient:
+        return TaskGradient(torch.cat([self.norms[1:], norm[None].to(self.norms)]))
+
+    def median(self) -> Tensor:
+        """The lower one. torch's own makes a GPU's host wait, or is not deterministic there."""
+        known = self.norms.isfinite().sum()
+        return self.norms.sort().values.take((known - 1) // 2)  # NaN sorts last.
+
+
+def gain(wanted: Tensor, norm: Tensor) -> Tensor:
+    """The factor that takes a gradient of this `norm` to the one `wanted`, or 0 if it has none."""
+    return torch.where(norm > 0, wanted / norm, 0.0)
 
 
 def cannot_act(rule: object, name: str) -> str:

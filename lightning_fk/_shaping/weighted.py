@@ -17,8 +17,8 @@ from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law
-from lightning_fk._shaping.rule import Context, Progress, Reading, Rule, Streaks, Term
-from lightning_fk._shaping.task_gradient import IDLE_BATCHES, TaskGradient, cannot_act
+from lightning_fk._shaping.rule import Context, Progress, Reading, Rule, Streaks, Term, if_sound
+from lightning_fk._shaping.task_gradient import IDLE_BATCHES, TaskGradient, cannot_act, gain
 from lightning_fk._stats.head import Head
 
 # A default weight overwhelms the task if its gradient is this many times as large for this many
@@ -61,21 +61,27 @@ class WeightedPenalty(Rule):
         return f"{self._owner}({self.label!r}, {strength})"
 
     def as_data(self) -> dict[str, Any]:
-        return {name: {"task_gradients": list(task.norms)} for name, task in self._tasks.items()}
+        return {name: {"task_gradients": task.as_data()} for name, task in self._tasks.items()}
 
     def load(self, data: dict[str, Any]) -> None:
-        self._tasks = {name: TaskGradient(tuple(data[name]["task_gradients"])) for name in data}
+        self._tasks = {name: TaskGradient.of(data[name]["task_gradients"]) for name in data}
         self._streaks = Streaks()
 
     def term(self, batch: Batch, context: Context) -> Term:
         batch = batch.with_head(self._weights_of(context.head)) if self.uses_head else batch
         value, steps = self._formula(batch), self.warmup_steps(context.progress)
-        weight = context.constant("weight", lambda: self._full_weight(value, batch, context))
+        usual_task = learn = None
+        if (ratio := self._ratio) is None:
+            weight = batch.mean.new_full((), self._weight)
+        else:
+            task = (self._tasks.get(context.name) or TaskGradient.of()).to(batch.mean.device)
+            usual_task, learn = task.median(), functools.partial(self._learn, context.name, task)
+            norm = context.constant("norm", lambda: context.norm_of(_slope(value, batch.own_rows)))
+            weight = ratio * gain(usual_task, norm)
         weight = weight * (min(1.0, context.progress.step / steps) if steps else 1.0)
         excess = value if self._floor is None else (value - self._floor).relu()
-        learn = functools.partial(self._learn if self.adapts else self._watch, context.name)
         squared_head_norm = batch.head_norm.detach().square() if self.uses_head else 1.0
-        return Term(weight * excess, value.to(weight), weight, learn, squared_head_norm)
+        return Term(weight * excess, value.to(weight), weight, usual_task, learn, squared_head_norm)
 
     def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return values.sum(), weights.max()
@@ -105,20 +111,16 @@ class WeightedPenalty(Rule):
                 f"a warm-up of {steps:.0f}. Give `warmup=` a smaller number of steps."
             )
 
-    def _full_weight(self, value: Tensor, batch: Batch, context: Context) -> Tensor:
-        """The weight once the warm-up is over."""
-        if self._ratio is None:
-            return batch.mean.new_full((), self._weight)
-        rows, task = batch.own_rows, self._tasks.get(context.name, TaskGradient())
-        (slope,) = torch.autograd.grad(value, rows, retain_graph=True, materialize_grads=True)
-        return self._ratio * task.gain(context.norm_of(slope))
-
-    def _learn(self, name: str, reading: Reading, warn: Warner) -> None:
-        task = self._tasks[name] = self._tasks.get(name, TaskGradient()).followed_by(reading.task)
-        if self._streaks.length(name, "idle", task.is_absent) == IDLE_BATCHES:
+    def watch(self, name: str, reading: Reading, warn: Warner) -> None:
+        if not self.adapts:
+            self._watch_default_weight(name, reading, warn)
+        elif self._streaks.length(name, "idle", not reading.usual_task) == IDLE_BATCHES:
             warn(cannot_act(self, name))
 
-    def _watch(self, name: str, reading: Reading, warn: Warner) -> None:
+    def _learn(self, name: str, task: TaskGradient, norm: Tensor, is_sound: Tensor) -> None:
+        self._tasks[name] = if_sound(is_sound.to(task.norms.device), task.followed_by(norm), task)
+
+    def _watch_default_weight(self, name: str, reading: Reading, warn: Warner) -> None:
         is_over = self._has_default_weight and reading.own > _OVERWHELMING_RATIO * reading.task > 0
         if self._streaks.length(name, "over", is_over) == _OVERWHELMING_BATCHES:
             warn(
@@ -139,6 +141,10 @@ class WeightedPenalty(Rule):
                 f"{self} needs the head's weights, but the head {error}. Use a penalty on the "
                 "features alone, such as 'op_norm' or 'trace'."
             ) from error
+
+
+def _slope(value: Tensor, rows: Tensor) -> Tensor:
+    return torch.autograd.grad(value, rows, retain_graph=True, materialize_grads=True)[0]
 
 
 def _by_name(name: str) -> tuple[str, Penalty]:
