@@ -44,10 +44,23 @@ def second_moment(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """C itself, (d, d) in float64, for a penalty of your own.
+    """The second moment C = Σφᵢφᵢᵀ/n of the n rows φᵢ, for a penalty of your own.
 
-    >>> second_moment(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).tolist()
-    [[2.0, 0.0], [0.0, 0.5]]
+    Args:
+        features: (..., d), with one row for each leading index.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        C, a differentiable (d, d) matrix in float64.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
+        >>> fk.penalties.second_moment(features).tolist()
+        [[2.0, 0.0], [0.0, 0.5]]
     """
     batch = _of_all_ranks(affordable(features, max_width), centered, process_group)
     moment = batch.second_moment()
@@ -61,10 +74,23 @@ def op_norm(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """λ₁, the operator norm of C.
+    """λ₁, the largest eigenvalue of the features' second moment C.
 
-    >>> op_norm(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).item()
-    2.0
+    Args:
+        features: (..., d), with one row for each leading index.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
+        >>> fk.penalties.op_norm(features).item()
+        2.0
     """
     return _evaluate(_formulas.op_norm, affordable(features, max_width), centered, process_group)
 
@@ -76,10 +102,25 @@ def trace(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """tr C / d, the mean square of a feature. The monitor's `trace` is not divided by d.
+    """tr C / d for the second moment C, which is the mean square of a feature.
 
-    >>> trace(torch.tensor([[2.0, 0.0], [0.0, 1.0]])).item()
-    1.25
+    The monitor's `trace` is not divided by d.
+
+    Args:
+        features: (..., d), with one row for each leading index.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
+        >>> fk.penalties.trace(features).item()
+        1.25
     """
     return _evaluate(_formulas.trace, affordable(features, max_width), centered, process_group)
 
@@ -93,13 +134,29 @@ def rkhs_norm(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """‖f̂‖² = ‖W·C(C + ρI)⁻¹‖²_F (eq. 2.11, 4.4), the **square** of the monitor's `rkhs_norm`.
+    """‖f̂‖² = ‖W·C(C + ρI)⁻¹‖²_F, the **square** of the monitor's `rkhs_norm`.
 
-    `weight` is W, (k, d), and ρ is 10⁻⁶ × the mean eigenvalue of C. `bias` (k,) is the weight of
-    one more feature, constant 1, which centring removes.
+    C is the features' second moment, and the ridge ρ is 10⁻⁶ × its mean eigenvalue (Marshall 2023,
+    eq. 2.11 and 4.4).
 
-    >>> round(rkhs_norm(torch.tensor([[1.0, 0.0]]), torch.tensor([[3.0, 4.0]])).item(), 3)
-    9.0
+    Args:
+        features: (..., d), with one row for each leading index.
+        weight: The head's weight W, (k, d).
+        bias: The head's bias, (k,). It is the weight of one more feature, constant 1, which
+            centring removes.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.tensor([[1.0, 0.0]])
+        >>> round(fk.penalties.rkhs_norm(features, torch.tensor([[3.0, 4.0]])).item(), 3)
+        9.0
     """
     return _evaluate(
         _formulas.rkhs_norm,
@@ -118,10 +175,26 @@ def rademacher(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """‖W‖_F·√(tr C) for the head's `weight` (k, d): the bound of Theorem 2.5.1, times √n.
+    """‖W‖_F·√(tr C), for the features' second moment C.
 
-    >>> rademacher(torch.tensor([[2.0, 0.0], [0.0, 2.0]]), torch.tensor([[3.0, 4.0]])).item()
-    10.0
+    That is √n times the bound of Theorem 2.5.1 in Marshall (2023).
+
+    Args:
+        features: (..., d), with one row for each leading index.
+        weight: The head's weight W, (k, d).
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.tensor([[2.0, 0.0], [0.0, 2.0]])
+        >>> fk.penalties.rademacher(features, torch.tensor([[3.0, 4.0]])).item()
+        10.0
     """
     return _evaluate(
         _formulas.rademacher,
@@ -140,10 +213,26 @@ def capacity(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """‖W‖_F·√λ₁ for the head's `weight` (k, d). Trading scale between the two leaves it alone.
+    """‖W‖_F·√λ₁, where λ₁ is the largest eigenvalue of the features' second moment C.
 
-    >>> capacity(torch.tensor([[2.0, 0.0], [2.0, 0.0]]), torch.tensor([[3.0, 4.0]])).item()
-    10.0
+    Trading scale between the head and the features leaves it alone.
+
+    Args:
+        features: (..., d), with one row for each leading index.
+        weight: The head's weight W, (k, d).
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.tensor([[2.0, 0.0], [2.0, 0.0]])
+        >>> fk.penalties.capacity(features, torch.tensor([[3.0, 4.0]])).item()
+        10.0
     """
     return _evaluate(
         _formulas.capacity, affordable(features, max_width), centered, process_group, (weight, None)
@@ -157,10 +246,26 @@ def isotropy(
     process_group: ProcessGroup = None,
     max_width: int | None = DEFAULT_MAX_WIDTH,
 ) -> Tensor:
-    """(tr C − log det(C + 0.01·I)) / d, which is least, 0.99, when every λ is 0.99.
+    """(tr C − log det(C + 0.01·I)) / d, for the features' second moment C.
 
-    >>> round(isotropy(torch.eye(2) * 1.98**0.5).item(), 6)
-    0.99
+    It is least, 0.99, when every eigenvalue is 0.99. Where a feature is so large that float64
+    cannot hold 0.01 beside its square, the size of that rounding takes the place of 0.01.
+
+    Args:
+        features: (..., d), with one row for each leading index.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.eye(2) * 1.98**0.5
+        >>> round(fk.penalties.isotropy(features).item(), 6)
+        0.99
     """
     return _evaluate(_formulas.isotropy, affordable(features, max_width), centered, process_group)
 
@@ -175,11 +280,26 @@ def power_law(
 ) -> Tensor:
     """The mean squared distance of log λᵢ from the nearest line of slope −alpha against log i.
 
-    That is the variance of log(λᵢ/tr C + 10⁻⁹) + alpha·log i, with weights 1/i, over the i that n
-    rows can fill: up to n, or n − 1 if centred. It does not depend on the features' scale.
+    λᵢ are the eigenvalues of the second moment C. The penalty is the variance of
+    log(λᵢ/tr C + 10⁻⁹) + alpha·log i, with weights 1/i, over the i that n rows can fill: up to n,
+    or n − 1 if centred. It does not depend on the features' scale.
 
-    >>> round(power_law(torch.diag(torch.tensor([1, 1 / 2, 1 / 3])), alpha=2).item(), 6)
-    0.0
+    Args:
+        features: (..., d), with one row for each leading index.
+        alpha: The exponent in λᵢ ∝ i^(−alpha), at least 0.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        process_group: The ranks to pool over. None takes all, and False this process alone.
+        max_width: Wider features are refused. None lifts the limit.
+
+    Returns:
+        The penalty, a differentiable scalar.
+
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> features = torch.diag(torch.tensor([1, 1 / 2, 1 / 3]))
+        >>> round(fk.penalties.power_law(features, alpha=2).item(), 6)
+        0.0
     """
     _formulas.check_exponent(alpha)
     formula = functools.partial(_formulas.power_law, alpha=alpha)

@@ -13,6 +13,8 @@ from torch.nn.functional import cross_entropy
 import lightning_fk as fk
 from tests.handwritten import NAMES, WITH_HEAD, Edited, Overflowing, weights
 from tests.models import TRAIN, Net, data, ddp_trainer, fp16, loader
+from tests.test_dropped_terms import SecondPass, replace
+from tests.test_manual_optimization import PLACES, RULES, Gan, Manual
 
 JOINED = [data(12, seed).tensors for seed in range(4)]
 # The features are 5 wide, and up to that many rows are sent as they are.
@@ -174,6 +176,55 @@ def overflow_on_one_rank(rank, ranks):
     return results
 
 
+def at_a_ratio(rank, ranks):
+    """Unbroken, and then from its own checkpoint, on shards that are uneven or empty."""
+
+    def trainer(epochs):
+        regularizer = fk.SpectralRegularizer("isotropy", grad_ratio=0.3)
+        return dealt_trainer(regularizer, max_epochs=epochs, limit_val_batches=0)
+
+    batches = share(rank, ranks, uneven=True)
+    run(first := trainer(1), SumLoss(), batches)
+    first.save_checkpoint("at_a_ratio.ckpt")
+    trainer(3).fit(resumed := SumLoss(), loader(batches, None), ckpt_path="at_a_ratio.ckpt")
+    return run(trainer(3), SumLoss(), batches) | {"resumed": weights(resumed)}
+
+
+def manual_optimization(rank, ranks):
+    make, _ = RULES["grad_ratio"]
+    both = (make(**place) for place in PLACES.values())
+    gan_trainer = dealt_trainer(*both, strategy=DDPStrategy(find_unused_parameters=True))
+    return {
+        "one": run(
+            dealt_trainer(fk.SpectralRegularizer("capacity", 0.3, warmup=0)),
+            Manual(),
+            share(rank, ranks),
+        ),
+        "two": run(gan_trainer, Gan(toggles=True), share(rank, ranks)),
+    }
+
+
+def a_replaced_gradient(rank, ranks):
+    trainer = dealt_trainer(SecondPass(replace), fk.SpectralRegularizer("isotropy"), max_epochs=1)
+    return run(trainer, Edited(), share(rank, ranks))
+
+
+def a_second_pass_with_the_term(rank, ranks):
+    remedied = SecondPass(replace, through=lambda trainer: trainer.strategy)
+    trainer = dealt_trainer(remedied, fk.SpectralRegularizer("isotropy"))
+    return run(trainer, Edited(), share(rank, ranks))
+
+
+def near_duplicates_first(batches):
+    (x, y), *others = batches
+    return [[JOINED[0][0][0] + 1e-6 * x, y], *others]
+
+
+def a_controller_after_near_duplicates(rank, ranks):
+    trainer = dealt_trainer(fk.SpectrumController(effective_rank=4.5), max_epochs=5)
+    return run(trainer, Net(), near_duplicates_first(share(rank, ranks)))
+
+
 def a_module_that_runs_on_no_rank(rank, ranks):
     model = Net()
     model.spare = nn.ReLU()
@@ -190,5 +241,10 @@ SCENARIOS = [
     transposed_rows_on_one_rank,
     a_branch_on_one_rank,
     overflow_on_one_rank,
+    at_a_ratio,
+    manual_optimization,
+    a_replaced_gradient,
+    a_second_pass_with_the_term,
+    a_controller_after_near_duplicates,
     a_module_that_runs_on_no_rank,
 ]

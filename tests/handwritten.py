@@ -167,6 +167,16 @@ def adding(name, weight, centered=False):
     return lambda model, features: weight * penalty(name, features, model.head, centered)
 
 
+def migrated(state):
+    """A state of format 1 in format 2. It held the sum of the norms, each fading by 0.9 a batch."""
+    modules = {
+        name: {key: old[key] for key in ("rows", "mean", "scatter", "limit")}
+        | {"task_gradients": [old["task_gradient"] / 10], "calibration": 1.0, "batches": 0}
+        for name, old in state["modules"].items()
+    }
+    return state | {"version": 2, "modules": modules}
+
+
 def weights(model):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 

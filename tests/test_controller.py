@@ -1,5 +1,7 @@
 """The controller holds what the monitor logs, and its state survives a checkpoint."""
 
+import math
+
 import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
@@ -9,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 import lightning_fk as fk
 from tests import reference
-from tests.handwritten import Edited, assert_same_weights, weights
+from tests.handwritten import Edited, assert_same_weights, migrated, weights
 from tests.models import TRAIN, Net, fp16, loader, make_trainer, trained
 from tests.processes import ROOT
 
@@ -164,12 +166,33 @@ def test_a_new_trainer_starts_afresh_and_the_same_one_goes_on():
 def test_the_stored_state_of_format_1_opens_whole():
     stored = torch.load(ROOT / "tests/formats/controller-1.pt", weights_only=True)
     controller = fk.SpectrumController(effective_rank=4.5)
+    (state,) = stored.values()
     controller.load_state_dict(stored[controller.state_key])
-    torch.testing.assert_close(
-        {controller.state_key: controller.state_dict()}, stored, rtol=0, atol=0
-    )
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        controller.load_state_dict({"version": 2})
+    torch.testing.assert_close(controller.state_dict(), migrated(state), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        controller.load_state_dict({"version": 3})
+
+
+def test_a_run_goes_on_from_a_checkpoint_of_format_1():
+    def trainer(epochs):
+        controller = fk.SpectrumController(effective_rank=4.5)
+        return make_trainer(controller, max_epochs=epochs, limit_val_batches=0)
+
+    (first := trainer(1)).fit(Net(), loader(TRAIN, 19))
+    first.save_checkpoint("last.ckpt")
+    stored = torch.load(ROOT / "tests/formats/controller-1.pt", weights_only=True)
+    torch.save(torch.load("last.ckpt") | {"callbacks": stored}, "last.ckpt")
+    (second := trainer(2)).fit(model := Net(), loader(TRAIN, 19), ckpt_path="last.ckpt")
+
+    (old,) = (state["modules"]["head"] for state in stored.values())
+    model.load_state_dict(torch.load("last.ckpt")["state_dict"])
+    rows = model.body(TRAIN.tensors[0]).detach()
+    past = old["scatter"] + old["rows"] * torch.outer(old["mean"], old["mean"])
+    spectrum = torch.linalg.eigvalsh(math.exp(-19 / 300) * past + rows.T @ rows)
+    rank = torch.special.entr(spectrum / spectrum.sum()).sum().exp()
+    logged = {name.split("/")[-1]: x.item() for name, x in second.callback_metrics.items()}
+    assert logged["value"] == pytest.approx(rank.item(), rel=1e-9)
+    assert logged["grad_ratio"] > 0
 
 
 @pytest.mark.parametrize(

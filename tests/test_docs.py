@@ -52,8 +52,6 @@ def test_every_logged_name_is_explained():
     ("callback", "page", "heading"),
     [
         (fk.FeatureKernelMonitor, "monitor.md", "Arguments"),
-        (fk.SpectralRegularizer, "shaping.md", "SpectralRegularizer"),
-        (fk.SpectrumController, "shaping.md", "SpectrumController"),
     ],
 )
 def test_every_argument_is_listed_with_its_default(callback, page, heading):

@@ -207,7 +207,21 @@ def test_fixed_weights_store_nothing_and_may_be_twins():
     trainer = make_trainer(*(fk.SpectralRegularizer("trace") for _ in range(2)), max_epochs=1)
     trainer.fit(Net(), loader(TRAIN))
     trainer.save_checkpoint("last.ckpt")
-    assert torch.load("last.ckpt")["callbacks"] == {}
+    assert torch.load("last.ckpt", weights_only=True)["callbacks"] == {}
+
+
+@pytest.mark.filterwarnings("error:Be aware that when using `ckpt_path`")
+def test_a_checkpoint_is_plain_data_that_new_callbacks_claim():
+    def trainer(epochs):
+        callbacks = *two(), fk.SpectralRegularizer("trace"), fk.SpectralRegularizer("trace")
+        return make_trainer(*callbacks, max_epochs=epochs, limit_val_batches=0)
+
+    (first := trainer(1)).fit(Net(), loader(TRAIN))
+    first.save_checkpoint("last.ckpt")
+    states = torch.load("last.ckpt", weights_only=True)["callbacks"]
+    assert list(states) == [callback.state_key for callback in two()]
+    (second := trainer(2)).fit(Net(), loader(TRAIN), ckpt_path="last.ckpt")
+    assert second.global_step == 10
 
 
 def test_a_subclass_with_state_keeps_the_key_that_checkpoints_have():
@@ -216,6 +230,7 @@ def test_a_subclass_with_state_keeps_the_key_that_checkpoints_have():
             return {"batches": 2}
 
     assert Counting().state_key == Counting.__qualname__
+    assert fk.SpectralRegularizer().state_key == "SpectralRegularizer"
 
 
 @pytest.mark.parametrize(
@@ -265,14 +280,16 @@ def test_a_default_weight_that_overwhelms_the_task_is_warned_of_and_the_advice_w
     assert error(grad_ratio=0.03) < overwhelmed / 2
 
 
-@pytest.mark.parametrize("width", [4, 64])
-def test_a_cure_for_collapse_stays_quiet(width):
+@pytest.mark.parametrize(("width", "noise"), [(4, 0.2), (64, 0.2), (64, 0.02)])
+def test_a_cure_for_collapse_stays_quiet(width, noise):
+    """With views that differ little, the ratio starts above 20."""
+
     class TwoViews(SmallLoss):
         def training_step(self, batch, batch_idx):
-            return mse_loss(*(self(batch[0] + 0.2 * torch.randn(32, 16)) for _ in range(2)))
+            return mse_loss(*(self(batch[0] + noise * torch.randn(32, 16)) for _ in range(2)))
 
     model, rows = TwoViews(), TensorDataset(torch.randn(256, 16))
     model.body[0], model.head = nn.Linear(16, 32), nn.Linear(32, width)
     cure = fk.SpectralRegularizer("isotropy", layers="head", centered=True)
-    make_trainer(cure, max_epochs=25).fit(model, loader(rows, 32))
+    make_trainer(cure, max_epochs=40).fit(model, loader(rows, 32))
     assert model(rows.tensors[0]).var(dim=0).mean() > 0.3

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, softplus
+from torch.nn.functional import cross_entropy, one_hot, softplus
 
 import lightning_fk as fk
 from tests.handwritten import (
@@ -61,9 +61,7 @@ class TwoLossesOnOneGraph(Manual):
 class GivesTheGradient(Manual):
     def backward_passes(self, batch):
         logits = self.head(features := self.body(batch[0]))
-        (slope,) = torch.autograd.grad(
-            cross_entropy(x := logits.detach().requires_grad_(), batch[1]), x
-        )
+        slope = (logits.detach().softmax(dim=1) - one_hot(batch[1], 3)) / len(logits)
         if self.extra is not None:
             self.extra(self, features).backward(retain_graph=True)
         self.manual_backward(logits, gradient=slope)
@@ -98,7 +96,15 @@ class WithAClosure(Manual):
             self.manual_backward(loss := self.loss(batch))
             return loss
 
+        self.step_with(closure)
+
+    def step_with(self, closure):
         self.optimizers().step(closure=closure)
+
+
+class WithARawOptimizer(WithAClosure):
+    def step_with(self, closure):
+        self.optimizers(use_pl_optimizer=False).step(closure)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +118,7 @@ class WithAClosure(Manual):
         Accumulates,
         SharpnessAware,
         WithAClosure,
+        WithARawOptimizer,
     ],
 )
 @pytest.mark.parametrize("where", [{}, {"layers": ["body"]}], ids=["head", "layer"])
@@ -218,9 +225,9 @@ RULES = {
 def test_a_gan(rule, names, toggles):
     make, make_term = RULES[rule]
     assert_same_weights(
-        trained(Gan(toggles=toggles), *(make(**PLACES[name]) for name in names), max_epochs=4),
-        trained(Gan({name: make_term() for name in names}, toggles), max_epochs=4),
-        unlike=trained(Gan(toggles=toggles), max_epochs=4),
+        trained(Gan(toggles=toggles), *(make(**PLACES[name]) for name in names), max_epochs=8),
+        trained(Gan({name: make_term() for name in names}, toggles), max_epochs=8),
+        unlike=trained(Gan(toggles=toggles), max_epochs=8),
     )
 
 

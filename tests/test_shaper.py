@@ -18,6 +18,7 @@ from tests.handwritten import (
     Overflowing,
     adding,
     assert_same_weights,
+    migrated,
     penalty,
     weights,
 )
@@ -231,9 +232,9 @@ def test_the_stored_state_of_format_1_opens_whole():
     stored = torch.load(ROOT / "tests/formats/shaper-1.pt", weights_only=True)
     shaper = fk.Shaper(Net(), effective_rank=4.5)
     shaper.load_state_dict(stored)
-    torch.testing.assert_close(shaper.state_dict(), stored, rtol=0, atol=0)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        shaper.load_state_dict(stored | {"version": 2})
+    torch.testing.assert_close(shaper.state_dict(), migrated(stored), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        shaper.load_state_dict(stored | {"version": 3})
 
 
 def test_the_writer_gets_each_step():

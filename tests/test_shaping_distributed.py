@@ -6,8 +6,20 @@ import pytest
 import torch
 
 from tests import handwritten
-from tests.ddp_shaping import JOINED, SHAPERS, SIZES, Branches, SumLoss, joined, run
+from tests.ddp_shaping import (
+    JOINED,
+    SHAPERS,
+    SIZES,
+    Branches,
+    SumLoss,
+    joined,
+    near_duplicates_first,
+    run,
+)
+from tests.handwritten import AtRatio, Controller, Edited, WithTerm, adding
 from tests.models import Net, make_trainer
+from tests.test_dropped_terms import SecondPass, replace
+from tests.test_manual_optimization import PLACES, Gan, Manual
 
 
 def assert_all_like(results, alone, unshaped):
@@ -58,14 +70,14 @@ def test_a_large_mean_constant_features_and_a_nan_on_one_rank(launch, size):
 
 
 def test_the_collectives_of_a_step(launch):
-    ranks, width, norms = len(launch.ranks), 5, 3
+    ranks, width, norms = len(launch.ranks), 5, 2
     shapes, means = 2 * ranks, ranks * (width + 1)
     for result in launch.results("collectives"):
         assert result == {
             "few rows": [shapes, 4 * width, norms],
             "many rows": [shapes, means, width**2, norms],
             "trace": [shapes, means, norms],
-            "controller": [shapes, means, width**2, norms],
+            "controller": [shapes, means, width**2, 1, norms],
             "two layers": [shapes, means, shapes, means, 2 * norms],
         }
 
@@ -94,6 +106,59 @@ def test_an_overflow_on_one_rank_is_skipped_on_all_and_leaves_the_averages_alone
         assert before[1]["modules"]["pre"]["rows"] > 12
         torch.testing.assert_close(after, before, rtol=0, atol=0)
         assert new_scale == scale / 2
+
+
+def assert_as_by_hand(results, by_hand, plain, *callbacks, batches=JOINED, **settings):
+    """The two models train on one process, on the joined batches."""
+    by_hand, plain = (
+        run(make_trainer(*callbacks, **settings), model, batches) for model in (by_hand, plain)
+    )
+    assert all(result["logged"] == results[0]["logged"] for result in results)
+    found = [{"weights": result["weights"]} for result in results]
+    assert_all_like(found, {"weights": by_hand["weights"]}, plain)
+
+
+def test_grad_ratio_is_the_weight_by_hand_on_all_ranks_and_resumes(launch):
+    results = launch.results("at_a_ratio")
+    assert_as_by_hand(results, WithTerm(AtRatio("isotropy", 0.3)), Net(), max_epochs=3)
+    assert all(torch.equal(result["resumed"], result["weights"]) for result in results)
+
+
+def test_manual_optimization_with_one_optimizer(launch):
+    results = [result["one"] for result in launch.results("manual_optimization")]
+    assert_as_by_hand(results, Manual(adding("capacity", 0.3)), Manual())
+
+
+def test_manual_optimization_of_a_gan(launch):
+    results = [result["two"] for result in launch.results("manual_optimization")]
+    terms = {name: AtRatio("trace", 0.3) for name in PLACES}
+    assert_as_by_hand(results, Gan(terms, toggles=True), Gan(toggles=True))
+
+
+def test_a_replaced_gradient_is_warned_of_once_and_has_no_ratio_on_any_rank(launch):
+    outcomes = launch.outcomes("a_replaced_gradient")
+    said = [sum("was not applied" in text for text in outcome["warnings"]) for outcome in outcomes]
+    assert said == [1] + [0] * (len(outcomes) - 1)
+    for outcome in outcomes:
+        assert {name.split("/")[-1] for name in outcome["result"]["logged"]} == {"value", "weight"}
+
+
+def test_a_second_pass_through_the_strategy_has_the_term(launch):
+    results, by_hand = (
+        launch.results("a_second_pass_with_the_term"),
+        Edited(adding("isotropy", 0.3)),
+    )
+    assert_as_by_hand(results, by_hand, Edited(), SecondPass(replace))
+
+
+def test_the_controller_keeps_to_its_limit_after_near_duplicates(launch):
+    results, batches = (
+        launch.results("a_controller_after_near_duplicates"),
+        near_duplicates_first(JOINED),
+    )
+    assert_as_by_hand(
+        results, WithTerm(Controller(False, 4.5)), Net(), batches=batches, max_epochs=5
+    )
 
 
 def test_a_module_that_runs_on_no_rank_is_refused_on_all(launch):

@@ -137,6 +137,17 @@ def test_a_map_is_shaped_through_its_spatial_mean():
     )
 
 
+def test_maps_of_more_rows_than_one_piece_holds():
+    model = Net(lr=0)
+    model.body, model.head = nn.Conv2d(1, 16, 1).double(), nn.Conv2d(16, 3, 1).double()
+    batch = torch.randn(2, 1, 200, 190, dtype=torch.float64), torch.randint(3, (2, 200, 190))
+    maps = model.body(batch[0])
+    truth = ratio(2 * maps.square().mean(), cross_entropy(model.head(maps), batch[1]), maps)
+    found = logged(model, fk.SpectralRegularizer("trace", 2), batch=batch)
+    assert found["trace/value"] == pytest.approx(maps.square().mean().item(), rel=1e-9)
+    assert found["trace/grad_ratio"] == pytest.approx(truth, rel=1e-9)
+
+
 def test_several_layers_log_the_sum_and_the_largest_ratio():
     model = Net(lr=0)
     inner = model.body[0](X)

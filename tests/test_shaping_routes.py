@@ -1,5 +1,6 @@
 """Each cheap route gives the value and gradient of the d×d formula, on both sides of n = d."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -85,6 +86,36 @@ def test_a_second_derivative_is_refused(name, rows):
     (slope,) = torch.autograd.grad(call(name, features, normal(2, 4)), features, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         slope.square().sum().backward()
+
+
+def test_isotropy_keeps_its_floor_for_small_features_beside_a_huge_one():
+    """Each column's gradient on its own, since the huge one would hide the others."""
+    features = (normal(40, 6) * torch.tensor([1e9, 1, 0.1, 0.01, 0, 1])).requires_grad_()
+    values = fk.penalties.isotropy(features), handwritten.penalty("isotropy", features)
+    found, expected = (torch.autograd.grad(value, features)[0] for value in values)
+    assert ((found - expected).norm(dim=0) <= 1e-6 * expected.norm(dim=0)).all()
+
+
+@pytest.mark.parametrize("scale", [1e5, 1e7, 1e12, 1e30])
+@pytest.mark.parametrize(("rows", "width", "rank"), [(9, 2, 1), (30, 90, 3), (2000, 300, 1)])
+def test_isotropy_where_rounding_swamps_its_floor(scale, rows, width, rank):
+    """Against the closed form for a known spectrum, which a dense log det could not give."""
+    spectrum = scale**2 / INDEX[:rank]
+    features = with_spectrum(spectrum, rows, width).requires_grad_()
+    log_det = (spectrum + 0.01).log().sum().item() + (width - rank) * math.log(0.01)
+    (value := fk.penalties.isotropy(features)).backward()
+    assert value.item() == pytest.approx((spectrum.sum().item() - log_det) / width, rel=1e-9)
+    slope = 2 * features.detach() / (rows * width)  # That of the log det is under 1e-9 of this.
+    assert (features.grad - slope).norm() <= 1e-6 * slope.norm()
+
+
+@centred_or_not
+def test_the_trace_of_more_rows_than_one_piece_holds(centered):
+    features = (torch.randn(3, 12_000, 64) + 3).requires_grad_()
+    ours = fk.penalties.trace(features, centered=centered)
+    theirs = handwritten.penalty("trace", features, centered=centered).float()
+    found, expected = (torch.autograd.grad(value, features)[0] for value in (ours, theirs))
+    torch.testing.assert_close((ours, found), (theirs, expected), rtol=2e-7, atol=1e-18)
 
 
 def test_the_second_moment_may_be_changed_in_place():

@@ -4,6 +4,7 @@ Their work is spread over the step and autograd, and is too small to see beside 
 model. So it is timed on a stand-in, which replays that model's features into a head like its own.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,6 +25,8 @@ from benchmarks.performance.training import Workload, ready_batches, seconds_to_
 PENALTIES = [name for name in fk.penalties.__all__ if name != "second_moment"]
 TARGET_RANK = 30
 WARM_UP_STEPS = 2
+# The controller takes the eigenvalues once in this many steps.
+CYCLE = 16
 
 
 class StepTimer(pl.Callback):
@@ -73,6 +76,11 @@ def stand_in_for(features: list[Tensor], outputs: int, steps: int) -> Workload:
     return Workload("stand-in", partial(StandIn, width, outputs), batches, learning_rate=0.0)
 
 
+def steps_of(settings: Settings) -> int:
+    """So that whole cycles are timed."""
+    return WARM_UP_STEPS + CYCLE * math.ceil(settings.shaping_steps / CYCLE)
+
+
 def shapers(features: list[Tensor]) -> dict[str, Callable[[], pl.Callback]]:
     cap = min(fk.FeatureKernel.from_features(f).eigenvalues[0].item() for f in features) / 2
     return {f"`{name}` penalty": partial(fk.SpectralRegularizer, name) for name in PENALTIES} | {
@@ -97,7 +105,7 @@ def rows(workload: Workload, head_name: str, settings: Settings) -> Iterator[Row
     collector, timer = FeatureCollector(head_name), StepTimer()
     seconds_to_fit(workload, collector, timer)
     real_step, features = median(timer.seconds), collector.features
-    stand_in = stand_in_for(features, collector.outputs, WARM_UP_STEPS + settings.shaping_steps)
+    stand_in = stand_in_for(features, collector.outputs, steps_of(settings))
     for name, shaper in shapers(features).items():
         measures = {
             "with": partial(seconds_a_step, stand_in, shaper),
@@ -105,7 +113,7 @@ def rows(workload: Workload, head_name: str, settings: Settings) -> Iterator[Row
         }
         seconds = in_turns(measures, settings.least_repeats, settings.seconds_per_comparison / 4)
         added = [a - b for a, b in zip(seconds["with"], seconds["without"], strict=True)]
-        yield added_at_most(0.03).row(
+        yield added_at_most(0.01 if "effective_rank" in name else 0.03).row(
             f"{name}, {workload.name}",
             "a step with no callback",
             [extra / real_step for extra in added],

@@ -14,34 +14,51 @@ from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 
 
 class SpectralRegularizer(ShapingCallback):
-    """Adds weight × penalty to the loss. The penalty is that of the batch of all ranks.
+    """Adds weight × penalty to the loss of an unedited LightningModule.
 
-    Logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. The last is the
-    norm of the weighted penalty's gradient at the features over that of the task's.
+    The penalty is a function of the second moment C = Σφᵢφᵢᵀ/n of a batch's n feature rows, on all
+    ranks together. It logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. The last is
+    the norm of the weighted penalty's gradient at the features over that of the task's.
 
     Args:
         penalty: "op_norm", "trace", "rkhs_norm", "rademacher", "capacity", "isotropy" or
-            "power_law", as in `lightning_fk.penalties`. Or a function from the batch's second
-            moment C, (d, d) in float64, to a scalar.
-        weight: By default, the penalty's own; 1 for a function.
-        grad_ratio: In place of `weight`, the ratio to keep. Each module's weight is then this,
-            times the median norm of the task's gradient at its features in the last nine batches,
-            over the norm of the penalty's in this one. It is 0 in the first two batches.
+            "power_law", as in `lightning_fk.penalties`. Or a function from C, (d, d) in float64,
+            to a scalar tensor.
+        weight: The factor on the penalty. By default it is the penalty's own, which suits a loss
+            near 1, and 1 for a function.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the penalty's is to
+            have. Each module's weight is then this, times the median norm of the task's gradient
+            at its features in the last nine batches, over the norm of the penalty's in this one.
+            It is 0 in the first two batches. "rkhs_norm" does not take it.
         head: The layer whose input is penalised, as in `named_modules()`. None finds it.
-        layers: Penalise the outputs of these modules instead, and sum.
-        centered: C is the covariance, in place of Σφᵢφᵢᵀ/n.
+        layers: Penalise the outputs of these modules instead, and sum. This is not for
+            "rkhs_norm", "rademacher" and "capacity", which use the head's weights.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
         warmup: The weight rises linearly from 0 over this fraction of training (a float) or this
             many optimiser steps (an int). By default 0.25 for "capacity", and otherwise 0.
         floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
-        transform: From a layer's output to its features, as in `FeatureKernelMonitor`.
-        mask: Which rows count, likewise.
-        pool: One row for each sequence, likewise.
-        max_rows: A cap on the rows of a batch, likewise.
-        max_width: A limit on the width, likewise.
-        optimizer: Under manual optimisation with several optimisers, the index of the one that
-            trains these features, or a list of them.
+        transform: A function from a layer's output to its features, or a dict of them by the
+            layer's name. It must be differentiable, and must not work in place.
+        mask: Which rows count, as in `FeatureKernelMonitor`. By default padding is left out if
+            the batch has a mask of a usual name.
+        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
+            a row.
+        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
+        max_width: Wider features are refused. None lifts the limit.
+        optimizer: Under manual optimisation with several optimisers, the index in
+            `configure_optimizers` of the one that trains these features, or a list of indices.
         name: Replaces ``fk`` in the logged names.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> import lightning_fk as fk
+        >>> regularizer = fk.SpectralRegularizer("isotropy", grad_ratio=0.03)
+        >>> trainer = Trainer(callbacks=[regularizer])
+        >>> regularizer
+        SpectralRegularizer('isotropy', grad_ratio=0.03)
+        >>> fk.SpectralRegularizer("trace", layers=["encoder"])
+        SpectralRegularizer('trace', weight=0.03)
     """
 
     __module__ = "lightning_fk"

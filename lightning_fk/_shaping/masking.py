@@ -39,6 +39,7 @@ class Masked(NamedTuple):
         if has_scaler:
             alarm = torch.zeros_like(loss).where(is_finite, torch.nan)
             loss = loss + with_slope(alarm, self.total, alarm)
+            term = term._replace(weight=term.weight + alarm)
         return term._replace(loss=loss, value=term.value.where(is_finite, torch.nan))
 
 

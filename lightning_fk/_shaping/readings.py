@@ -59,7 +59,7 @@ class Readings:
         for name, row in zip(names, table.tolist(), strict=True):
             reading = Reading(*row)
             if math.isnan(reading.value):
-                if math.isfinite(reading.own):  # Otherwise a GradScaler has skipped the step.
+                if not math.isnan(reading.weight):
                     self.warn_of_overflow(name)
                 continue
             if reading.rows and math.isfinite(reading.own + reading.task):

@@ -47,7 +47,7 @@ class Reading(NamedTuple):
     own: float  # the norm of the term's gradient at the features
     task: float  # the same for the task's loss
     value: float  # NaN if the term was left out
-    weight: float
+    weight: float  # NaN if a GradScaler was made to skip the step
     usual_task: float  # the term's, or 0 if it has none
     variance: float  # the features' total, times the term's `squared_head_norm`
     rows: float  # how many count

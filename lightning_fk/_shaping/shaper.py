@@ -40,12 +40,29 @@ class Shaper:
 
     Args:
         model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
-        penalty: As in `SpectralRegularizer`, and likewise `weight`, `grad_ratio`, `warmup`,
-            `floor` and `alpha`.
-        effective_rank: In place of a penalty, a setpoint as in `SpectrumController`. Likewise
-            `max_op_norm`.
-        head: As in those callbacks, and likewise `layers`, `centered`, `transform`, `mask`,
-            `pool`, `max_rows`, `max_width` and `name`.
+        penalty: The name of one in `lightning_fk.penalties`, or a function from the batch's second
+            moment C, (d, d) in float64, to a scalar tensor.
+        weight: The factor on the penalty. By default it is the penalty's own, and 1 for a function.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the penalty's is to
+            have, as in `SpectralRegularizer`.
+        effective_rank: In place of a penalty, a rank to hold, as in `SpectrumController`.
+        max_op_norm: In place of a penalty, a soft cap on the largest eigenvalue of C.
+        head: The layer whose input is shaped, as in `named_modules()`. None finds it.
+        layers: Shape the outputs of these modules instead.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        warmup: The weight rises linearly from 0 over this fraction of `max_steps` (a float) or this
+            many steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
+        alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
+        transform: A function from a layer's output to its features, or a dict of them by the
+            layer's name. It must be differentiable, and must not work in place.
+        mask: Which rows count, as in `FeatureKernelMonitor`. By default padding is left out if
+            the batch has a mask of a usual name.
+        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
+            a row.
+        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
+        max_width: Wider features are refused. None lifts the limit.
+        name: Replaces ``fk`` in the logged names.
         max_steps: The length of training, if `warmup` is a fraction of it.
         scaler: Your GradScaler, if any, so that it skips a step whose features have overflowed.
             Without it, the term is left out of such a step.
@@ -53,14 +70,17 @@ class Shaper:
         process_group: The ranks to pool over. None takes those of DDP, or else all that there
             are, and False this process alone.
 
-    >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(2, 3))
-    >>> shaper = Shaper(model, "trace", weight=2)
-    >>> with shaper.watch():
-    ...     loss = model(torch.tensor([[2.0, 0.0], [0.0, 1.0]], requires_grad=True)).sum()
-    >>> (loss + shaper.loss()).backward()
-    >>> shaper.latest["fk_shaping/trace/value"]
-    1.25
-    >>> shaper.close()
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(2, 3))
+        >>> shaper = fk.Shaper(model, "trace", weight=2)
+        >>> with shaper.watch():
+        ...     loss = model(torch.tensor([[2.0, 0.0], [0.0, 1.0]], requires_grad=True)).sum()
+        >>> (loss + shaper.loss()).backward()
+        >>> shaper.latest["fk_shaping/trace/value"]
+        1.25
+        >>> shaper.close()
     """
 
     __module__ = "lightning_fk"
@@ -127,7 +147,14 @@ class Shaper:
 
     @contextmanager
     def watch(self, batch: Any = None) -> Iterator[None]:
-        """Take the model's calls within the block as one batch. The mask is found in `batch`."""
+        """Take the model's calls within the block as one batch.
+
+        Args:
+            batch: What the loader gave. The mask is looked for in it.
+
+        Yields:
+            Nothing. Run the model within the block.
+        """
         self._check_is_open("watch")
         if self._is_watching:
             raise RuntimeError("`watch` was called inside a `watch` block. End that first.")
@@ -157,8 +184,12 @@ class Shaper:
     def loss(self, step: int | None = None) -> Tensor:
         """The scalar term for the batch that was just watched. It is 0 under `no_grad`.
 
-        `step` is the number of optimiser steps so far, for the warm-up and the writer. By default
-        each batch counts as one, so pass it if you accumulate gradients.
+        Args:
+            step: The number of optimiser steps so far, for the warm-up and the writer. By default
+                each batch counts as one, so pass it if you accumulate gradients.
+
+        Returns:
+            A scalar in the dtype of the model's parameters, but in float32 at least.
         """
         self._check_is_open("loss")
         has_gradients, self._has_gradients = self._has_gradients, None
@@ -168,7 +199,7 @@ class Shaper:
                 "`with shaper.watch(batch):`, and then call `loss` once."
             )
         like = next(self._host.model.parameters(), torch.empty(0))
-        total = as_loss(torch.zeros((), requires_grad=has_gradients), like)
+        total = as_loss(torch.zeros((), device=like.device, requires_grad=has_gradients), like)
         if not has_gradients:
             return total
         self._step = self._batches if step is None else step
@@ -184,11 +215,19 @@ class Shaper:
         return total
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for a checkpoint: the number of batches, and what has been learnt."""
+        """What to keep in a checkpoint.
+
+        Returns:
+            Plain data: the number of batches, and what has been learnt from them.
+        """
         return versioned_state(self._rule) | {"batches": self._batches}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from `state_dict`, on every rank."""
+        """Go on from a checkpoint. Call it on every rank.
+
+        Args:
+            state_dict: What `state_dict` gave, in this release or an earlier one.
+        """
         check_state_version(f"The state for {self}", state_dict)
         if "batches" not in state_dict:
             raise ValueError("This is not a Shaper's state. Pass what its `state_dict` gave.")

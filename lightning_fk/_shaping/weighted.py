@@ -6,6 +6,7 @@ import difflib
 import functools
 from collections.abc import Callable, Mapping
 from numbers import Integral
+from statistics import median
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ from lightning_fk._shaping.rule import Context, Progress, Reading, Rule, Streaks
 from lightning_fk._shaping.task_gradient import IDLE_BATCHES, TaskGradient, cannot_act, gain
 from lightning_fk._stats.head import Head
 
-# A default weight overwhelms the task if its gradient is this many times as large for this many
-# batches on end. Against a collapse the two balance, and their ratio soon settles below that.
-_OVERWHELMING_RATIO = 5
-_OVERWHELMING_BATCHES = 50
+# A default weight overwhelms the task if the median ratio of their gradients over some batches is
+# above this, and has not fallen since the batches before. Against a collapse it may start far
+# higher, but falls as the features spread and the task pushes back.
+_OVERWHELMING_RATIO = 4
+_BATCHES_IN_A_MEDIAN = 50
 _SAFE_RATIO = 0.03
 
 
@@ -66,6 +68,7 @@ class WeightedPenalty(Rule):
     def load(self, data: dict[str, Any]) -> None:
         self._tasks = {name: TaskGradient.of(data[name]["task_gradients"]) for name in data}
         self._streaks = Streaks()
+        self._recent_ratios: dict[str, list[float]] = {}
 
     def term(self, batch: Batch, context: Context) -> Term:
         batch = batch.with_head(self._weights_of(context.head)) if self.uses_head else batch
@@ -112,20 +115,25 @@ class WeightedPenalty(Rule):
             )
 
     def watch(self, name: str, reading: Reading, warn: Warner) -> None:
-        if not self.adapts:
-            self._watch_default_weight(name, reading, warn)
-        elif self._streaks.length(name, "idle", not reading.usual_task) == IDLE_BATCHES:
-            warn(cannot_act(self, name))
+        if self.adapts:
+            if self._streaks.length(name, "idle", not reading.usual_task) == IDLE_BATCHES:
+                warn(cannot_act(self, name))
+        elif self._has_default_weight and reading.task:
+            self._watch_default_weight(name, reading.own / reading.task, warn)
 
     def _learn(self, name: str, task: TaskGradient, norm: Tensor, is_sound: Tensor) -> None:
         self._tasks[name] = if_sound(is_sound.to(task.norms.device), task.followed_by(norm), task)
 
-    def _watch_default_weight(self, name: str, reading: Reading, warn: Warner) -> None:
-        is_over = self._has_default_weight and reading.own > _OVERWHELMING_RATIO * reading.task > 0
-        if self._streaks.length(name, "over", is_over) == _OVERWHELMING_BATCHES:
+    def _watch_default_weight(self, name: str, ratio: float, warn: Warner) -> None:
+        (ratios := self._recent_ratios.setdefault(name, [])).append(ratio)
+        if len(ratios) < 2 * _BATCHES_IN_A_MEDIAN:
+            return
+        earlier = median(ratios[:_BATCHES_IN_A_MEDIAN])
+        del ratios[:_BATCHES_IN_A_MEDIAN]
+        if (latest := median(ratios)) > max(_OVERWHELMING_RATIO, earlier):
             warn(
                 f"{self} overwhelms the task: its gradient at {name!r} is "
-                f"{reading.own / reading.task:.0f} times as large, since the default weight suits "
+                f"{latest:.0f} times as large, since the default weight suits "
                 f"a loss near 1. Pass `grad_ratio={_SAFE_RATIO}`, which follows the scale of your "
                 f"loss, or `weight={self._weight:g}` if this is what you want.",
                 topic="overwhelms",

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 import lightning_fk as fk
 from benchmarks.performance.own_work import is_per_batch, metered
 from lightning_fk._stats import rows
-from tests.device import simulation
+from tests.device import shaping, simulation
 from tests.device.scenarios import IMPOSSIBLE, SCENARIOS, Place, all_shaping, fitted
 from tests.device.simulation import COUNTS, DEVICE, RULES
 from tests.models import loader
@@ -104,6 +104,8 @@ def main(mode):
     scenarios = SCENARIOS | {"broken rules": broken_rules}
     if mode == "one rank":
         scenarios |= {"failing solver": with_a_failing_solver, "waits": waits_within_batches}
+    if mode == "shaping":
+        scenarios = shaping.SCENARIOS
     if mode == "no float64":
         dtype, RULES.has_float64 = torch.float32, False
         rows.DEVICES_WITHOUT_FLOAT64.add(DEVICE.type)
