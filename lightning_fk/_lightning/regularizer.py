@@ -40,8 +40,8 @@ class SpectralRegularizer(ShapingCallback):
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
         transform: A function from a layer's output to its features, or a dict of them by the
             layer's name. It must be differentiable, and must not work in place.
-        mask: Which rows count, as in `FeatureKernelMonitor`. By default padding is left out if
-            the batch has a mask of a usual name.
+        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
+            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
         pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
             a row.
         max_rows: Use at most this many rows of a batch on each rank, drawn at random.
@@ -95,7 +95,7 @@ class SpectralRegularizer(ShapingCallback):
         return self._key_of(penalty=self._rule.label) if self._rule.adapts else super().state_key
 
     @property
-    def state_dict(self) -> Callable[[], dict[str, Any]]:  # type: ignore[override]
+    def state_dict(self) -> Callable[[], dict[str, Any]]:
         # A fixed weight stores nothing. It keeps Lightning's own method, since Lightning refuses
         # two callbacks with one key if they override it.
         return super().state_dict if self._rule.adapts else super(ShapingCallback, self).state_dict

@@ -56,8 +56,8 @@ class Shaper:
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
         transform: A function from a layer's output to its features, or a dict of them by the
             layer's name. It must be differentiable, and must not work in place.
-        mask: Which rows count, as in `FeatureKernelMonitor`. By default padding is left out if
-            the batch has a mask of a usual name.
+        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
+            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
         pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
             a row.
         max_rows: Use at most this many rows of a batch on each rank, drawn at random.

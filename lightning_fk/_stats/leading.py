@@ -89,4 +89,5 @@ def _stands_clear(matrix: Tensor, vector: Tensor, value: Tensor) -> Tensor:
     if matrix.is_cpu and is_clear:
         return is_clear
     negated_rest.diagonal().add_(bound)
-    return is_clear | (torch.linalg.cholesky_ex(negated_rest).info == 0)
+    failure: Tensor = torch.linalg.cholesky_ex(negated_rest).info
+    return is_clear | (failure == 0)

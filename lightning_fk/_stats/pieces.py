@@ -17,6 +17,7 @@ def pieces(tensor: Tensor) -> list[slice]:
 def squared_norm(tensor: Tensor, less: Tensor | None = None) -> Tensor:
     """‖tensor − less‖² in float64, with no gradient. The two have one shape."""
     longest, device = tensor.shape.index(max(tensor.shape)), float64_device(tensor.device)
-    tensor, less = (x if x is None else x.detach().movedim(longest, 0) for x in (tensor, less))
+    tensor = tensor.detach().movedim(longest, 0)
+    less = None if less is None else less.movedim(longest, 0)
     parts = (tensor[at] if less is None else tensor[at] - less[at] for at in pieces(tensor))
     return torch.stack([part.to(device).double().square().sum() for part in parts]).sum()
