@@ -109,18 +109,23 @@ class Controller:
         self.weights = nn.functional.pad(faded, (0, len(features)), value=1.0)
         rows, shares = torch.cat([*self.past, features]), self.weights / self.weights.sum()
         rows = rows - shares @ rows if self.centered else rows
-        spectrum = torch.linalg.eigvalsh(rows.T * shares @ rows)
-        p = spectrum[spectrum > 1e-13 * spectrum[-1]] / spectrum.sum()
-        if len(self.past) % 16 == 0:
-            self.factor = ((p**-p).prod() * p.square().sum()).item()
+        moment = rows.T * shares @ rows
+        spectrum, r = torch.linalg.eigvalsh(moment), self.rank
+        p = (spectrum[spectrum > 1e-13 * spectrum[-1]] / spectrum.sum()).detach()
+        if r and len(self.past) % 16 == 0:
+            self.factor, self.kappa = (p**-p).prod() * p.square().sum(), (p / (1 + r * p)).sum()
         self.past.append(features.detach())
-        rank = self.factor / p.square().sum()
-        distance = (spectrum[-1] / self.cap if self.cap else rank / self.rank).log()
+        if self.cap:
+            height = spectrum[-1].log()
+            push = 3 * max(math.log(spectrum[-1].item() / self.cap), 0)
+        else:
+            log_det = (1 + r * spectrum / spectrum.sum().detach()).log().sum()
+            height = log_det / r - self.kappa * spectrum.sum().log()
+            push = 3 * math.log(self.factor / p.square().sum() / r)
 
-        push = 3 * (max(distance.item(), 0) if self.cap else distance.item())
         share = min(max(push, -self.limit), self.limit)
         self.limit = max(0.04, self.limit * 1.01 if abs(push) > self.limit else self.limit / 1.01)
-        return share * self.usual.over_that_of(distance, loss, features) * distance
+        return share * self.usual.over_that_of(height, loss, features) * height
 
 
 WITH_HEAD = ["rkhs_norm", "rademacher", "capacity"]
@@ -171,7 +176,7 @@ def migrated(state):
     """A state of format 1 in format 2. It held the sum of the norms, each fading by 0.9 a batch."""
     modules = {
         name: {key: old[key] for key in ("rows", "mean", "scatter", "limit")}
-        | {"task_gradients": [old["task_gradient"] / 10], "calibration": 1.0, "batches": 0}
+        | {"task_gradients": [old["task_gradient"] / 10], "calibration": [1.0, 0.0], "batches": 0}
         for name, old in state["modules"].items()
     }
     return state | {"version": 2, "modules": modules}

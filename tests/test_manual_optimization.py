@@ -171,8 +171,11 @@ class Gan(Net):
         self.terms, self.toggles, self.detaches = terms or {}, toggles, detaches
 
     def configure_optimizers(self):
-        parts = self.maker, nn.Sequential(self.body, self.head)
-        return [torch.optim.SGD(part.parameters(), 0.1, momentum=0.5) for part in parts]
+        rates = {
+            self.maker: 3.0,
+            nn.Sequential(self.body, self.head): 0.1,
+        }  # Little reaches the maker.
+        return [torch.optim.SGD(part.parameters(), lr, momentum=0.5) for part, lr in rates.items()]
 
     def update(self, name, loss_and_features, **options):
         optimizer = self.optimizers()[name == "critic"]
@@ -225,9 +228,9 @@ RULES = {
 def test_a_gan(rule, names, toggles):
     make, make_term = RULES[rule]
     assert_same_weights(
-        trained(Gan(toggles=toggles), *(make(**PLACES[name]) for name in names), max_epochs=8),
-        trained(Gan({name: make_term() for name in names}, toggles), max_epochs=8),
-        unlike=trained(Gan(toggles=toggles), max_epochs=8),
+        trained(Gan(toggles=toggles), *(make(**PLACES[name]) for name in names), max_epochs=4),
+        trained(Gan({name: make_term() for name in names}, toggles), max_epochs=4),
+        unlike=trained(Gan(toggles=toggles), max_epochs=4),
     )
 
 

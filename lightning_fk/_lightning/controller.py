@@ -15,11 +15,11 @@ class SpectrumController(ShapingCallback):
 
     The statistic s is taken from a moving average of the second moment C of the training batches
     of all ranks. It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the
-    task's usual one, up to a limit. A rank is pushed through the participation ratio
-    p = (tr C)²/‖C‖²_F. It is exact in every 16th batch, and in between is taken to move as p does.
+    task's usual one, up to a limit. A rank is exact in every 16th batch, and in between is taken to
+    move as the participation ratio (tr C)²/‖C‖²_F does.
 
-    It logs ``fk_shaping/effective_rank/value`` (s), ``weight`` (on log p, or on log λ₁) and
-    ``grad_ratio``, or the same under ``fk_shaping/max_op_norm``.
+    It logs ``fk_shaping/effective_rank/value`` (s), ``weight`` and ``grad_ratio``, or the same
+    under ``fk_shaping/max_op_norm``.
 
     Args:
         effective_rank: The rank to hold, from 1 to the width d.

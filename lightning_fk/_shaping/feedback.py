@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,7 @@ from torch import Tensor
 
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.task_gradient import TaskGradient
-from lightning_fk._stats import blas
-from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.moments import Moments
-from lightning_fk._stats.spectrum import effective_rank, zero_noise
 
 _LEAST_DECAY = 0.8
 # An average that decays over m rows is as good as 2m, and a rank r read off 2m rows is low by
@@ -27,6 +25,7 @@ _STIFFNESS = 3.0
 _LEAST_LIMIT = 0.04
 _LIMIT_GROWTH = 1.01
 _BATCHES_PER_CALIBRATION = 16
+_UNCALIBRATED = 1.0, 0.0
 
 
 class Setpoint(NamedTuple):
@@ -34,28 +33,6 @@ class Setpoint(NamedTuple):
 
     value: float
     is_cap: bool
-
-    def proxy(self, moment: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The statistic p of C = `moment` (d, d) that is pushed on, and `rows` (n, d) × ∂log p/∂C.
-
-        For a cap p is λ₁. For a rank it is the participation ratio (tr C)²/‖C‖²_F, which rises and
-        falls with the effective rank but needs no decomposition.
-        """
-        if self.is_cap:
-            vector = top_eigenvector(moment)
-            value = vector @ moment @ vector
-            return value, torch.outer(rows @ vector, vector * _inverse(value))
-        scale = _inverse(moment.trace())
-        unit = moment * scale
-        value = _inverse(unit.flatten() @ unit.flatten())
-        return value, 2 * scale * (rows - value * (rows @ unit))
-
-    def calibration(self, moment: Tensor, proxy: Tensor) -> Tensor:
-        """The statistic of `moment` (d, d) that is to be held, over its `proxy`."""
-        if self.is_cap:
-            return torch.ones_like(proxy)
-        rank = effective_rank(zero_noise(blas.eigvalsh(moment).flip(0)))
-        return torch.where(proxy > 0, rank / proxy, 1.0)
 
     def error(self, measured: Tensor) -> Tensor:
         """log(measured/setpoint), but not below 0 for a cap, and 0 if no feature is left."""
@@ -84,12 +61,14 @@ class Feedback(NamedTuple):
     moments: Moments
     task: TaskGradient
     limit: Tensor
-    calibration: Tensor
+    calibration: Tensor  # as from `calibration_of`
     batches: int = 0
 
     @classmethod
     def at_start(cls, width: int) -> Feedback:
-        return cls(Moments.empty(width), TaskGradient.of(), _scalar(_LEAST_LIMIT), _scalar(1.0))
+        return cls(
+            Moments.empty(width), TaskGradient.of(), _float64(_LEAST_LIMIT), _float64(_UNCALIBRATED)
+        )
 
     def to(self, device: torch.device) -> Feedback:
         moments, task, limit, calibration, batches = self
@@ -131,25 +110,20 @@ class Feedback(NamedTuple):
             "scatter": self.moments.scatter().cpu(),
             "task_gradients": self.task.as_data(),
             "limit": float(self.limit),
-            "calibration": float(self.calibration),
+            "calibration": self.calibration.tolist(),
             "batches": self.batches,
         }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Feedback:
-        moments = Moments.of_scatter(_scalar(data["rows"]), data["mean"], data["scatter"])
+        moments = Moments.of_scatter(_float64(data["rows"]), data["mean"], data["scatter"])
         if "task_gradient" in data:  # Format 1 has the sum of the norms, decaying by 0.9.
             norms = [data["task_gradient"] / 10]
-            data = data | {"task_gradients": norms, "calibration": 1.0, "batches": 0}
-        limit, calibration = _scalar(data["limit"]), _scalar(data["calibration"])
+            data = data | {"task_gradients": norms, "calibration": _UNCALIBRATED, "batches": 0}
+        limit, calibration = _float64(data["limit"]), _float64(data["calibration"])
         task = TaskGradient.of(data["task_gradients"])
         return cls(moments, task, limit, calibration, data["batches"])
 
 
-def _scalar(value: float) -> Tensor:
+def _float64(value: float | Sequence[float]) -> Tensor:
     return torch.tensor(value, dtype=torch.float64)
-
-
-def _inverse(value: Tensor) -> Tensor:
-    """1/value, or 0 for 0."""
-    return torch.where(value > 0, 1 / value, 0.0)

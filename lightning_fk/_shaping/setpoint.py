@@ -1,6 +1,7 @@
 """The rule by which the user names the spectrum, and feedback sets the weight."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_fk._shaping.batch import Batch, deviations
 from lightning_fk._shaping.differentiable import with_slope
 from lightning_fk._shaping.feedback import Feedback, Setpoint
 from lightning_fk._shaping.rule import Context, Reading, Rule, Streaks, Term, if_sound
+from lightning_fk._shaping.statistic import calibration_of, estimated_rank, top_eigenvalue
 from lightning_fk._shaping.task_gradient import IDLE_BATCHES, cannot_act, gain
 
 # A setpoint counts as missed once the statistic has been this far off for this many batches on end.
@@ -57,14 +59,19 @@ class HoldSetpoint(Rule):
         if batch.keep is not None:  # It may have left no row at all.
             moment = moment.nan_to_num_()
         centre = moments.mean if self.centered else None
-        proxy, slope = setpoint.proxy(
-            moment, deviations(batch.own_rows.detach(), centre, batch.keep)
-        )
-        slope = slope * (2 / moments.num_samples.clamp(min=1))  # ∂log p/∂φᵢ
-        if feedback.is_due_for_calibration:
-            found = context.constant("calibration", lambda: setpoint.calibration(moment, proxy))
-            feedback = feedback._replace(calibration=found)
-        measured, usual_task = feedback.calibration * proxy, feedback.task.median()
+        rows = deviations(batch.own_rows.detach(), centre, batch.keep)
+        if setpoint.is_cap:
+            found = top_eigenvalue(moment, rows)
+        else:
+            if feedback.is_due_for_calibration:
+                calibrate = partial(calibration_of, moment, setpoint.value)
+                feedback = feedback._replace(calibration=context.constant("calibration", calibrate))
+            trace = context.constant("trace", moment.trace)
+            found = estimated_rank(moment, rows, setpoint.value, feedback.calibration, trace)
+        slope = found.slope * (2 / moments.num_samples.clamp(min=1))  # ∂h/∂φᵢ
+        # In a line search the statistic must move with h, whose gradient the term has.
+        value, height = context.constant("start", lambda: torch.stack(found[:2]))
+        measured, usual_task = value * (found.height - height).exp(), feedback.task.median()
         error = setpoint.error(measured)
         # This batch's own slope sets the gain, so that no earlier one can take it past the limit.
         factor = gain(usual_task, context.constant("norm", lambda: context.norm_of(slope)))
