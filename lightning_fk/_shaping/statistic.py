@@ -9,6 +9,8 @@ from lightning_fk._stats import blas
 from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.spectrum import effective_rank, zero_noise
 
+_BLOCK = 128
+
 
 class Statistic(NamedTuple):
     """What the controller finds of the second moment C."""
@@ -49,10 +51,23 @@ def estimated_rank(
     scaled = moment.mul_(rank * scale)
     value = factor * scaled.trace().square() * _inverse(scaled.flatten() @ scaled.flatten())
     scaled.diagonal().add_(1)
-    root, _ = torch.linalg.cholesky_ex(scaled)
+    root = _cholesky_in_place(scaled)
+    half = torch.linalg.solve_triangular(root.T, rows, upper=True, left=False)
+    solved = torch.linalg.solve_triangular(root, half, upper=False, left=False)
     height = 4 * (2 * root.diagonal().log().sum() / rank - centre * _log(trace))
-    slope = 4 * (scale * torch.cholesky_solve(rows.T, root).T - centre * _inverse(trace) * rows)
+    slope = 4 * (scale * solved - centre * _inverse(trace) * rows)
     return Statistic(value, height, slope)
+
+
+def _cholesky_in_place(matrix: Tensor) -> Tensor:
+    """With the factor in its lower triangle. On a CPU, torch's copies cost as much as its sums."""
+    size = _BLOCK if matrix.is_cpu else len(matrix)
+    for start in range(0, len(matrix), size):
+        done, strip = matrix[start:, :start], matrix[start:, start : start + size]
+        strip.addmm_(done, done[:size].T, alpha=-1)
+        strip[:size] = root = torch.linalg.cholesky_ex(strip[:size]).L
+        strip[size:] = torch.linalg.solve_triangular(root.T, strip[size:], upper=True, left=False)
+    return matrix
 
 
 def _inverse(value: Tensor) -> Tensor:
