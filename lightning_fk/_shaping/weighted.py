@@ -135,7 +135,8 @@ class WeightedPenalty(Rule):
                 f"{self} overwhelms the task: its gradient at {name!r} is "
                 f"{latest:.0f} times as large, since the default weight suits "
                 f"a loss near 1. Pass `grad_ratio={_SAFE_RATIO}`, which follows the scale of your "
-                f"loss, or `weight={self._weight:g}` if this is what you want.",
+                f"loss, or `weight={self._weight:g}` if this is what you want, as it is in a "
+                "cure for collapse.",
                 topic="overwhelms",
             )
 
