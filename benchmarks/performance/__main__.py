@@ -30,6 +30,7 @@ PARTS = {
         "resnet": Part("vision", "resnet18_rows", ("torchvision",)),
         "mlp": Part("mlp"),
         "shaping": Part("vision", "shaping_rows", ("torchvision",)),
+        "shaping-limits": Part("shaping_limits"),
         "gpt": Part("language", "distilgpt2_rows", ("transformers",)),
         "scaling": Part("scaling"),
         "wide": Part("wide"),

@@ -6,6 +6,7 @@ model.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_fk._capture.features import dense, is_in_backward
 from lightning_fk._capture.layers import Axes
+from lightning_fk._stats.pieces import squared_norm
 from lightning_fk._stats.rows import float64_device
 
 
@@ -23,6 +25,7 @@ class GradientMeter:
 
     def __init__(self, device: torch.device) -> None:
         self.has_run = False  # with or without gradients
+        self.has_graph = False  # whether a call had gradients when it was made
         self.has_features = False
         # What a transform was given. Its result is measured by the gradient at these.
         self.transform_inputs: list[Tensor] = []
@@ -56,19 +59,29 @@ class GradientMeter:
         for norm in self._norms:
             norm.squared = None
 
+    def hand_over(self, norms: Iterable[GradientNorm]) -> GradientMeter:
+        """A meter for the next pass, which takes `norms` over from this one."""
+        heir = GradientMeter(self._sensor.device)
+        heir.has_run = heir.has_graph = True
+        heir._norms, heir._sensor = dict.fromkeys(norms), self._sensor
+        self._norms = {norm: None for norm in self._norms if norm not in heir._norms}
+        return heir
+
     def squared_norm(self) -> Tensor | float:
         """After backward, Σ‖∂loss/∂φᵢ‖² less what came back through the taps' copies."""
         parts = [self._sensor.grad, *(norm.squared for norm in self._norms)]
         return sum((part for part in parts if part is not None), 0.0)
 
-    def was_replayed(self) -> bool:
-        """After backward, whether a call got its graph only then, as under reentrant checkpointing.
+    def replayed_by(self) -> str | None:
+        """After backward, the node that gave a call its graph only then, if there was one.
 
-        The other kind of checkpointing also calls again, but sends no gradient to those calls.
+        Its name is "" if it is not known. Non-reentrant checkpointing also calls again, but sends
+        no gradient to those calls.
         """
         if self._sensor.grad is not None and not self.has_features:
-            return True
-        return any(norm.is_from_replay and norm.squared is not None for norm in self._norms)
+            return ""
+        reached = (norm for norm in self._norms if norm.squared is not None)
+        return next((norm.replayed_by for norm in reached if norm.replayed_by is not None), None)
 
     def close(self) -> None:
         for norm in self._norms:
@@ -84,12 +97,12 @@ class GradientNorm:
 
     def __init__(self, node: Any, key: tuple[str, int, Axes]) -> None:
         self.squared: Tensor | None = None
-        self.is_from_replay = is_in_backward()
-        self.is_still_to_come = not self.is_from_replay  # until backward has freed the graph
+        self.replayed_by = _running_node() if is_in_backward() else None
+        self.is_still_to_come = self.replayed_by is None  # until backward has freed the graph
         _, self._output, self._axes = self._key = key
         self._noted_in = node.metadata
         self._noted_in[key] = self
-        self._from_branches: Tensor | float = 0.0
+        self._from_branches: Tensor | None = None
         self._handles = [node.register_prehook(self._measure)]
 
     def leave_out(self, branch: Tensor) -> None:
@@ -101,13 +114,15 @@ class GradientNorm:
             handle.remove()
 
     def _note_branch(self, gradient: Tensor) -> None:
-        self._from_branches = self._from_branches + dense(gradient.detach())
+        earlier, gradient = self._from_branches, dense(gradient.detach())
+        self._from_branches = gradient if earlier is None else earlier + gradient
 
     def _measure(self, gradients: tuple[Tensor | None, ...]) -> None:
         self.is_still_to_come &= backward_keeps_graph()
         if (gradient := gradients[self._output]) is not None:
             whole = _at_features(dense(gradient.detach()), self._axes)
-            self.squared = _squared_norm(whole - self._from_branches)
+            self.squared = squared_norm(whole, less=self._from_branches)
+        self._from_branches = None
 
 
 class _Sensor(torch.autograd.Function):
@@ -123,7 +138,8 @@ class _Sensor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, _squared_norm(_at_features(dense(gradient), ctx.axes)), None
+        whole = _at_features(dense(gradient), ctx.axes).to(float64_device(gradient.device))
+        return gradient, whole.double().square().sum(), None  # The compiler fuses these.
 
 
 def compiled_graph_is_freed(output: Tensor) -> bool:
@@ -134,13 +150,14 @@ def compiled_graph_is_freed(output: Tensor) -> bool:
     return False
 
 
+def _running_node() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
+
+
 def _at_features(gradient: Tensor, axes: Axes) -> Tensor:
     """A map's features are its means, and moving a mean moves every position."""
     if not axes:
         return gradient
     dtype = torch.promote_types(gradient.dtype, torch.float32)
     return gradient.flatten(axes[0], axes[-1]).sum(dim=axes[0], dtype=dtype)
-
-
-def _squared_norm(gradient: Tensor) -> Tensor:
-    return gradient.to(float64_device(gradient.device)).double().square().sum()

@@ -3,38 +3,50 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pytorch_lightning as pl
-
 from lightning_fk._arguments import kept_arguments
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning.shaping import ShapingCallback
-from lightning_fk._messages import check_format_version
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
-
-_FORMAT_VERSION = 1
 
 
 class SpectrumController(ShapingCallback):
     """Holds the features' effective rank at a setpoint, or their operator norm under a soft cap.
 
-    The statistic s is the monitor's, on a moving average of the training batches of all ranks.
-    It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the task's, up
-    to a limit. Logs ``fk_shaping/effective_rank/value`` (s), ``weight`` (on log s) and
-    ``grad_ratio``, or the same under ``fk_shaping/max_op_norm``.
+    The statistic s is taken from a moving average of the second moment C of the training batches
+    of all ranks. It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the
+    task's usual one, up to a limit. A rank is exact in every 16th batch, and in between is taken to
+    move as the participation ratio (tr C)²/‖C‖²_F does.
+
+    It logs ``fk_shaping/effective_rank/value`` (s), ``weight`` and ``grad_ratio``, or the same
+    under ``fk_shaping/max_op_norm``.
 
     Args:
-        effective_rank: The setpoint, from 1 to the width d.
-        max_op_norm: The cap on λ₁. Nothing is added below it, so λ₁ settles a little above it.
+        effective_rank: The rank to hold, from 1 to the width d.
+        max_op_norm: In place of a rank, a cap on the largest eigenvalue λ₁. Nothing is added below
+            it, so λ₁ settles a little above it.
         head: The layer whose input is shaped, as in `named_modules()`. None finds it.
         layers: Hold the output of each of these modules at the setpoint instead.
-        centered: Take the spectrum of the covariance.
-        transform: From a layer's output to its features, as in `FeatureKernelMonitor`.
-        mask: Which rows count, likewise.
-        pool: One row for each sequence, likewise.
-        max_rows: A cap on the rows of a batch, likewise.
-        max_width: A limit on the width, likewise.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        transform: A function from a layer's output to its features, or a dict of them by the
+            layer's name. It must be differentiable, and must not work in place.
+        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
+            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
+        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
+            a row.
+        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
+        max_width: Wider features are refused. None lifts the limit.
+        optimizer: Under manual optimisation with several optimisers, the index in
+            `configure_optimizers` of the one that trains these features, or a list of indices.
         name: Replaces ``fk`` in the logged names.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> import lightning_fk as fk
+        >>> controller = fk.SpectrumController(effective_rank=30, centered=True)
+        >>> trainer = Trainer(callbacks=[controller])
+        >>> controller
+        SpectrumController(effective_rank=30)
     """
 
     __module__ = "lightning_fk"
@@ -52,6 +64,7 @@ class SpectrumController(ShapingCallback):
         pool: Pool | None = None,
         max_rows: int | None = None,
         max_width: int | None = DEFAULT_MAX_WIDTH,
+        optimizer: int | Sequence[int] | None = None,
         name: str = "fk",
     ) -> None:
         self._configure(locals())
@@ -62,25 +75,4 @@ class SpectrumController(ShapingCallback):
 
     @property
     def state_key(self) -> str:
-        # The state stays valid if a resumed run has another setpoint.
-        return self._generate_state_key(
-            name=self._arguments["name"],
-            holds=self._rule.label,
-            layers=self._options.layers,
-            head=self._options.head or None,
-            centered=self._rule.centered,
-        )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": _FORMAT_VERSION, "modules": self._rule.as_data()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        subject, version = f"The checkpoint's state for {self}", state_dict.get("version")
-        check_format_version(subject, version, _FORMAT_VERSION, callback="controller")
-        self._rule.load(state_dict["modules"])
-
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        # A new Trainer may train another model. A checkpoint is loaded after this hook.
-        if stage == "fit" and trainer.global_step == 0:
-            self._rule.load({})
+        return self._key_of(holds=self._rule.label)

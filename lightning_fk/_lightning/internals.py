@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
+from lightning_fk._shaping.readings import as_floats
 from lightning_fk._shaping.rule import Progress
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._writers import sheltered
@@ -215,7 +217,18 @@ def skips_overflow(trainer: pl.Trainer) -> bool:
 
 
 def progress_of(trainer: pl.Trainer) -> Progress:
-    return Progress(trainer.global_step, lambda: trainer.estimated_stepping_batches)
+    return Progress(trainer.global_step, functools.partial(_total_steps, trainer))
+
+
+def _total_steps(trainer: pl.Trainer) -> float:
+    """Under manual optimisation a batch has any number of steps, so their rate so far is used."""
+    estimate, loop = trainer.estimated_stepping_batches, trainer.fit_loop
+    done = loop.epoch_loop.batch_progress.total.completed
+    if trainer.lightning_module.automatic_optimization or not (done and trainer.global_step):
+        return estimate
+    steps_in_batch = trainer.global_step / done
+    by_epochs = steps_in_batch * trainer.num_training_batches * (loop.max_epochs or -1)
+    return min((limit for limit in (by_epochs, trainer.max_steps) if limit > 0), default=math.inf)
 
 
 def logging_step(trainer: pl.Trainer) -> int:
@@ -266,16 +279,24 @@ def write_to_loggers(
             logger.save()
 
 
-def log_step_scalars(trainer: pl.Trainer, scalars: Mapping[str, float], warn: Warner) -> None:
-    """Callbacks get them at once, and loggers every `log_every_n_steps` and at epoch ends."""
+def step_logs(trainer: pl.Trainer) -> bool:
+    """Whether loggers get this batch's scalars: every `log_every_n_steps`, and at epoch ends."""
     is_due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
-    if is_due and not trainer.fit_loop._should_accumulate():
-        show_to_callbacks(trainer, scalars)
+    return is_due and not trainer.fit_loop._should_accumulate()
+
+
+def log_step_scalars(
+    trainer: pl.Trainer, scalars: Mapping[str, torch.Tensor], warn: Warner
+) -> None:
+    """Callbacks get them at once, and loggers if the `step_logs`. NaN stands for no value."""
+    if step_logs(trainer):
+        show_to_callbacks(trainer, floats := as_floats(scalars))
         step = users_step(trainer)
         step = logging_step(trainer) if step is None else step
-        write_to_loggers(trainer, {**scalars, "epoch": trainer.current_epoch}, step, warn)
-    else:
-        trainer.callback_metrics.update(_as_tensors(scalars))
+        write_to_loggers(trainer, {**floats, "epoch": trainer.current_epoch}, step, warn)
+    else:  # To look for NaN on a GPU would make its host wait.
+        known = {name: x for name, x in scalars.items() if not (x.is_cpu and x.isnan())}
+        trainer.callback_metrics.update(known)
 
 
 def _as_tensors(scalars: Mapping[str, float]) -> dict[str, torch.Tensor]:

@@ -1,14 +1,19 @@
 """What shaping asks of a rule: a term for one module's batch, and what to log of it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from lightning_fk._capture.tap import Tap
-from lightning_fk._messages import Warner
+from lightning_fk._messages import Warner, check_format_version
 from lightning_fk._shaping.batch import Batch
+
+_FORMAT_VERSION = 2
+State = TypeVar("State")
 
 
 class Progress(NamedTuple):
@@ -16,49 +21,116 @@ class Progress(NamedTuple):
     total_steps: Callable[[], float]  # negative or infinite if that is not known
 
 
-class GradientNorms(NamedTuple):
-    """At one module's features on all ranks, for the loss of the joined batch."""
+class Context(NamedTuple):
+    """What a rule knows of one module in one pass, apart from its batch."""
 
-    own: float  # of the term that was added
-    task: float
-    slope: float  # of the term's `slope`
+    name: str
+    head: Tap | None
+    progress: Progress
+    # The norm of a gradient (n, d) at this rank's rows, over all ranks, which must all call it.
+    norm_of: Callable[[Tensor], Tensor]
+    constants: dict[str, Tensor]
+
+    def constant(self, key: str, compute: Callable[[], Tensor]) -> Tensor:
+        """`compute()` in a batch's first pass, and the same value in its later ones.
+
+        A line search runs a batch many times, and needs the same function in each.
+        """
+        if key not in self.constants:
+            self.constants[key] = compute().detach()
+        return self.constants[key]
+
+
+class Reading(NamedTuple):
+    """One module after one backward pass, for the joined batch of all ranks."""
+
+    own: float  # the norm of the term's gradient at the features
+    task: float  # the same for the task's loss
+    value: float  # NaN if the term was left out
+    weight: float  # NaN if a GradScaler was made to skip the step
+    usual_task: float  # the term's, or 0 if it has none
+    variance: float  # the features' total, times the term's `squared_head_norm`
+    rows: float  # how many count
 
 
 class Term(NamedTuple):
-    """What a rule adds to the loss for one module in one step."""
+    """What a rule adds to the loss for one module in one pass. All tensors are scalars."""
 
     loss: Tensor
-    value: float
-    weight: float
+    value: Tensor
+    weight: Tensor
+    # The norm of the task's gradient in earlier batches, if the term is in proportion to it.
+    usual_task: Tensor | None = None
+    # Gets that norm in this batch, and whether the pass was sound. It must not hold on to a graph.
+    learn: Callable[[Tensor, Tensor], None] | None = None
     # A penalty on the head can silence the network through either factor.
-    squared_head_norm: float = 1.0
-    # A gradient (n, d) at this rank's rows, whose norm the rule wants to learn from.
-    slope: Tensor | None = None
-    # Called after a backward pass that did not overflow.
-    learn: Callable[[GradientNorms, Warner], None] | None = None
+    squared_head_norm: Tensor | float = 1.0
 
 
 class Rule(ABC):
-    """A fixed weight on a penalty, or feedback. Its repr names it in messages as `owner`(...)."""
+    """A weight on a penalty, or feedback. Its repr names it in messages as `owner`(...).
+
+    What it learns stays on the features' device, so that a GPU's host need not wait for it.
+    """
 
     label: str  # in the logged names
     centered: bool
     uses_head = False
+    runs_users_code = False
+    adapts = True  # whether a term depends on what was learnt from the batch before it
 
     @abstractmethod
-    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
-        """For the module `name`, whose batch has at least one row and is finite."""
+    def term(self, batch: Batch, context: Context) -> Term:
+        """For a finite batch whose `size` is not 0. All ranks must call."""
 
     @abstractmethod
-    def value_and_weight(self, terms: list[Term]) -> tuple[float, float]:
-        """What to log for all modules together."""
+    def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """What to log, given those of each module."""
 
     @abstractmethod
-    def remedy_for_dead_features(self, term: Term) -> str: ...
+    def watch(self, name: str, reading: Reading, warn: Warner) -> None:
+        """Look for faults in each sound pass of a module, in order but perhaps much later."""
 
+    @abstractmethod
+    def remedy_for_dead_features(self, weight: float) -> str: ...
+
+    @abstractmethod
     def as_data(self) -> dict[str, Any]:
         """What it has learnt, by module."""
-        return {}
 
-    def load(self, data: dict[str, Any]) -> None:  # noqa: B027
+    @abstractmethod
+    def load(self, data: dict[str, Any]) -> None:
         """Go on from `as_data`."""
+
+
+def if_sound(is_sound: Tensor, new: State, old: State) -> State:
+    """One of two nested tuples of one shape. On a GPU, a part that is no tensor is always `new`."""
+    if is_sound.is_cpu:
+        return new if is_sound else old
+    chosen: State = pytree.tree_map(
+        lambda a, b: a.where(is_sound, b) if isinstance(a, Tensor) else a, new, old
+    )
+    return chosen
+
+
+def versioned_state(rule: Rule) -> dict[str, Any]:
+    return {"version": _FORMAT_VERSION, "modules": rule.as_data()}
+
+
+def check_state_version(subject: str, state: dict[str, Any], callback: str | None = None) -> None:
+    """Format 1 differs only in what it holds of each module, and `Rule.load` reads both."""
+    if (version := state.get("version")) != 1:
+        check_format_version(subject, version, _FORMAT_VERSION, callback=callback)
+
+
+class Streaks:
+    """Counts for how many batches on end something has been so of a module."""
+
+    def __init__(self) -> None:
+        self._lengths: Counter[tuple[str, str]] = Counter()
+
+    def length(self, name: str, kind: str, goes_on: bool) -> int:
+        """Call it once for each batch."""
+        key = name, kind
+        self._lengths[key] = self._lengths[key] + 1 if goes_on else 0
+        return self._lengths[key]

@@ -16,20 +16,20 @@ from lightning_fk._capture.choice import Stage
 from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._capture.wrappers import host_of
-from lightning_fk._messages import Warner, check_format_version
-from lightning_fk._shaping.core import Pass, ShaperCore, shaping_options
-from lightning_fk._shaping.fixed_weight import FixedWeight
+from lightning_fk._messages import Warner
+from lightning_fk._shaping.core import USED_UP, Pass, ShaperCore, shaping_options
 from lightning_fk._shaping.formulas import as_loss
-from lightning_fk._shaping.rule import Progress, Rule
+from lightning_fk._shaping.readings import as_floats
+from lightning_fk._shaping.rule import Progress, Rule, check_state_version, versioned_state
 from lightning_fk._shaping.setpoint import HoldSetpoint
+from lightning_fk._shaping.weighted import WeightedPenalty
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._writers import sheltered
 
-_FORMAT_VERSION = 1
 # Several forward passes may share one backward pass, but not this many.
 _BATCHES_WITHOUT_BACKWARD = 20
-_OF_A_PENALTY = "penalty", "weight", "warmup", "floor", "alpha"
+_OF_A_PENALTY = "penalty", "weight", "grad_ratio", "warmup", "floor", "alpha"
 
 
 class Shaper:
@@ -40,11 +40,29 @@ class Shaper:
 
     Args:
         model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
-        penalty: As in `SpectralRegularizer`, and likewise `weight`, `warmup`, `floor` and `alpha`.
-        effective_rank: In place of a penalty, a setpoint as in `SpectrumController`. Likewise
-            `max_op_norm`.
-        head: As in those callbacks, and likewise `layers`, `centered`, `transform`, `mask`,
-            `pool`, `max_rows`, `max_width` and `name`.
+        penalty: The name of one in `lightning_fk.penalties`, or a function from the batch's second
+            moment C, (d, d) in float64, to a scalar tensor.
+        weight: The factor on the penalty. By default it is the penalty's own, and 1 for a function.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the penalty's is to
+            have, as in `SpectralRegularizer`.
+        effective_rank: In place of a penalty, a rank to hold, as in `SpectrumController`.
+        max_op_norm: In place of a penalty, a soft cap on the largest eigenvalue of C.
+        head: The layer whose input is shaped, as in `named_modules()`. None finds it.
+        layers: Shape the outputs of these modules instead.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        warmup: The weight rises linearly from 0 over this fraction of `max_steps` (a float) or this
+            many steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
+        alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
+        transform: A function from a layer's output to its features, or a dict of them by the
+            layer's name. It must be differentiable, and must not work in place.
+        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
+            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
+        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
+            a row.
+        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
+        max_width: Wider features are refused. None lifts the limit.
+        name: Replaces ``fk`` in the logged names.
         max_steps: The length of training, if `warmup` is a fraction of it.
         scaler: Your GradScaler, if any, so that it skips a step whose features have overflowed.
             Without it, the term is left out of such a step.
@@ -52,14 +70,17 @@ class Shaper:
         process_group: The ranks to pool over. None takes those of DDP, or else all that there
             are, and False this process alone.
 
-    >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(2, 3))
-    >>> shaper = Shaper(model, "trace", weight=2)
-    >>> with shaper.watch():
-    ...     loss = model(torch.tensor([[2.0, 0.0], [0.0, 1.0]], requires_grad=True)).sum()
-    >>> (loss + shaper.loss()).backward()
-    >>> shaper.latest["fk_shaping/trace/value"]
-    1.25
-    >>> shaper.close()
+    Examples:
+        >>> import torch
+        >>> import lightning_fk as fk
+        >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(2, 3))
+        >>> shaper = fk.Shaper(model, "trace", weight=2)
+        >>> with shaper.watch():
+        ...     loss = model(torch.tensor([[2.0, 0.0], [0.0, 1.0]], requires_grad=True)).sum()
+        >>> (loss + shaper.loss()).backward()
+        >>> shaper.latest["fk_shaping/trace/value"]
+        1.25
+        >>> shaper.close()
     """
 
     __module__ = "lightning_fk"
@@ -70,6 +91,7 @@ class Shaper:
         penalty: str | Callable[[Tensor], Tensor] | None = None,
         weight: float | None = None,
         *,
+        grad_ratio: float | None = None,
         effective_rank: float | None = None,
         max_op_norm: float | None = None,
         head: HeadName = None,
@@ -96,14 +118,14 @@ class Shaper:
         if max_steps is not None:
             check_count("max_steps", max_steps, least=1)
         self._total_steps = lambda: max_steps or math.inf
-        if isinstance(rule, FixedWeight):
+        if isinstance(rule, WeightedPenalty):
             rule.warmup_steps(Progress(0, self._total_steps))  # for the error, if there is one
         self._host, warn = host_of(model, process_group), Warner()
         is_first_rank = self._host.ranks.is_first
         self._core, self._warn = ShaperCore(self._host, rule, options, warn), warn
         self._writer: Any = writer if is_first_rank else None
         self._prefix, self._scaler = f"{name}_shaping/{rule.label}", scaler
-        self._latest: dict[str, float] = {}
+        self._latest: dict[str, Tensor] = {}
         self._step = self._batches = self._batches_without_backward = 0
         self._ddp_outputs: list[Any] = []
         # Whether the watched batch had gradients, or None if no batch awaits `loss`.
@@ -121,11 +143,18 @@ class Shaper:
     @property
     def latest(self) -> Mapping[str, float]:
         """The value, weight and `grad_ratio` of the last backward pass, by their logged names."""
-        return dict(self._latest)
+        return as_floats(self._latest)
 
     @contextmanager
     def watch(self, batch: Any = None) -> Iterator[None]:
-        """Take the model's calls within the block as one batch. The mask is found in `batch`."""
+        """Take the model's calls within the block as one batch.
+
+        Args:
+            batch: What the loader gave. The mask is looked for in it.
+
+        Yields:
+            Nothing. Run the model within the block.
+        """
         self._check_is_open("watch")
         if self._is_watching:
             raise RuntimeError("`watch` was called inside a `watch` block. End that first.")
@@ -155,8 +184,12 @@ class Shaper:
     def loss(self, step: int | None = None) -> Tensor:
         """The scalar term for the batch that was just watched. It is 0 under `no_grad`.
 
-        `step` is the number of optimiser steps so far, for the warm-up and the writer. By default
-        each batch counts as one, so pass it if you accumulate gradients.
+        Args:
+            step: The number of optimiser steps so far, for the warm-up and the writer. By default
+                each batch counts as one, so pass it if you accumulate gradients.
+
+        Returns:
+            A scalar in the dtype of the model's parameters, but in float32 at least.
         """
         self._check_is_open("loss")
         has_gradients, self._has_gradients = self._has_gradients, None
@@ -166,13 +199,14 @@ class Shaper:
                 "`with shaper.watch(batch):`, and then call `loss` once."
             )
         like = next(self._host.model.parameters(), torch.empty(0))
-        total = as_loss(torch.zeros((), requires_grad=has_gradients), like)
+        total = as_loss(torch.zeros((), device=like.device, requires_grad=has_gradients), like)
         if not has_gradients:
             return total
         self._step = self._batches if step is None else step
         progress = Progress(self._step, self._total_steps)
         has_scaler = self._scaler is not None and self._scaler.is_enabled()
-        done = self._core.after_forward((0, self._batches), progress, has_scaler)
+        first = self._first_pass[0] if self._first_pass else None
+        done = self._core.after_forward((0, self._batches), progress, has_scaler, first=first)
         total = sum((as_loss(term, like) for term in done.losses), total.clone())
         self._call_after_backward(total, done)
         if outputs := pytree.tree_leaves(self._ddp_outputs):
@@ -181,13 +215,20 @@ class Shaper:
         return total
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for a checkpoint: the number of batches, and what feedback has learnt."""
-        modules = self._rule.as_data()
-        return {"version": _FORMAT_VERSION, "batches": self._batches, "modules": modules}
+        """What to keep in a checkpoint.
+
+        Returns:
+            Plain data: the number of batches, and what has been learnt from them.
+        """
+        return versioned_state(self._rule) | {"batches": self._batches}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from `state_dict`, on every rank."""
-        check_format_version(f"The state for {self}", state_dict.get("version"), _FORMAT_VERSION)
+        """Go on from a checkpoint. Call it on every rank.
+
+        Args:
+            state_dict: What `state_dict` gave, in this release or an earlier one.
+        """
+        check_state_version(f"The state for {self}", state_dict)
         if "batches" not in state_dict:
             raise ValueError("This is not a Shaper's state. Pass what its `state_dict` gave.")
         self._rule.load(state_dict["modules"])
@@ -198,12 +239,13 @@ class Shaper:
         if self._is_closed:
             return
         self._is_closed = True
-        self._core.reader.close()
+        self._core.close()
         for hook in self._step_hooks:
             hook.remove()
+        self._core.read()
         if self._batches_without_backward and not self._batches:
             self._warn_of_no_backward()
-        elif self._batches and isinstance(self._rule, FixedWeight):
+        elif self._batches and isinstance(self._rule, WeightedPenalty):
             progress = Progress(self._step + 1, self._total_steps)
             self._rule.warn_of_unfinished_warmup(progress, self._warn)
 
@@ -228,6 +270,7 @@ class Shaper:
     def _after_backward(self, done: Pass, scale: Tensor, step: int) -> None:
         self._batches_without_backward = 0
         self._core.after_backward(done, scale)
+        self._core.warn_of_missed_modules(USED_UP)
         # A line search runs its closure many times, and needs the same function in each.
         self._first_pass = self._first_pass or (done, step)
         if not self._is_in_optimizer_step:
@@ -247,12 +290,12 @@ class Shaper:
         self._batches += 1
         if self._batches == 1:
             self._core.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
-        scalars = self._core.end_batch(done)
+        scalars = self._core.end_batch(done, will_log=self._writer is not None)
         self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
         if self._writer is None:
             return
         with self._warn.instead_of_failing("Writing to TensorBoard"), sheltered([self._writer]):
-            for name, value in self._latest.items():
+            for name, value in self.latest.items():
                 self._writer.add_scalar(name, value, step)
 
     def _count_batch(self) -> None:
@@ -285,4 +328,4 @@ def _rule_of(arguments: dict[str, Any]) -> Rule:
             "A Shaper needs a penalty, as in `Shaper(model, 'isotropy')`, or a setpoint, as in "
             "`Shaper(model, effective_rank=30)`."
         )
-    return (HoldSetpoint if has_setpoint else FixedWeight)("Shaper", arguments)
+    return (HoldSetpoint if has_setpoint else WeightedPenalty)("Shaper", arguments)

@@ -84,24 +84,30 @@ class Moments(NamedTuple):
     def width(self) -> int:
         return self.mean.shape[0]
 
-    def plus(self, features: Tensor) -> Moments:
-        """With the rows of `features` (..., d). Those with NaN or inf are left out and counted."""
+    def plus(self, features: Tensor, keep: Tensor | None = None) -> Moments:
+        """With the rows of `features` (..., d), or those for which `keep` (n,) holds.
+
+        Rows with NaN or inf are left out and counted.
+        """
         rows = flat_rows(features).detach()
         moments = self._of_width(rows.shape[1], rows.device)
-        for piece in rows.split(rows_per_piece(moments.width)) if len(rows) else ():
-            moments = moments.plus_batches([piece])
+        for start in range(0, len(rows), step := rows_per_piece(moments.width)):
+            piece = slice(start, start + step)
+            moments = moments.plus_batches([rows[piece]], None if keep is None else keep[piece])
         return moments
 
-    def plus_batches(self, batches: Sequence[Tensor]) -> Moments:
+    def plus_batches(self, batches: Sequence[Tensor], keep: Tensor | None = None) -> Moments:
         """As `plus` for a few `batches` (n, d) of this width, each of which is copied once."""
         work = Workspace(batches, self.mean.device)
-        total = work.rows.new_ones(len(work.rows)) @ work.rows
-        if total.is_cpu and total.isfinite().all():  # A GPU is not asked, since that waits.
-            return self._consuming(work, total)
-        is_finite = finite_rows(work.rows)
-        weights = is_finite.double()
-        total = weights @ work.rows.masked_fill_(~is_finite[:, None], 0.0)
-        return self._consuming(work, total, weights)
+        if keep is None and work.rows.is_cpu:  # To ask a GPU if the sum is finite would wait.
+            total = work.rows.new_ones(len(work.rows)) @ work.rows
+            if total.isfinite().all():
+                return self._consuming(work, total)
+        is_finite, kept = finite_rows(work.rows), True if keep is None else keep
+        weights = (is_finite & kept).double()
+        total = weights @ work.rows.masked_fill_(weights[:, None] == 0, 0.0)
+        noted = self._replace(nonfinite_rows=self.nonfinite_rows + (~is_finite & kept).sum())
+        return noted._consuming(work, total, weights)
 
     def plus_finite(self, work: Workspace) -> Moments:
         """With the rows of `work`, which are known to be finite."""
@@ -140,7 +146,7 @@ class Moments(NamedTuple):
         triangle = ranks.sum(triangles.plus_products(own.triangle, offset[None]))
         return Moments(count, nonfinite_rows, mean, triangle)
 
-    def decayed(self, factor: float) -> Moments:
+    def decayed(self, factor: Tensor | float) -> Moments:
         """With every row weighing `factor` times as much. The count is then a float."""
         count = factor * self.num_samples.double()
         return self._replace(num_samples=count, triangle=factor * self.triangle)
@@ -207,7 +213,7 @@ class Moments(NamedTuple):
         # With the link in the spare row, one product does all.
         num_samples, mean, work.with_spare_row[-1] = self._joined_with(count, mean)
         triangle = triangles.plus_products(self.triangle, work.with_spare_row)
-        return Moments(num_samples, self.nonfinite_rows + len(rows) - count, mean, triangle)
+        return Moments(num_samples, self.nonfinite_rows, mean, triangle)
 
     def _joined_with(self, count: Tensor, mean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The joint count and mean, and the link √(n₁n₂/n)·δ, whose square the scatter gains."""

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 import lightning_fk as fk
 from lightning_fk._stats import rows
-from tests.device import simulation
+from tests.device import shaping, simulation
 from tests.device.monitor_costs import waits_within_batches, work_for_each_number
 from tests.device.scenarios import IMPOSSIBLE, SCENARIOS, Place, all_shaping, fitted
 from tests.device.simulation import DEVICE, RULES
@@ -62,6 +62,8 @@ def main(mode):
     if mode == "one rank":
         scenarios |= {"failing solver": with_a_failing_solver, "waits": waits_within_batches}
         scenarios |= {"work": work_for_each_number}
+    if mode == "shaping":
+        scenarios = shaping.SCENARIOS
     if mode == "no float64":
         dtype, RULES.has_float64 = torch.float32, False
         rows.DEVICES_WITHOUT_FLOAT64.add(DEVICE.type)

@@ -1,4 +1,4 @@
-"""The rule that adds a penalty, with a weight that the user sets."""
+"""The rule that adds a penalty, with a weight that is fixed or follows the task's gradient."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import difflib
 import functools
 from collections.abc import Callable, Mapping
 from numbers import Integral
+from statistics import median
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_fk._arguments import is_finite_number
@@ -16,11 +18,19 @@ from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law
-from lightning_fk._shaping.rule import Progress, Rule, Term
+from lightning_fk._shaping.rule import Context, Progress, Reading, Rule, Streaks, Term, if_sound
+from lightning_fk._shaping.task_gradient import IDLE_BATCHES, TaskGradient, cannot_act, gain
 from lightning_fk._stats.head import Head
 
+# A default weight overwhelms the task if the median ratio of their gradients over some batches is
+# above this, and has not fallen since the batches before. Against a collapse it may start far
+# higher, but falls as the features spread and the task pushes back.
+_OVERWHELMING_RATIO = 4
+_BATCHES_IN_A_MEDIAN = 50
+_SAFE_RATIO = 0.03
 
-class FixedWeight(Rule):
+
+class WeightedPenalty(Rule):
     """weight × max(penalty − floor, 0). `SpectralRegularizer` describes the arguments."""
 
     def __init__(self, owner: str, arguments: Mapping[str, Any]) -> None:
@@ -34,31 +44,54 @@ class FixedWeight(Rule):
                 raise ValueError(f"`alpha` is for 'power_law', not {label!r}. Leave it out.")
             check_exponent(alpha)
             self._formula = functools.partial(power_law, alpha=alpha)
-        self.uses_head = chosen.uses_head
+        self.uses_head, self.runs_users_code = chosen.uses_head, not isinstance(penalty, str)
+        self._ratio: float | None = arguments.get("grad_ratio")  # Older pickles lack it.
+        self.adapts, self._has_default_weight = self._ratio is not None, weight is None
         self._weight: float = chosen.default_weight if weight is None else weight
         self._warmup: float = chosen.default_warmup if warmup is None else warmup
         self._floor = floor
         _check_weight(self._weight)
+        if self._ratio is not None:
+            _check_ratio(self._ratio, weight, penalty)
         if floor is not None and not is_finite_number(floor):
             raise ValueError(f"`floor` must be a finite number or None, but got {floor!r}.")
         _check_warmup(self._warmup)
+        self.load({})
 
     def __repr__(self) -> str:
-        return f"{self._owner}({self.label!r}, weight={self._weight:g})"
+        strength = f"grad_ratio={self._ratio:g}" if self.adapts else f"weight={self._weight:g}"
+        return f"{self._owner}({self.label!r}, {strength})"
 
-    def term(self, name: str, batch: Batch, head: Tap | None, progress: Progress) -> Term:
-        batch = batch.with_head(self._weights_of(head)) if self.uses_head else batch
-        value, steps = self._formula(batch), self.warmup_steps(progress)
-        weight = self._weight * (min(1.0, progress.step / steps) if steps else 1.0)
-        head_norm = batch.head_norm.item() if self.uses_head else 1.0
+    def as_data(self) -> dict[str, Any]:
+        return {name: {"task_gradients": task.as_data()} for name, task in self._tasks.items()}
+
+    def load(self, data: dict[str, Any]) -> None:
+        self._tasks = {name: TaskGradient.of(data[name]["task_gradients"]) for name in data}
+        self._streaks = Streaks()
+        self._recent_ratios: dict[str, list[float]] = {}
+
+    def term(self, batch: Batch, context: Context) -> Term:
+        batch = batch.with_head(self._weights_of(context.head)) if self.uses_head else batch
+        value, steps = self._formula(batch), self.warmup_steps(context.progress)
+        usual_task = learn = None
+        if (ratio := self._ratio) is None:
+            weight = batch.mean.new_full((), self._weight)
+        else:
+            task = (self._tasks.get(context.name) or TaskGradient.of()).to(batch.mean.device)
+            usual_task, learn = task.median(), functools.partial(self._learn, context.name, task)
+            norm = context.constant("norm", lambda: context.norm_of(_slope(value, batch.own_rows)))
+            weight = ratio * gain(usual_task, norm)
+        weight = weight * (min(1.0, context.progress.step / steps) if steps else 1.0)
         excess = value if self._floor is None else (value - self._floor).relu()
-        return Term(weight * excess, value.item(), weight, head_norm * head_norm)
+        squared_head_norm = batch.head_norm.detach().square() if self.uses_head else 1.0
+        return Term(weight * excess, value.to(weight), weight, usual_task, learn, squared_head_norm)
 
-    def value_and_weight(self, terms: list[Term]) -> tuple[float, float]:
-        return sum(term.value for term in terms), terms[0].weight
+    def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return values.sum(), weights.max()
 
-    def remedy_for_dead_features(self, term: Term) -> str:
-        return f"Lower the weight, now {term.weight:.3g}, or ramp it in over a longer `warmup=`."
+    def remedy_for_dead_features(self, weight: float) -> str:
+        strength = "`grad_ratio`" if self.adapts else f"the weight, now {weight:.3g}"
+        return f"Lower {strength}, or ramp it in over a longer `warmup=`."
 
     def warmup_steps(self, progress: Progress) -> float:
         # LightningCLI may hand over a number of steps as a float.
@@ -81,6 +114,32 @@ class FixedWeight(Rule):
                 f"a warm-up of {steps:.0f}. Give `warmup=` a smaller number of steps."
             )
 
+    def watch(self, name: str, reading: Reading, warn: Warner) -> None:
+        if self.adapts:
+            if self._streaks.length(name, "idle", not reading.usual_task) == IDLE_BATCHES:
+                warn(cannot_act(self, name))
+        elif self._has_default_weight and reading.task:
+            self._watch_default_weight(name, reading.own / reading.task, warn)
+
+    def _learn(self, name: str, task: TaskGradient, norm: Tensor, is_sound: Tensor) -> None:
+        self._tasks[name] = if_sound(is_sound.to(task.norms.device), task.followed_by(norm), task)
+
+    def _watch_default_weight(self, name: str, ratio: float, warn: Warner) -> None:
+        (ratios := self._recent_ratios.setdefault(name, [])).append(ratio)
+        if len(ratios) < 2 * _BATCHES_IN_A_MEDIAN:
+            return
+        earlier = median(ratios[:_BATCHES_IN_A_MEDIAN])
+        del ratios[:_BATCHES_IN_A_MEDIAN]
+        if (latest := median(ratios)) > max(_OVERWHELMING_RATIO, earlier):
+            warn(
+                f"{self} overwhelms the task: its gradient at {name!r} is "
+                f"{latest:.0f} times as large, since the default weight suits "
+                f"a loss near 1. Pass `grad_ratio={_SAFE_RATIO}`, which follows the scale of your "
+                f"loss, or `weight={self._weight:g}` if this is what you want, as it is in a "
+                "cure for collapse.",
+                topic="overwhelms",
+            )
+
     def _weights_of(self, head: Tap | None) -> Head:
         try:
             if head is None:
@@ -91,6 +150,10 @@ class FixedWeight(Rule):
                 f"{self} needs the head's weights, but the head {error}. Use a penalty on the "
                 "features alone, such as 'op_norm' or 'trace'."
             ) from error
+
+
+def _slope(value: Tensor, rows: Tensor) -> Tensor:
+    return torch.autograd.grad(value, rows, retain_graph=True, materialize_grads=True)[0]
 
 
 def _by_name(name: str) -> tuple[str, Penalty]:
@@ -141,6 +204,21 @@ def _check_weight(weight: float) -> None:
         raise ValueError(
             f"`weight` must be a finite number of at least 0, but got {weight!r}. "
             "Leave it out for the penalty's default."
+        )
+
+
+def _check_ratio(ratio: float, weight: float | None, penalty: object) -> None:
+    if weight is not None:
+        raise ValueError("`grad_ratio` sets the weight, but `weight` came too. Leave one out.")
+    if not is_finite_number(ratio) or ratio < 0:
+        raise ValueError(
+            f"`grad_ratio` must be a finite number of at least 0, but got {ratio!r}. "
+            f"Start at {_SAFE_RATIO}."
+        )
+    if penalty == "rkhs_norm":
+        raise ValueError(
+            "'rkhs_norm' acts almost wholly on the head, so its gradient at the features is no "
+            "measure of its strength. Give it a `weight` in place of `grad_ratio`."
         )
 
 
