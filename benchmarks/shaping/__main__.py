@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.shaping.methods import METHODS
+from benchmarks.shaping.methods import CASES, METHODS
 from benchmarks.shaping.tuning import prepare_worker, read_data, report
 from examples.fashion_mnist import DEBIAN_FOLDER
 
@@ -27,7 +27,7 @@ def main() -> None:
         for scenario in options.only:
             print(scenario, flush=True)
             for method in METHODS[scenario]:
-                report(pool, options, method._replace(scenario=scenario))
+                report(pool, options, method._replace(scenario=scenario), CASES[scenario])
 
 
 if __name__ == "__main__":

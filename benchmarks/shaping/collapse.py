@@ -8,7 +8,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import Normalizer, StandardScaler
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, pad
 
@@ -81,18 +81,20 @@ def collapse(
     labelled = data.train.draw(5000)
     place = {"layers": ["projector"], "centered": True}
     callbacks = [fk.SpectralRegularizer(**place | shaping)] if shaping else []
-    if steps:
-        fit(model, data.train.batches(scaled(steps, length)), *callbacks, max_epochs=1)
+    batches = data.train.batches(scaled(steps, length))
+    logged = fit(model, batches, *callbacks, max_epochs=1) if steps else {}
     with torch.no_grad():
-        return scores(model.backbone.eval(), Data(labelled, data.validation, data.test))
+        return scores(model.backbone.eval(), data._replace(train=labelled)) | logged
 
 
 def scores(backbone: nn.Module, data: Data) -> Figures:
     """Logistic regression and 10 nearest neighbours. Settings are chosen by the mean of the two."""
-    train, validation, test = (backbone(split.images).double() for split in data)
+    train, validation, test = (
+        torch.cat([backbone(part) for part in split.images.split(500)]) for split in data
+    )
     classifiers = {
         "linear": make_pipeline(StandardScaler(), LogisticRegression(max_iter=200)),
-        "kNN": KNeighborsClassifier(10, metric="cosine"),
+        "kNN": make_pipeline(Normalizer(), KNeighborsClassifier(10)),
     }
     figures = {"validation": 0.0, "test": 0.0}
     for name, classifier in classifiers.items():

@@ -61,16 +61,17 @@ def regression(data: Data, length: float, **shaping: Any) -> Figures:
     values = 0.3 * points.sum(dim=2, keepdim=True).sin()
     batches = DataLoader(TensorDataset(points[0, :256], values[0, :256]), 32, shuffle=True)
     callbacks = _regularizers(shaping, ["body.0", "body.2"])
-    fit(model := Regressor(), batches, *callbacks, max_steps=scaled(1000, length))
+    logged = fit(model := Regressor(), batches, *callbacks, max_steps=scaled(1000, length))
     errors = 1000 * (model.head(model.body(points)) - values).square().mean(dim=(1, 2))
-    return {"validation": errors[1].item(), "test": errors[2].item()}
+    return {"validation": errors[1].item(), "test": errors[2].item()} | logged
 
 
 def classification(data: Data, length: float, **shaping: Any) -> Figures:
     """4 epochs on all training images."""
     callbacks = _regularizers(shaping, ["body.0", "body.2"])
-    fit(model := Classifier(), data.train.batches(), *callbacks, max_epochs=scaled(4, length))
-    return {name: 100 - accuracy for name, accuracy in accuracies(model, data).items()}
+    model = Classifier()
+    logged = fit(model, data.train.batches(), *callbacks, max_epochs=scaled(4, length))
+    return {name: 100 - accuracy for name, accuracy in accuracies(model, data).items()} | logged
 
 
 def fine_tuning(data: Data, length: float, **shaping: Any) -> Figures:
@@ -79,13 +80,20 @@ def fine_tuning(data: Data, length: float, **shaping: Any) -> Figures:
     held_out = {"validation": samples[:300], "test": samples[300:600]}
     hidden = ["net.bert.encoder.layer.*.intermediate.dense", "net.bert.encoder.layer.*.output"]
     batches = DataLoader(samples[600:], 16, shuffle=True, drop_last=True)
-    fit(model, batches, *_regularizers(shaping, hidden), max_steps=scaled(100, length))
+    logged = fit(model, batches, *_regularizers(shaping, hidden), max_steps=scaled(100, length))
     errors = {}
     for name, part in held_out.items():
         with torch.no_grad():
             logits = model.eval().net(**(batch := next(iter(DataLoader(part, len(part)))))).logits
         errors[name] = 100 * (logits.argmax(dim=1) != batch["labels"]).double().mean().item()
-    return errors
+    return errors | logged
+
+
+TASKS = {"regression": regression, "classifier": classification, "fine-tune": fine_tuning}
+
+
+def harm(data: Data, length: float, task: str, **shaping: Any) -> Figures:
+    return TASKS[task](data, length, **shaping)
 
 
 def _regularizers(shaping: dict[str, Any], hidden: list[str]) -> list[pl.Callback]:

@@ -43,7 +43,7 @@ class ContinualLearner(pl.LightningModule):
     def on_train_epoch_start(self) -> None:
         self.order = torch.randperm(196)
         for weight, fresh in zip(self.parameters(), self.draw().parameters(), strict=True):
-            weight.lerp_(fresh, self.shrink)
+            weight.lerp_(fresh, min(self.shrink, 1))
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         loss = cross_entropy(self(batch[0]), batch[1])
@@ -71,14 +71,15 @@ class LateScores(pl.Callback):
 
 
 def plasticity(
-    data: Data, length: float, network: str, rival: dict[str, Any] | None = None, **options: Any
+    data: Data, length: float, network: str, normalised: bool = False, **options: Any
 ) -> Figures:
-    """`options` go to a regularizer on the pre-activations if they name a penalty."""
+    """`options` are a rival's, or if they name a penalty, a regularizer's on the pre-activations."""
     callbacks = [late := LateScores(data)]
     if "penalty" in options:
         layers = [f"body.{name}" for name in PRE_ACTIVATIONS[network]]
         callbacks.append(fk.SpectralRegularizer(**{"layers": layers} | options))
         options = {}
-    model = ContinualLearner(network, **options | (rival or {}))
-    fit(model, data.train.batches(50), *callbacks, max_epochs=scaled(40, length))
-    return {key: statistics.mean(task[key] for task in late.scores) for key in late.scores[0]}
+    model = ContinualLearner(network, normalised, **options)
+    logged = fit(model, data.train.batches(50), *callbacks, max_epochs=scaled(40, length))
+    means = {key: statistics.mean(task[key] for task in late.scores) for key in late.scores[0]}
+    return means | logged

@@ -1,9 +1,11 @@
 """What the scenarios share. Each returns the figures of one run, with "validation" and "test"."""
 
+import statistics
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.loggers.logger import DummyLogger
 from torch import Tensor
 
 import lightning_fk as fk
@@ -12,9 +14,30 @@ from benchmarks.shaping.data import Data
 Figures = dict[str, float]
 
 
-def fit(model: pl.LightningModule, batches: Any, *callbacks: pl.Callback, **limits: int) -> None:
-    trainer = pl.Trainer(accelerator="cpu", callbacks=list(callbacks), barebones=True, **limits)
-    trainer.fit(model, batches)
+class Ratios(DummyLogger):
+    """Keeps each `grad_ratio` that is logged."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[float] = []
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        self.values += [value for name, value in metrics.items() if name.endswith("/grad_ratio")]
+
+
+def fit(model: pl.LightningModule, batches: Any, *callbacks: pl.Callback, **limits: int) -> Figures:
+    """Train. If there is a penalty, the result has the median of its logged `grad_ratio`."""
+    pl.Trainer(
+        accelerator="cpu",
+        callbacks=list(callbacks),
+        logger=(ratios := Ratios()),
+        log_every_n_steps=10,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **limits,
+    ).fit(model, batches)
+    return {"grad_ratio": statistics.median(ratios.values)} if ratios.values else {}
 
 
 def scaled(count: int, length: float) -> int:

@@ -7,14 +7,14 @@ import logging
 import statistics
 import time
 import warnings
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from benchmarks.shaping.data import Data
-from benchmarks.shaping.methods import Method
+from benchmarks.shaping.methods import Case, Method, Setting
 from benchmarks.shaping.training import Figures
 
 TUNING_SEED = 0
@@ -34,17 +34,19 @@ def prepare_worker() -> None:
     torch.set_flush_denormal(True)  # Dead units would slow some methods down severalfold.
 
 
-def run_once(options: argparse.Namespace, method: Method, setting: Any, seed: int) -> Figures:
+def run_once(
+    options: argparse.Namespace, method: Method, case: Case, setting: Setting, seed: int
+) -> Figures:
     """The figures of one run, from the file of `options.results` if that has them."""
-    key = [method.scenario, method.name, setting, seed, options.length]
+    key = [method.scenario, case.name, method.name, setting, seed, options.length]
     lines = options.results.read_text().splitlines() if options.results else []
     if known := [run["figures"] for run in map(json.loads, lines) if run["key"] == key]:
         return known[0]
-    data, start = read_data(options.data, method.is_on_digits), time.process_time()
+    data, start = read_data(options.data, case.is_on_digits), time.process_time()
     torch.manual_seed(seed)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        figures = method.run(data, options.length, **setting)
+        figures = method.run(data, options.length, **case.arguments, **setting)
     said = " ".join(str(warning.message) for warning in caught)
     figures |= {name: phrase in said for name, phrase in WARNINGS.items()}
     if options.results:
@@ -54,19 +56,29 @@ def run_once(options: argparse.Namespace, method: Method, setting: Any, seed: in
     return figures
 
 
-def tune(pool: Executor, options: argparse.Namespace, method: Method) -> list[tuple[Any, Figures]]:
-    """Each setting that was tried, with its figures."""
+def tune(
+    pool: Executor, options: argparse.Namespace, method: Method, cases: Sequence[Case]
+) -> Setting:
+    """The one setting with the best mean validation score over `cases`. Prints each trial."""
+    if len(method.settings) == 1:
+        return method.settings[0]
+    (knob,), scores = method.settings[0], {}
 
-    def tried(settings: list[Any]) -> list[tuple[Any, Figures]]:
-        jobs = [pool.submit(run_once, options, method, s, TUNING_SEED) for s in settings]
-        return [(setting, job.result()) for setting, job in zip(settings, jobs, strict=True)]
+    def attempt(settings: list[Setting]) -> None:
+        jobs = [
+            [pool.submit(run_once, options, method, case, setting, TUNING_SEED) for case in cases]
+            for setting in settings
+        ]
+        for setting, of_setting in zip(settings, jobs, strict=True):
+            runs = [job.result() for job in of_setting]
+            scores[setting[knob]] = statistics.mean(run["validation"] for run in runs)
+            each = (f"{run['validation']:.1f}" + " (died)" * run["died"] for run in runs)
+            print(f"    validation at {knob}={setting[knob]}: {', '.join(each)}", flush=True)
 
-    trials = tried(method.settings)
+    attempt(method.settings)
     for _ in range(method.further_trials):
-        (knob,) = method.settings[0]
-        scores = {setting[knob]: figures["validation"] for setting, figures in trials}
-        trials += tried([{knob: next_value(scores)}])
-    return sorted(trials, key=lambda trial: list(trial[0].values()))
+        attempt([{knob: next_value(scores)}])
+    return {knob: max(scores, key=scores.get)}
 
 
 def next_value(scores: dict[float, float]) -> float:
@@ -79,25 +91,26 @@ def next_value(scores: dict[float, float]) -> float:
     return float(f"{value:.2g}")
 
 
-def report(pool: Executor, options: argparse.Namespace, method: Method) -> None:
-    best, lines = method.settings[0], []
-    if len(method.settings) > 1:
-        trials = tune(pool, options, method)
-        best, _ = max(trials, key=lambda trial: trial[1]["validation"])
-        curve = (
-            f"{'/'.join(map(str, setting.values()))}: {figures['validation']:.1f}"
-            + " (died)" * figures["died"]
-            for setting, figures in trials
-        )
-        lines.append(f"validation by {'/'.join(best)}: {', '.join(curve)}")
+def report(
+    pool: Executor, options: argparse.Namespace, method: Method, cases: Sequence[Case]
+) -> None:
+    print(f"  {method.name}", flush=True)
+    shared = tune(pool, options, method, cases) if method.is_shared else None
+    for case in cases:
+        best = shared or tune(pool, options, method, [case])
+        jobs = [pool.submit(run_once, options, method, case, best, seed) for seed in SEEDS]
+        print(f"    {case.name} {best or ''}", *summary([job.result() for job in jobs]), sep="\n")
 
-    jobs = [pool.submit(run_once, options, method, best, seed) for seed in SEEDS]
-    runs = [job.result() for job in jobs]
+
+def summary(runs: list[Figures]) -> Iterator[str]:
+    """A line for each figure: its mean and standard deviation, and each seed's value."""
     for name in runs[0]:
         values = [run[name] for run in runs]
-        if name != "validation" and (name not in WARNINGS or any(values)):
-            mean, spread = statistics.mean(values), statistics.stdev(values)
-            digits = 1 if abs(mean) >= 1 else 3
-            each = ", ".join(f"{value:.{digits + 1}f}" for value in values)
-            lines.append(f"{name}: {mean:.{digits}f} ± {spread:.{digits}f}  ({each})")
-    print(f"  {method.name} {best or ''}", *lines, sep="\n      ", flush=True)
+        if name in WARNINGS:
+            if any(values):
+                yield f"      {name}: in {sum(values)} of {len(values)} runs"
+            continue
+        mean, spread = statistics.mean(values), statistics.stdev(values)
+        digits = 1 if abs(mean) >= 1 else 3
+        each = ", ".join(f"{value:.{digits + 1}f}" for value in values)
+        yield f"      {name}: {mean:.{digits}f} ± {spread:.{digits}f}  ({each})"
