@@ -78,7 +78,7 @@ def fine_tuning(data: Data, length: float, **shaping: Any) -> Figures:
     """100 steps of 16 docstrings. The error is the percentage given to the wrong package."""
     samples, model = _docstrings(), TextClassifier()
     held_out = {"validation": samples[:300], "test": samples[300:600]}
-    hidden = ["net.bert.encoder.layer.*.intermediate.dense", "net.bert.encoder.layer.*.output"]
+    hidden = ["net.bert.encoder.layer.*.intermediate.dense"]
     batches = DataLoader(samples[600:], 16, shuffle=True, drop_last=True)
     logged = fit(model, batches, *_regularizers(shaping, hidden), max_steps=scaled(100, length))
     errors = {}

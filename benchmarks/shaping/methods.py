@@ -11,7 +11,7 @@ import lightning_fk as fk
 from benchmarks.shaping import harm
 from benchmarks.shaping.collapse import barlow_twins, collapse, sigreg, vicreg
 from benchmarks.shaping.networks import NETWORKS
-from benchmarks.shaping.plasticity import plasticity
+from benchmarks.shaping.plasticity import by_position, plasticity
 from benchmarks.shaping.supervised import Classifier, control, small_sample
 from benchmarks.shaping.training import Figures
 
@@ -20,7 +20,7 @@ Setting = dict[str, float]
 
 
 class Case(NamedTuple):
-    """A network and its data. Each method of a scenario runs on each of its cases."""
+    """A network and its data. The methods of a scenario run on each of its cases."""
 
     name: str
     arguments: dict[str, Any]
@@ -33,6 +33,7 @@ class Method(NamedTuple):
     settings: list[Setting]
     further_trials: int = 0  # after `settings`, each placed by the scores so far
     is_shared: bool = False  # whether one setting must serve all cases
+    only_on: str = ""  # the name of a case, if the method suits no other
     scenario: str = ""
 
 
@@ -44,15 +45,17 @@ def on_grid(name: str, run: Run, knob: str, least: float, factor: float) -> Meth
     return Method(name, run, [{knob: float(f"{least * factor**i:.2g}")} for i in range(8)])
 
 
-def searched(name: str, run: Run, knob: str, values: list[float], **arguments: Any) -> Method:
-    """Five trials for each case: three `values`, and two more near the best."""
-    return Method(name, partial(run, **arguments), [{knob: x} for x in values], further_trials=2)
+def searched(
+    trials: int, run: Run, name: str, knob: str, values: list[float], **arguments: Any
+) -> Method:
+    """For each case it tries `values`, and spends the rest of `trials` near the best so far."""
+    settings = [{knob: value} for value in values]
+    return Method(name, partial(run, **arguments), settings, trials - len(values))
 
 
-def ours(penalty: str, run: Run, knob: str, values: list[float], **arguments: Any) -> Method:
-    """Five trials likewise, but for one setting that all cases share."""
-    method = searched(f"{penalty} by {knob}", run, knob, values, penalty=penalty, **arguments)
-    return method._replace(is_shared=True)
+def isotropy(search: Callable[..., Method], knob: str, values: list[float]) -> Method:
+    """As many trials as a rival gets, but for one setting that all cases share."""
+    return search(f"isotropy by {knob}", knob, values, penalty="isotropy")._replace(is_shared=True)
 
 
 def built_in(model: Classifier, penalty: str, **options: Any) -> fk.SpectralRegularizer:
@@ -66,6 +69,9 @@ def squared_capacity(model: Classifier, weight: float) -> fk.SpectralRegularizer
     return fk.SpectralRegularizer(penalty, weight, warmup=0.25)
 
 
+for_collapse = partial(searched, 5, collapse)
+for_plasticity = partial(searched, 4, plasticity)
+advised_for_plasticity = {"penalty": "isotropy", "grad_ratio": 0.3}
 noisy = partial(small_sample, noise=0.4)
 clean = partial(small_sample, noise=0.0)
 capacity = {"shaping": built_in, "penalty": "capacity"}
@@ -85,25 +91,29 @@ METHODS = {
     "collapse": [
         fixed("no regularizer", collapse),
         fixed("random weights", collapse, steps=0),
-        searched("VICReg", collapse, "strength", [1, 4, 16], rival=vicreg),
-        searched("Barlow Twins", collapse, "strength", [0.005, 0.03, 0.2], rival=barlow_twins),
-        searched("SIGReg", collapse, "strength", [0.01, 0.05, 0.25], rival=sigreg),
-        ours("isotropy", collapse, "weight", [0.3, 1, 3]),
-        ours("isotropy", collapse, "grad_ratio", [0.5, 1, 2]),
+        for_collapse("VICReg", "strength", [1, 4, 16], rival=vicreg),
+        for_collapse("Barlow Twins", "strength", [0.1, 0.2, 0.4], rival=barlow_twins),
+        for_collapse("SIGReg", "strength", [0.1, 0.3, 1], rival=sigreg),
+        isotropy(for_collapse, "weight", [0.3, 1, 3]),
+        isotropy(for_collapse, "grad_ratio", [1, 3, 9]),
     ],
     "plasticity": [
         fixed("no regularizer", plasticity),
-        searched("weight decay", plasticity, "weight_decay", [0.3, 1, 3]),
-        searched("LayerNorm", plasticity, "weight_decay", [0.1, 0.3, 1], normalised=True),
-        searched("shrink and perturb", plasticity, "shrink", [0.25, 0.5, 1]),
-        searched("L2 to the initial weights", plasticity, "to_initial", [1e-4, 5e-4, 2.5e-3]),
-        ours("isotropy", plasticity, "weight", [0.03, 0.1, 0.3]),
-        ours("isotropy", plasticity, "grad_ratio", [0.03, 0.1, 0.3]),
+        for_plasticity("weight decay", "weight_decay", [0.3, 1, 3]),
+        for_plasticity("LayerNorm", "weight_decay", [0.3, 1, 3], normalised=True),
+        for_plasticity("shrink and perturb", "shrink", [0.5, 0.7, 0.85, 1]),
+        for_plasticity("L2 to the initial weights", "to_initial", [1e-4, 5e-4, 2.5e-3]),
+        isotropy(for_plasticity, "weight", [0.1, 0.3, 1]),
+        isotropy(for_plasticity, "grad_ratio", [0.1, 0.3, 1]),
+        fixed(
+            "isotropy by position", plasticity, **advised_for_plasticity, transform=by_position
+        )._replace(only_on="CNN"),
     ],
     "harm": [
         fixed("no penalty", harm.harm),
         fixed("isotropy, default", harm.harm, penalty="isotropy"),
         fixed("isotropy, grad_ratio=0.03", harm.harm, penalty="isotropy", grad_ratio=0.03),
+        fixed("the line for plasticity", harm.harm, **advised_for_plasticity, hidden=True),
     ],
     "control": [
         fixed("no controller", control),

@@ -43,7 +43,7 @@ class ContinualLearner(pl.LightningModule):
     def on_train_epoch_start(self) -> None:
         self.order = torch.randperm(196)
         for weight, fresh in zip(self.parameters(), self.draw().parameters(), strict=True):
-            weight.lerp_(fresh, min(self.shrink, 1))
+            weight.lerp_(fresh, self.shrink)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         loss = cross_entropy(self(batch[0]), batch[1])
@@ -68,6 +68,11 @@ class LateScores(pl.Callback):
     def on_train_epoch_end(self, trainer: pl.Trainer, model: pl.LightningModule) -> None:
         if trainer.current_epoch >= trainer.max_epochs - 10:
             self.scores.append(accuracies(model, self.data))
+
+
+def by_position(output: Tensor) -> Tensor:
+    """One row for each position of a feature map, where the default is one for each image."""
+    return output.movedim(1, -1).flatten(0, -2)
 
 
 def plasticity(

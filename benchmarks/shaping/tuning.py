@@ -95,6 +95,7 @@ def report(
     pool: Executor, options: argparse.Namespace, method: Method, cases: Sequence[Case]
 ) -> None:
     print(f"  {method.name}", flush=True)
+    cases = [case for case in cases if method.only_on in ("", case.name)]
     shared = tune(pool, options, method, cases) if method.is_shared else None
     for case in cases:
         best = shared or tune(pool, options, method, [case])
