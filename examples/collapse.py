@@ -58,7 +58,7 @@ def train_and_score(name: str, *shaping: pl.Callback) -> str:
 
 
 def main() -> None:
-    cure = fk.SpectralRegularizer("isotropy", layers=["encoder"], centered=True)
+    cure = fk.SpectralRegularizer("isotropy", weight=9, layers=["encoder"], centered=True)
     rows = [train_and_score("collapsed"), train_and_score("cured", cure)]
     print(f"\n{'trace':>20}{'effective_rank':>16}{'5-NN accuracy':>15}", *rows, sep="\n")
     print("\nTo see the curves: tensorboard --logdir lightning_logs")
