@@ -81,6 +81,17 @@ def test_the_collapse_example_shows_a_collapse_and_its_cure(tmp_path):
     assert cured[2] > collapsed[2] + 20
 
 
+def test_the_plasticity_example_shows_a_run_that_stops_learning_and_its_cure(tmp_path):
+    output = run_python(ROOT / "examples" / "plasticity.py", cwd=tmp_path)
+    (first, last, dead), (_, cured_last, cured_dead) = (
+        map(float, re.search(rf"^{name} +(\S+)% +(\S+)% +(\S+)%", output, re.M).groups())
+        for name in ("plain", "cured")
+    )
+    assert last < first - 20
+    assert cured_last > first
+    assert cured_dead < 10 < 50 < dead
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_plain_loop_holds_its_rank_and_counts_each_row_once(ranks, tmp_path):
     port = "--master-addr=127.0.0.1", f"--master-port={free_port()}"

@@ -13,6 +13,8 @@ from benchmarks.shaping.data import Data, Split
 from benchmarks.shaping.networks import NETWORKS, PRE_ACTIVATIONS, WIDTH
 from benchmarks.shaping.training import Figures, accuracies, fit, scaled
 
+STEPS_PER_TASK = 50
+
 
 class ContinualLearner(pl.LightningModule):
     """Under AdamW at a constant 1e-2. Each epoch is a task. The arguments switch on the rivals.
@@ -85,6 +87,7 @@ def plasticity(
         callbacks.append(fk.SpectralRegularizer(**{"layers": layers} | options))
         options = {}
     model = ContinualLearner(network, normalised, **options)
-    logged = fit(model, data.train.batches(50), *callbacks, max_epochs=scaled(40, length))
+    batches = data.train.batches(STEPS_PER_TASK)
+    logged = fit(model, batches, *callbacks, max_epochs=scaled(40, length))
     means = {key: statistics.mean(task[key] for task in late.scores) for key in late.scores[0]}
     return means | logged
