@@ -13,6 +13,8 @@ from benchmarks.shaping.data import Data, Split
 from benchmarks.shaping.networks import NETWORKS, PRE_ACTIVATIONS, WIDTH
 from benchmarks.shaping.training import Figures, accuracies, fit, scaled
 
+STEPS_PER_TASK = 50
+
 
 class ContinualLearner(pl.LightningModule):
     """Under AdamW at a constant 1e-2. Each epoch is a task. The arguments switch on the rivals.
@@ -70,15 +72,22 @@ class LateScores(pl.Callback):
             self.scores.append(accuracies(model, self.data))
 
 
+def by_position(output: Tensor) -> Tensor:
+    """One row for each position of a feature map, where the default is one for each image."""
+    return output.movedim(1, -1).flatten(0, -2)
+
+
 def plasticity(
-    data: Data, length: float, network: str, rival: dict[str, Any] | None = None, **options: Any
+    data: Data, length: float, network: str, normalised: bool = False, **options: Any
 ) -> Figures:
-    """`options` go to a regularizer on the pre-activations if they name a penalty."""
+    """`options` are a rival's, or if they name a penalty, a regularizer's on the pre-activations."""
     callbacks = [late := LateScores(data)]
     if "penalty" in options:
         layers = [f"body.{name}" for name in PRE_ACTIVATIONS[network]]
         callbacks.append(fk.SpectralRegularizer(**{"layers": layers} | options))
         options = {}
-    model = ContinualLearner(network, **options | (rival or {}))
-    fit(model, data.train.batches(50), *callbacks, max_epochs=scaled(40, length))
-    return {key: statistics.mean(task[key] for task in late.scores) for key in late.scores[0]}
+    model = ContinualLearner(network, normalised, **options)
+    batches = data.train.batches(STEPS_PER_TASK)
+    logged = fit(model, batches, *callbacks, max_epochs=scaled(40, length))
+    means = {key: statistics.mean(task[key] for task in late.scores) for key in late.scores[0]}
+    return means | logged
