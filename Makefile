@@ -1,4 +1,5 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 READY := .venv/.ready
 BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
@@ -6,7 +7,7 @@ ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: benchmark demo test test-browser screenshot test-ecosystem test-pretrained lint setup
+.PHONY: benchmark demo docs test test-browser test-oldest pictures test-ecosystem test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -14,11 +15,17 @@ demo: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
+test-oldest: .venv-oldest/.ready
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
 test-browser: .venv/.browser
 	$(BIN)/python -m pytest -m browser
 
-screenshot: .venv/.browser
-	$(BIN)/python -m scripts.screenshot docs/images/dashboard.png
+pictures: .venv/.browser
+	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.pictures
 
 test-pretrained: .venv-pretrained/.ready
 	.venv-pretrained/bin/python -m pytest -m pretrained
@@ -39,11 +46,16 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints-dev.txt -e ".[examples,test,lint]"
+	$(BIN)/python -m pip install --quiet -c constraints-dev.txt -e ".[examples,test,lint,docs]"
 	touch $@
 
 .venv/.browser: $(READY)
 	$(BIN)/python -m pip install --quiet -c constraints-dev.txt -e ".[browser]"
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml constraints-oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet -c constraints-oldest.txt -e ".[test]"
 	touch $@
 
 .venv-pretrained/.ready: pyproject.toml

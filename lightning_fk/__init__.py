@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 else:
     __getattr__ = _lazy.load
 
+__version__ = "0.2.0"
+
 __all__ = [
     "FeatureKernel",
     "FeatureKernelMonitor",

@@ -20,38 +20,69 @@ __all__ = ["eigenspace_error", "eigenspace_sample_size", "eigenvalue_radius", "m
 
 
 def eigenvalue_radius(num_samples: int, *, kappa: float, delta: float = 0.05) -> float:
-    """√(8κ²·ln(2/δ)/n) (Theorem 4.2.3). All eigenvalues of K/n are this near the true ones.
+    """Bound how far each eigenvalue of K/n is from the true one (Theorem 4.2.3).
 
-    It holds if the features were not fitted to the sample, and `kappa` bounds K(x, x) everywhere.
+    It holds if the features were not fitted to the sample.
 
-    >>> round(eigenvalue_radius(10_000, kappa=1), 4)
-    0.0543
+    Args:
+        num_samples: The number n of independent points.
+        kappa: κ, a bound on ‖φ(x)‖² over all inputs.
+        delta: δ, the probability with which the statement may fail.
+
+    Returns:
+        The radius √(8κ²·ln(2/δ)/n).
+
+    Examples:
+        >>> import lightning_fk as fk
+        >>> round(fk.guarantees.eigenvalue_radius(10_000, kappa=1), 4)
+        0.0543
     """
     _check_positive(num_samples=num_samples, kappa=kappa)
     return kappa * math.sqrt(8 * _log_term(delta) / num_samples)
 
 
 def eigenspace_sample_size(gap: float, *, kappa: float, delta: float = 0.05) -> int:
-    """The least n > 128κ²·ln(2/δ)/gap², from which `eigenspace_error` applies (Theorem 4.2.4).
+    """Compute how many points `eigenspace_error` needs (Theorem 4.2.4).
 
-    `gap` is λₘ − λₘ₊₁ of the **true** spectrum; a sample's gap less twice the `eigenvalue_radius`
-    is a safe value. The features must not have been fitted to the sample.
+    The features must not have been fitted to the sample.
 
-    >>> eigenspace_sample_size(0.5, kappa=1)
-    1889
+    Args:
+        gap: λₘ − λₘ₊₁ of the **true** spectrum. A sample's gap less twice the `eigenvalue_radius`
+            is a safe value.
+        kappa: κ, a bound on ‖φ(x)‖² over all inputs.
+        delta: δ, the probability with which the statement may fail.
+
+    Returns:
+        The least n > 128κ²·ln(2/δ)/gap².
+
+    Examples:
+        >>> import lightning_fk as fk
+        >>> fk.guarantees.eigenspace_sample_size(0.5, kappa=1)
+        1889
     """
     _check_positive(gap=gap, kappa=kappa)
     return math.floor(128 * _log_term(delta) * (kappa / gap) ** 2) + 1
 
 
 def eigenspace_error(num_samples: int, gap: float, *, kappa: float, delta: float = 0.05) -> float:
-    """32κ²·ln(2/δ)/(gap²·n) (eq. 4.14), a bound on the error of the first m eigenfunctions' span.
+    """Bound the error of the span of the first m eigenfunctions (eq. 4.14).
 
     The error is ‖P̂ − P‖²_F, where P̂ and P project on the sample's and the true first m
-    eigenvectors in feature space. It holds under the conditions of `eigenspace_sample_size`.
+    eigenvectors in feature space. The features must not have been fitted to the sample.
 
-    >>> round(eigenspace_error(10_000, 0.5, kappa=1), 4)
-    0.0472
+    Args:
+        num_samples: The number n of independent points, at least `eigenspace_sample_size`.
+        gap: λₘ − λₘ₊₁ of the **true** spectrum.
+        kappa: κ, a bound on ‖φ(x)‖² over all inputs.
+        delta: δ, the probability with which the statement may fail.
+
+    Returns:
+        The bound 32κ²·ln(2/δ)/(gap²·n).
+
+    Examples:
+        >>> import lightning_fk as fk
+        >>> round(fk.guarantees.eigenspace_error(10_000, 0.5, kappa=1), 4)
+        0.0472
     """
     least = eigenspace_sample_size(gap, kappa=kappa, delta=delta)
     if num_samples < least:
@@ -72,16 +103,32 @@ def margin_bound(
     max_norm: float,
     delta: float = 0.05,
 ) -> float:
-    """A bound on the error rate of the binary head f = wᵀφ + b on new data. Over 1, it is empty.
+    """Bound the error rate of a binary head f = wᵀφ + b on new data.
 
         mean(clip(1 − yᵢf(xᵢ)/margin, 0, 1)) + 2·max_norm·√(tr K)/(margin·n) + 3·√(ln(2/δ)/2n)
 
     This is the margin theorem of Mohri et al., with Theorem 2.5.1 for the Rademacher complexity.
     The head may have been fitted to this sample, but **the features must not**, and `margin` and
-    `max_norm`, the cap on ‖(w, b)‖, must have been **fixed before** the sample was seen.
+    `max_norm` must have been **fixed before** the sample was seen.
 
-    `features` is (n, d), and `labels` (n,) is 0 or 1, or −1 or 1. `weight` is (d,) or (1, d), or
-    (2, d) for two logits, whose difference is f. A bias is one more feature, constant 1.
+    Args:
+        features: The sample (n, d).
+        labels: Its classes (n,), as 0 and 1 or as −1 and 1.
+        weight: The head's weight, (d,) or (1, d), or (2, d) for two logits whose difference is f.
+        bias: The head's bias. It counts as the weight of one more feature, which is always 1.
+        margin: How far on the right side f must be for a point to cost nothing.
+        max_norm: A cap on the norm of w and b together.
+        delta: δ, the probability with which the bound may fail.
+
+    Returns:
+        The bound. Over 1 it says nothing.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> labels = torch.tensor([-1, 1] * 5000)
+        >>> features, weight = labels[:, None].float(), torch.ones(1)
+        >>> round(fk.guarantees.margin_bound(features, labels, weight, margin=1, max_norm=1), 3)
+        0.061
     """
     _check_positive(margin=margin, max_norm=max_norm, num_samples=len(features))
     rows = as_rows(features).detach()

@@ -41,14 +41,29 @@ _METHODS = {
 class FeatureKernelCallback(TrainerCallback):
     """Logs what `FeatureKernelMonitor` does, under the same names, in a `transformers.Trainer`.
 
-    The training rows are reported at the end of each epoch, and each evaluation as ``fk_val``. All
-    goes to TensorBoard, under ``OUTPUT_DIR/runs``. An evaluation's metrics gain each value as
-    ``eval_NAME``, so `metric_for_best_model="fk_val/effective_rank"` works.
+    The training rows are reported at the end of each epoch, and each evaluation as `fk_val`. All
+    goes to TensorBoard, under `OUTPUT_DIR/runs`. An evaluation's metrics gain each value with
+    `eval_` in front, so `metric_for_best_model="fk_val/effective_rank"` works.
 
     Args:
-        head: The layer whose input is φ. None finds it, and False watches `layers` alone.
-        options: Any arguments of `FeatureKernelMonitor`. The batch that `mask` and `targets` get
+        head: The module whose input is the features. None finds it, and False watches `layers`
+            alone.
+        **options: Any arguments of `FeatureKernelMonitor`. The batch that `mask` and `targets` get
             is the dict of the model's inputs.
+
+    Examples:
+        >>> import tempfile, torch, transformers
+        >>> from lightning_fk.huggingface import FeatureKernelCallback
+        >>> config = transformers.BertConfig(vocab_size=50, hidden_size=12, num_hidden_layers=1)
+        >>> model = transformers.BertForSequenceClassification(config)
+        >>> rows = [{"input_ids": ids, "labels": ids[0] % 2} for ids in torch.randint(50, (64, 6))]
+        >>> callback = FeatureKernelCallback(metrics=["rankme"], figures=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     arguments = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=False)
+        ...     trainer = transformers.Trainer(model, arguments, callbacks=[callback])
+        ...     metrics = trainer.evaluate(rows)
+        >>> metrics["eval_fk_val/num_samples"], callback.latest["val"].num_features
+        (64.0, 12)
     """
 
     def __init__(self, head: HeadName = None, **options: Any) -> None:
@@ -62,12 +77,12 @@ class FeatureKernelCallback(TrainerCallback):
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
-        """The last result under "train", "val", "probe", "val/LAYER" and so on."""
+        """The last `FeatureKernel` of each source, under "val", "val/LAYER" and so on."""
         return dict(self._memory.latest)
 
     @property
     def history(self) -> History:
-        """All that has been reported so far, with the part before a resume."""
+        """The `History` of all reports so far, including those before a resume."""
         return self._memory.history(self._options.name)
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

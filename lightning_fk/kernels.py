@@ -51,7 +51,14 @@ class _Kernel(ABC):
 
 @dataclass(frozen=True)
 class Linear(_Kernel):
-    """xᵀz."""
+    """The kernel xᵀz.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> fk.kernels.Linear()(a, b).tolist()
+        [[2.0, -1.0]]
+    """
 
     def _gram(self, a: Tensor, b: Tensor) -> Tensor:
         return a @ b.T
@@ -59,10 +66,17 @@ class Linear(_Kernel):
 
 @dataclass(frozen=True)
 class Polynomial(_Kernel):
-    """(offset + xᵀz)^degree. An offset of 0 gives the homogeneous kernel.
+    """The kernel (offset + xᵀz)^degree.
 
-    >>> Polynomial(2)(torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])).tolist()
-    [[9.0, 0.0]]
+    Args:
+        degree: A whole number, at least 0.
+        offset: At least 0, which gives the homogeneous kernel.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> fk.kernels.Polynomial(2)(a, b).tolist()
+        [[9.0, 0.0]]
     """
 
     degree: int
@@ -89,14 +103,34 @@ class _Scaled(_Kernel):
 
 
 class Exponential(_Scaled):
-    """exp(gamma·xᵀz)."""
+    """The kernel exp(gamma·xᵀz).
+
+    Args:
+        gamma: The scale, which must be positive.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> fk.kernels.Exponential(gamma=0.5)(a, b).round(decimals=3).tolist()
+        [[2.718, 0.607]]
+    """
 
     def _gram(self, a: Tensor, b: Tensor) -> Tensor:
         return (self.gamma * a @ b.T).exp()
 
 
 class Gaussian(_Scaled):
-    """exp(−gamma·‖x − z‖²)."""
+    """The kernel exp(−gamma·‖x − z‖²).
+
+    Args:
+        gamma: The scale, which must be positive. A larger one makes the kernel narrower.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> fk.kernels.Gaussian(gamma=0.25)(a, b).round(decimals=3).tolist()
+        [[0.779, 0.368]]
+    """
 
     def _gram(self, a: Tensor, b: Tensor) -> Tensor:
         # Far from the origin, the expanded square would cancel badly.
@@ -108,9 +142,15 @@ class Gaussian(_Scaled):
 
 @dataclass(frozen=True)
 class ArcCosine(_Kernel):
-    """‖x‖‖z‖·((π − θ)cos θ + sin θ)/π, with θ the angle between x and z.
+    """The kernel ‖x‖‖z‖·((π − θ)cos θ + sin θ)/π, with θ the angle between x and z.
 
     This is 2·E[relu(wᵀx)·relu(wᵀz)] for w ~ N(0, I): the kernel of an infinitely wide ReLU layer.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> fk.kernels.ArcCosine()(a, b).round(decimals=3).tolist()
+        [[2.0, 0.0]]
     """
 
     def _gram(self, a: Tensor, b: Tensor) -> Tensor:
@@ -122,7 +162,18 @@ class ArcCosine(_Kernel):
 
 @dataclass(frozen=True)
 class Sum(_Kernel):
-    """K₁(x, z) + K₂(x, z)."""
+    """The kernel K₁(x, z) + K₂(x, z), which `first + second` also gives.
+
+    Args:
+        first: The kernel K₁.
+        second: The kernel K₂.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> (fk.kernels.Linear() + fk.kernels.Polynomial(2))(a, b).tolist()
+        [[11.0, -1.0]]
+    """
 
     first: KernelFunction
     second: KernelFunction
@@ -133,7 +184,18 @@ class Sum(_Kernel):
 
 @dataclass(frozen=True)
 class Product(_Kernel):
-    """K₁(x, z)·K₂(x, z)."""
+    """The kernel K₁(x, z)·K₂(x, z), which `first * second` also gives.
+
+    Args:
+        first: The kernel K₁.
+        second: The kernel K₂.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0]]), torch.tensor([[2.0], [-1.0]])
+        >>> (fk.kernels.Linear() * fk.kernels.Linear())(a, b).tolist()
+        [[4.0, 1.0]]
+    """
 
     first: KernelFunction
     second: KernelFunction
@@ -144,10 +206,19 @@ class Product(_Kernel):
 
 @dataclass(frozen=True)
 class PatchSum(_Kernel):
-    """Σₚ K(xₚ, zₚ) over the patches at the same place in x and z.
+    """The kernel Σₚ K(xₚ, zₚ), summed over the patches at the same place in x and z.
 
-    Each point is a flattened array of `shape` (channels, length) or (channels, height, width). A
-    patch has all channels and `size` positions along each other axis, and moves by `stride`.
+    Args:
+        kernel: The kernel K of two patches.
+        shape: What each point was flattened from: (channels, length) or (channels, height, width).
+        size: The positions of a patch along each axis. A patch has all channels.
+        stride: How far one patch is from the next.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> a, b = torch.tensor([[1.0, 2.0, 3.0]]), torch.ones(1, 3)
+        >>> fk.kernels.PatchSum(fk.kernels.Linear(), shape=(1, 3), size=2)(a, b).tolist()
+        [[8.0]]
     """
 
     kernel: KernelFunction

@@ -46,18 +46,38 @@ def feature_kernel(
     max_width: int | None = DEFAULT_MAX_WIDTH,
     progress: bool = True,
 ) -> FeatureKernel:
-    """The kernel of `model`'s features on all batches of `loader`, in eval mode, in this process.
+    """Run a model over a loader, and return the kernel of its features.
 
-    The features are the input of `head`, which by default is found, or the output of `layer`, a
-    name or a pattern that fits one module.
-    `forward(model, batch)` runs the model, if calling it on the batch's inputs does not. The
-    other arguments are as in `FeatureKernelMonitor`. Modes, buffers, Metrics and random state are
-    put back.
+    The model runs in eval mode, on its own device and in this process alone. Its modes, buffers and
+    Metrics and the random state are put back afterwards. An overridden `train()` is not called.
 
-    >>> model = nn.Sequential(nn.ReLU(), nn.Linear(2, 3))
-    >>> batch = torch.tensor([[2.0, -1.0], [0.0, 1.0]])
-    >>> feature_kernel(model, [batch], progress=False).eigenvalues.tolist()
-    [2.0, 0.5]
+    Args:
+        model: The network.
+        loader: Its batches, such as a DataLoader or a list.
+        head: The module whose input is the features. None finds it, as the monitor does.
+        layer: In place of `head`, the module whose output is the features. It may be a pattern that
+            fits one module.
+        forward: A function (model, batch) that runs the model. None calls it on the batch's inputs.
+        transform: A function from the layer's output to its features (batch, ..., d).
+        mask: Which rows count, as for `FeatureKernelMonitor`.
+        pool: Makes one row of each sequence: the "mean", "first" or "last" of its real tokens.
+        max_rows: Counts a random choice of at most this many rows of each batch.
+        ridge: The ridge ρ with which the head is projected on the rows (eq. 4.4).
+        relative_ridge: If `ridge` is None, ρ is this times the mean eigenvalue of Σφᵢφᵢᵀ.
+        centered: Takes the spectrum of the covariance.
+        normalize: Takes the spectrum of the unit-length features φ/‖φ‖.
+        max_width: Features that are wider than this are refused. None lifts the limit.
+        progress: Shows a progress bar.
+
+    Returns:
+        The kernel of all rows, with the head's norms if the head computes Wφ + b.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
+        >>> batch = torch.tensor([[2.0, -1.0], [0.0, 1.0]])
+        >>> fk.feature_kernel(model, [batch], progress=False).eigenvalues.tolist()
+        [2.0, 0.5]
     """
     if head is not None and layer is not None:
         raise ValueError("A kernel is of one module. Pass `head=` or `layer=`, but not both.")
@@ -103,11 +123,33 @@ def features_of(
     max_rows: int | None = None,
     progress: bool = True,
 ) -> Tensor:
-    """The features (n, d) that `kernel` is about, for all rows of `loader` in order, on the CPU.
+    """Collect the features that a kernel is about, for all rows of a loader.
 
     They are read where the kernel's were. If it came from `from_features` or a `transform`, they
     are the output of `layer`, or else of `model`.
-    The other arguments are as in `feature_kernel`.
+
+    Args:
+        kernel: The kernel, which remembers where in the model it was read.
+        model: The network.
+        loader: Its batches. A loader that shuffles is refused.
+        layer: The module whose output to read, in place of the kernel's.
+        forward: A function (model, batch) that runs the model. None calls it on the batch's inputs.
+        transform: A function from the layer's output to its features (batch, ..., d).
+        mask: Which rows count, as for `FeatureKernelMonitor`.
+        pool: Makes one row of each sequence: the "mean", "first" or "last" of its real tokens.
+        max_rows: Counts a random choice of at most this many rows of each batch.
+        progress: Shows a progress bar.
+
+    Returns:
+        A tensor (n, d) on the CPU, in the loader's order.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
+        >>> batches = [torch.tensor([[2.0, -1.0], [0.0, 1.0]])]
+        >>> kernel = fk.feature_kernel(model, batches, progress=False)
+        >>> fk.analysis.features_of(kernel, model, batches, progress=False).tolist()
+        [[2.0, 0.0], [0.0, 1.0]]
     """
     if _shuffles(sampler_of(loader)):
         raise ValueError(

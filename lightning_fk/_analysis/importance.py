@@ -27,12 +27,30 @@ class Importance(NamedTuple):
 def importance(
     kernel: FeatureKernel, train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]
 ) -> Importance:
-    """The accuracy of a linear classifier on the first and last k Mercer features (eq. 4.22).
+    """Score a linear classifier on the first and on the last k Mercer features, for every k.
 
-    `train` and `test` are features (n, d) and class indices (n,). The classifier is least squares
-    on one-hot targets, with an intercept and a ridge of 10⁻⁶·n, and one factorisation gives all k.
-    `head` is for the model's own `truncated_head`. It is None if the kernel is normalised, or has
-    no head with an output for each class (or one, for two classes).
+    The classifier is least squares on one-hot targets, with an intercept and a ridge of 10⁻⁶·n
+    (eq. 4.22). One factorisation gives all k.
+
+    Args:
+        kernel: The kernel whose Mercer features are used.
+        train: The features (n, d) and class indices (n,) to fit the classifier on.
+        test: The features and class indices to score it on.
+
+    Returns:
+        A named tuple of test accuracies from 0 to 1, each a tensor (rank,) whose entry k − 1 is for
+            k directions. `first` uses the strongest directions and `last` the weakest. `head` is
+            for the model's own `truncated_head`. It is None if the kernel is normalised, or has no
+            head with an output for each class (or one output, for two classes).
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> features = torch.tensor([[3.0, 1.0], [3.0, -1.0], [-3.0, 1.0], [-3.0, -1.0]])
+        >>> labelled = features, torch.tensor([0, 0, 1, 1])
+        >>> kernel = fk.FeatureKernel.from_features(features)
+        >>> found = fk.analysis.importance(kernel, labelled, labelled)
+        >>> found.first.tolist(), found.last.tolist()
+        ([1.0, 1.0], [0.5, 1.0])
     """
     (train_u, train_y), (test_u, test_y) = (_checked(kernel, *split) for split in (train, test))
     test_u, test_y = test_u.to(train_u.device), test_y.to(train_u.device)
@@ -55,10 +73,23 @@ def importance(
 
 
 def truncated_head(kernel: FeatureKernel, first: int) -> nn.Linear:
-    """A new head W·VVᵀφ + b that sees only the first eigenvectors V (d, first) of the kernel.
+    """Make a head W·VVᵀφ + b that sees only the kernel's first eigenvectors V.
 
-    If the kernel is centred, the features' mean passes through whole. The new head is on the
-    device of the kernel's eigenvalues.
+    If the kernel is centred, the features' mean passes through whole.
+
+    Args:
+        kernel: A kernel that has a head and is not normalised.
+        first: How many eigenvectors to keep.
+
+    Returns:
+        A new linear layer, on the device of the kernel's eigenvalues.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> features, weight = torch.tensor([[2.0, 0.0], [0.0, 1.0]]), torch.tensor([[3.0, 4.0]])
+        >>> kernel = fk.FeatureKernel.from_features(features, weight=weight)
+        >>> fk.analysis.truncated_head(kernel, first=1).weight.tolist()
+        [[3.0, 0.0]]
     """
     inside = decomposition_of(kernel)
     head = inside.required_head

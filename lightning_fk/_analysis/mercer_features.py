@@ -20,17 +20,24 @@ from lightning_fk._stats.rows import as_rows, check_width, float64_device, unit_
 
 
 class MercerFeatures(nn.Module):
-    """z ↦ [u₁(z), …, u_rank(z)] (eq. 4.16, 4.18), differentiable in z (eq. 4.19).
+    """A differentiable module from an input z to a kernel's eigenfunctions u₁(z), u₂(z), and so on.
 
-    Call it as you would `model`, which it runs in eval mode and reads where the kernel's features
-    were read. With no model, call it on features (..., d). The result is (..., k), in the features'
-    dtype but float32 at least, and orthonormal on the kernel's sample.
+    These are the Mercer features (eq. 4.16 to 4.19), which are orthonormal on the kernel's sample.
+    Call the module as you would `model`. It returns a tensor (..., k), in the features' dtype but
+    float32 at least.
 
-    `first=k` keeps u₁ to u_k (eq. 4.20). `last=k` keeps the k weakest, from u_rank down (eq. 4.21).
+    Args:
+        kernel: The kernel whose eigenfunctions are computed.
+        model: The network, which is run in eval mode and read where the kernel's features were
+            read. With None, call the module on features (..., d).
+        first: Keeps only this many of the strongest, from u₁ on (eq. 4.20).
+        last: Keeps only this many of the weakest, from the very weakest on (eq. 4.21).
 
-    >>> kernel = FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]) * 2**0.5)
-    >>> MercerFeatures(kernel, first=1)(torch.tensor([[6.0, 7.0]])).round().tolist()
-    [[3.0]]
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> kernel = fk.FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]) * 2**0.5)
+        >>> fk.analysis.MercerFeatures(kernel, first=1)(torch.tensor([[6.0, 7.0]])).round().tolist()
+        [[3.0]]
     """
 
     __module__ = "lightning_fk.analysis"
@@ -107,9 +114,26 @@ class Extremes(NamedTuple):
 def extreme_samples(
     kernel: FeatureKernel, features: Tensor, index: int, count: int = 8
 ) -> Extremes:
-    """The `count` rows of `features` (n, d) on which Mercer feature `index` is highest and lowest.
+    """Find the rows on which one Mercer feature is highest and lowest.
 
-    `index` counts from 0. A feature's sign is a convention, so both ends matter alike.
+    A feature's sign is a convention, so both ends matter alike.
+
+    Args:
+        kernel: The kernel whose Mercer feature is used.
+        features: The rows (n, d) to search.
+        index: Which Mercer feature, where 0 is the strongest.
+        count: How many rows to take from each end.
+
+    Returns:
+        A named tuple of indices into `features`. `most` runs from the highest value down, and
+            `least` from the lowest up.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> features = torch.tensor([[1.0, 0.0], [-4.0, 0.0], [3.0, 0.0]])
+        >>> kernel = fk.FeatureKernel.from_features(features)
+        >>> fk.analysis.extreme_samples(kernel, features, index=0, count=1)
+        Extremes(most=tensor([2]), least=tensor([1]))
     """
     _check_index(index, kernel.rank)
     check_how_many(count)
@@ -130,11 +154,28 @@ def excite(
     steps: int = 200,
     step_size: float = 0.02,
 ) -> Tensor:
-    """Inputs within `bounds` (low, high) that drive Mercer feature `index` up, or down.
+    """Search for inputs that drive one Mercer feature up or down, by gradient ascent with Adam.
 
-    It is projected gradient ascent with Adam from each input of the batch `start`, in steps of
-    about `step_size` × (high − low). Returns the best input found from each, shaped like `start`.
-    A feature with several rows for an input, such as tokens, is averaged over them.
+    A feature with several rows for one input, such as tokens, is averaged over them.
+
+    Args:
+        mercer_features: The module from inputs to Mercer features.
+        index: Which of its outputs, from 0.
+        start: A batch of inputs to start from.
+        bounds: The range (low, high) within which the inputs stay.
+        minimize: Drives the feature down.
+        steps: The number of steps.
+        step_size: The rough size of a step, as a share of high − low.
+
+    Returns:
+        The best input that was found from each start, shaped like `start`.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> kernel = fk.FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]))
+        >>> mercer = fk.analysis.MercerFeatures(kernel)
+        >>> fk.analysis.excite(mercer, 0, torch.zeros(1, 2), bounds=(-1, 1), steps=50).tolist()
+        [[1.0, 0.0]]
     """
     # Adam's constants underflow in half precision.
     dtype = torch.promote_types(start.dtype, torch.float32)

@@ -20,9 +20,24 @@ from lightning_fk._stats.rows import as_rows, check_width, float64_device
 
 
 def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
-    """b* = φᵀ(S + ρI)⁻¹w for rows `features` (m, d) of the kernel's sample: (m, outputs).
+    """Compute the coefficients b* that write the projected head as f̂(z) = Σᵢ bᵢ*K(xᵢ, z).
 
-    That is their part of (K + ρI)⁻¹Fᵀw, with no n×n matrix. It means nothing for other rows.
+    For a row φ the coefficient is φᵀ(S + ρI)⁻¹w, with S = Σφᵢφᵢᵀ. That is its entry of
+    (K + ρI)⁻¹Fᵀw (eq. 4.4), found with no n×n matrix.
+
+    Args:
+        kernel: A kernel that has a head.
+        features: Rows (m, d) of the kernel's own sample. The result means nothing for other rows.
+
+    Returns:
+        A tensor (m, outputs) in float64.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> features, weight = torch.eye(2), torch.tensor([[6.0, 8.0]])
+        >>> kernel = fk.FeatureKernel.from_features(features, weight=weight, ridge=1.0)
+        >>> fk.analysis.representer_coefficients(kernel, features).tolist()
+        [[3.0], [4.0]]
     """
     inside = decomposition_of(kernel)
     blocks = inside.required_head.blocks(inside.origin.device)
@@ -44,10 +59,28 @@ def influential_samples(
     output: int | None = None,
     count: int = 8,
 ) -> Influence:
-    """The rows of the kernel's sample `features` (n, d) that add most to one prediction.
+    """Find the rows of a kernel's sample that add most to one prediction.
 
-    `query` is the features (d,) of the input z, and `output` is by default the head's largest
-    there. Over the whole sample the contributions sum to f̂(z).
+    Row i contributes bᵢ*K(xᵢ, z). Over the whole sample these sum to the projected head's f̂(z).
+
+    Args:
+        kernel: A kernel that has a head.
+        features: The kernel's own sample (n, d).
+        query: The features (d,) of the input z.
+        output: Which output of the head to explain. None takes the largest at z.
+        count: How many rows to return.
+
+    Returns:
+        A named tuple. `indices` are the rows, by the falling size of their `contributions`, which
+            are negative for a row that speaks against the prediction. `output` says which output.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> features, weight = torch.eye(2), torch.tensor([[6.0, 8.0]])
+        >>> kernel = fk.FeatureKernel.from_features(features, weight=weight, ridge=1.0)
+        >>> found = fk.analysis.influential_samples(kernel, features, query=torch.ones(2))
+        >>> found.indices.tolist(), found.contributions.tolist()
+        ([1, 0], [4.0, 3.0])
     """
     inside = decomposition_of(kernel)
     head, z = inside.required_head, _rows(inside, torch.atleast_2d(query))
@@ -72,11 +105,20 @@ def influential_samples(
 
 
 def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor:
-    """`rkhs_norm` = ‖S(S + ρI)⁻¹w‖ for each ρ of `ridges`, from one decomposition.
+    """Compute `rkhs_norm` = ‖S(S + ρI)⁻¹w‖ at many ridges ρ, from one decomposition of S = Σφᵢφᵢᵀ.
 
-    >>> kernel = FeatureKernel.from_features(torch.eye(2), weight=torch.tensor([12.0, 16.0]))
-    >>> norm_path(kernel, [1, 3]).tolist()
-    [10.0, 5.0]
+    Args:
+        kernel: A kernel that has a head.
+        ridges: The values of ρ, all positive.
+
+    Returns:
+        The norm at each ridge, in float64.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> kernel = fk.FeatureKernel.from_features(torch.eye(2), weight=torch.tensor([12.0, 16.0]))
+        >>> fk.analysis.norm_path(kernel, [1, 3]).tolist()
+        [10.0, 5.0]
     """
     inside = decomposition_of(kernel)
     values, vectors = inside.head_basis

@@ -27,48 +27,80 @@ _LOG_DIR = "lightning_fk_log_dir"
 
 
 class FeatureKernelMonitor(Callback):
-    """Logs the feature kernel's spectrum, the head's RKHS norm and the Proposition 4.1.1 bound.
+    """A Lightning callback that measures a model's features and logs what it finds.
 
-    Values appear as ``fk_train/NAME`` for the training batches as they pass, and likewise as
-    ``fk_val/NAME``, ``fk_test/NAME`` and ``fk_probe/NAME``. Each covers the rows of all ranks.
+    The features φ are the input of the model's last layer, its head. The monitor logs their
+    spectrum, how useful they are for the labels, and the norms of the head. A value is called
+    `fk_SOURCE/NAME`, where the source is `train`, `val`, `test` or `probe`, and it covers the rows
+    of all ranks. No argument is needed.
+
+    **What is watched**
 
     Args:
         head: The module whose input is φ, named as in `named_modules()`. None finds it from the
-            first step, and False watches `layers` alone. It gets norms if it is affine in φ.
-        layers: More modules, whose outputs are logged as ``fk_val/LAYER/NAME`` and so on. In a
-            name, * stands for any text without a dot, and ** for any text. "body[key]" takes an
-            entry of an output, and "body.encode" a method. "auto" is each repeated block. None is
-            the backbone, if its output is not φ already, and () is no layer.
-        metrics: Which scalars to log: names, "default" or "all". A function from a FeatureKernel
-            to a number, or a dict of them by name, adds to those.
+            first step, and False watches `layers` alone. If it computes Wφ + b, it gets norms too.
+        layers: More modules, whose outputs are logged as `fk_SOURCE/LAYER/NAME`. In a name, `*`
+            stands for any text without a dot, and `**` for any text. `"body[key]"` takes one entry
+            of an output, and `"body.encode"` what a method returns. `"auto"` is each repeated
+            block, and `()` is no layer. None is the backbone, unless its output is φ already.
+        transform: A function from a layer's output to its features (batch, ..., d), or a dict of
+            such functions by layer name. It is not applied at the head.
+        mask: Which rows count. Give a function from a batch to a tensor (batch, tokens) or (batch,)
+            that is true for them, or the name of an entry of the batch that holds such a mask or
+            the sequences' lengths. None uses the batch's `attention_mask`, and False uses no mask.
+        pool: Makes one row of each sequence: the "mean", "first" or "last" of its real tokens.
+        max_rows: Counts a random choice of at most this many rows of each batch on each rank.
+        max_width: Features that are wider than this are refused. None lifts the limit.
+
+    **Labels and the probe**
+
+    Arguments:
         targets: A function from a batch to each row's class (integers) or regression targets
-            (floats). None finds plain class labels, and False uses none.
-        ignore_index: A class to leave out. Negative ones always are.
-        max_classes: Labels must be below this. Each takes 8·d bytes for each source and module.
-        drift: Log `cka_to_start`, the linear CKA between the probe's features now and at the
-            start of training.
-        max_drift_rows: How many of the probe's first rows to keep for that, also in checkpoints.
-        alerts: Warn when the rank or the scale collapses, units die, or a class fails.
-        transform: A function from a layer's output to features (batch, ..., d), or a dict of such
-            functions by layer name.
-        mask: A function from a batch to a tensor (batch, tokens) or (batch,) that is true for the
-            rows that count. Or the name of an entry of the batch that holds such a mask, or the
-            sequences' lengths. None uses the batch's `attention_mask`, and False no mask.
-        pool: One row for each sequence: the "mean", "first" or "last" of its tokens that count.
-        max_rows: Count a random choice of at most this many rows of each batch on each rank.
-        max_width: Refuse wider features. None lifts the limit.
-        probe: Fixed samples to run in eval mode, before the first step and at each report. A number
-            draws that many from the training set. A DataLoader must be the same on every rank.
+            (floats). None finds plain class labels by itself, and False uses none.
+        ignore_index: A class to leave out. Negative classes are always left out.
+        max_classes: Labels must be below this. Each class takes 8·d bytes for each source and
+            module.
+        probe: Fixed samples, which are run in eval mode before the first step and at each report.
+            A number draws that many from the training set. A DataLoader or a list of batches must
+            be the same on every rank.
         probe_forward: A function (module, batch) that runs the model on a batch of the probe. None
             calls `forward` on the batch's inputs, or repeats how a training step ran its modules.
-        ridge: The λ of eq. 4.4. By default, `relative_ridge` × the mean eigenvalue of Σφᵢφᵢᵀ.
-        centered: Take the spectrum of the covariance. The head's norms are never centred.
-        normalize: Take the spectrum of the unit-length features φ/‖φ‖. The norms do not change.
-        every_n_steps: Report `fk_train` and run the probe every n optimiser steps, in place of
-            every epoch.
-        num_eigenvalues: How many leading eigenvalues get a curve of their own.
-        figures: Log pictures, in at most 2% of the time and when the run ends.
-        name: Replaces ``fk`` in the logged names, for a second monitor.
+        drift: Logs `cka_to_start`, which says how like the probe's features are to those at the
+            start of training. It needs a `probe`.
+        max_drift_rows: How many of the probe's first rows are kept for that, also in checkpoints.
+
+    **How the values are computed**
+
+    Parameters:
+        centered: Subtracts the mean before taking the spectrum, which is then that of the
+            covariance. The head's norms are never centred.
+        normalize: Takes the spectrum of the unit-length features φ/‖φ‖. The norms do not change.
+        ridge: The ridge ρ with which the head is projected on the rows (eq. 4.4). It is added to
+            S = Σφᵢφᵢᵀ, which is not divided by the number of rows.
+        relative_ridge: If `ridge` is None, ρ is this times the mean eigenvalue of S.
+
+    **What is logged, and when**
+
+    Params:
+        metrics: Which scalars to log: a list of their names, "default" or "all". A function from a
+            `FeatureKernel` to a number, or a dict of such functions by name, adds to those.
+        num_eigenvalues: How many of the largest eigenvalues get a curve of their own.
+        every_n_steps: Reports the training rows and runs the probe every n optimiser steps. None
+            does so every epoch.
+        figures: Logs pictures, in at most 2% of the time and when the run ends. They need
+            matplotlib.
+        alerts: Warns when the rank or the scale collapses, units die, or a class fails.
+        name: Replaces `fk` in the logged names. A second monitor needs a name of its own.
+
+    Examples:
+        >>> import pytorch_lightning as pl, lightning_fk as fk
+        >>> from pytorch_lightning.demos.boring_classes import BoringModel
+        >>> monitor = fk.FeatureKernelMonitor(centered=True, figures=False)
+        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[monitor], **quiet)
+        >>> trainer.fit(BoringModel())
+        >>> int(trainer.callback_metrics["fk_val/num_samples"]), monitor.latest["val"].num_features
+        (64, 32)
     """
 
     __module__ = "lightning_fk"
@@ -113,12 +145,12 @@ class FeatureKernelMonitor(Callback):
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
-        """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
+        """The last `FeatureKernel` of each source, under "val", "val/LAYER" and so on."""
         return dict(self._memory.latest)
 
     @property
     def history(self) -> History:
-        """All that has been reported so far, with the part before a resume."""
+        """The `History` of all reports so far, including those before a resume."""
         return self._memory.history(self._options.name)
 
     @property

@@ -292,9 +292,11 @@ class SpectrumMetric(MomentMetric):
         self.normalize = bool(normalize)
 
     def update(self, features: Tensor, *, holdout: bool = False) -> None:
-        """Add `features` (..., d), one row for each leading index.
+        """Add a batch of rows.
 
-        Rows marked `holdout` are skipped: they are for a bound in the same collection.
+        Args:
+            features: A tensor (..., d), with one row for each leading index.
+            holdout: Skips these rows, which are meant for a bound in the same collection.
         """
         if not holdout:
             rows = self._checked_rows(features)

@@ -16,32 +16,45 @@ from lightning_fk._stats.summaries import OF_FEATURES, Metrics, Selection
 
 
 class FeatureKernelSpectrum(SpectrumMetric):
-    """The eigenvalues of K/n, where Kᵢⱼ = ⟨φ(xᵢ), φ(xⱼ)⟩: (d,), descending, float64.
+    """A Metric for the eigenvalues of K/n, where Kᵢⱼ = ⟨φ(xᵢ), φ(xⱼ)⟩ on n rows of features.
 
     Args:
-        centered: Use the covariance of the features (divided by n) in place of Σφᵢφᵢᵀ/n.
-        normalize: Scale each row to unit length first, so that κ = 1 (Remark 4.1).
-        num_features: The width d, if it is not to be taken from the first update.
-        kwargs: `max_width`, over which features are refused (16,384; None for no limit), and
-            those of `torchmetrics.Metric`.
+        centered: Uses the covariance of the features (divided by n) in place of Σφᵢφᵢᵀ/n.
+        normalize: Scales each row to unit length first (Remark 4.1).
+        num_features: The width d. None takes it from the first update.
+        **kwargs: `max_width`, over which features are refused (16,384, or None for no limit), and
+            the arguments of `torchmetrics.Metric`.
 
-    >>> spectrum = FeatureKernelSpectrum()
-    >>> spectrum.update(torch.tensor([[2.0, 0.0]]))
-    >>> spectrum.update(torch.tensor([[0.0, 1.0]]))
-    >>> spectrum.compute().tolist()
-    [2.0, 0.5]
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> spectrum = fk.FeatureKernelSpectrum()
+        >>> spectrum.update(torch.tensor([[2.0, 0.0]]))
+        >>> spectrum.update(torch.tensor([[0.0, 1.0]]))
+        >>> spectrum.compute().tolist()
+        [2.0, 0.5]
     """
 
     __module__ = "lightning_fk"
 
     def compute(self) -> Tensor:
+        """Decompose the rows so far.
+
+        Returns:
+            The (d,) eigenvalues, descending, in float64.
+        """
         found = self._decomposition()
         return _undefined(self.num_features or 0) if found is None else found.eigenvalues
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
-        """Plot `compute()` or `val` on log axes; of a list, the last with the others faded.
+        """Draw a spectrum on log axes. This needs matplotlib.
 
-        Returns (figure, axes).
+        Args:
+            val: A spectrum, or a list of them, of which all but the last are faded. None draws
+                the result of `compute()`.
+            ax: The matplotlib axes to draw on. None makes a new figure.
+
+        Returns:
+            The figure and the axes.
         """
         val = self.compute() if val is None else val
         spectra = [val] if isinstance(val, Tensor) else val
@@ -55,16 +68,19 @@ class FeatureKernelSpectrum(SpectrumMetric):
 
 
 class FeatureKernelSummary(SpectrumMetric):
-    """Named summaries of the features, such as their ranks, as a dict of float64 scalars.
+    """A Metric for named summaries of the features, such as their ranks.
 
     Args:
-        metrics: As in `FeatureKernelMonitor`, less the names that need a head or labels.
-        kwargs: Those of `FeatureKernelSpectrum`.
+        metrics: Which scalars, as for `FeatureKernelMonitor`. Those that need a head or labels are
+            not available.
+        **kwargs: The arguments of `FeatureKernelSpectrum`, such as `centered` and `normalize`.
 
-    >>> summary = FeatureKernelSummary(["stable_rank", "dead_units"])
-    >>> summary.update(torch.tensor([[2.0, 0.0], [0.0, 1.0]] * 4))
-    >>> {name: value.item() for name, value in summary.compute().items()}
-    {'stable_rank': 1.25, 'dead_units': 0.0}
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> summary = fk.FeatureKernelSummary(["stable_rank", "dead_units"])
+        >>> summary.update(torch.tensor([[2.0, 0.0], [0.0, 1.0]] * 4))
+        >>> {name: value.item() for name, value in summary.compute().items()}
+        {'stable_rank': 1.25, 'dead_units': 0.0}
     """
 
     __module__ = "lightning_fk"
@@ -75,6 +91,11 @@ class FeatureKernelSummary(SpectrumMetric):
         self._chosen = plain(metrics)
 
     def compute(self) -> dict[str, Tensor]:
+        """Summarise the rows so far.
+
+        Returns:
+            A float64 scalar for each name.
+        """
         found, selection = self._decomposition(), Selection.of(self._chosen, OF_FEATURES)
         if found is None:
             return {name: _undefined() for name in (*selection.names, *selection.functions)}
@@ -86,20 +107,24 @@ class FeatureKernelSummary(SpectrumMetric):
 
 
 class RKHSNorm(HeadMetric):
-    """The RKHS norm of the head projected on the sample (eq. 4.4, 4.5), in float64.
+    """A Metric for the RKHS norm of a linear head that is projected on the rows (eq. 4.4, 4.5).
 
-    For each output w this is ‖S(S + ρI)⁻¹w‖₂, with S = Σφᵢφᵢᵀ unnormalised and uncentred. A bias
-    is one more feature, constant 1.
+    For the weights w of one output this is ‖S(S + ρI)⁻¹w‖₂, where S = Σφᵢφᵢᵀ is neither divided by
+    n nor centred. A bias counts as the weight of one more feature, which is always 1.
 
     Args:
-        ridge: ρ. By default, `relative_ridge` × the mean eigenvalue of S.
-        reduction: "norm" for the root of the sum of squares over outputs, "none" for all k.
-        num_features: The width d, if it is not to be taken from the first update.
-        kwargs: `max_width`, over which features are refused (16,384; None for no limit), and
-            those of `torchmetrics.Metric`.
+        ridge: The ridge ρ, which is added to S = Σφᵢφᵢᵀ.
+        relative_ridge: If `ridge` is None, ρ is this times the mean eigenvalue of S.
+        reduction: "norm" gives the root of the sum of squares over the k outputs, and "none" gives
+            one value for each.
+        num_features: The width d. None takes it from the first update.
+        **kwargs: `max_width`, over which features are refused (16,384, or None for no limit), and
+            the arguments of `torchmetrics.Metric`.
 
-    >>> RKHSNorm(ridge=1.0)(torch.eye(2), weight=torch.tensor([[6.0, 8.0]])).item()
-    5.0
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> fk.RKHSNorm(ridge=1.0)(torch.eye(2), weight=torch.tensor([[6.0, 8.0]])).item()
+        5.0
     """
 
     __module__ = "lightning_fk"
@@ -124,14 +149,23 @@ class RKHSNorm(HeadMetric):
     def update(
         self, features: Tensor, weight: Tensor, bias: Tensor | None = None, *, holdout: bool = False
     ) -> None:
-        """Add `features` (..., d), and refer to `weight` (k, d) and `bias` (k,) without a copy.
+        """Add a batch of rows.
 
-        Rows marked `holdout` are skipped: they are for a bound in the same collection.
+        Args:
+            features: A tensor (..., d), with one row for each leading index.
+            weight: The head's weight (k, d). The Metric refers to it, and makes no copy.
+            bias: The head's bias (k,), if it has one.
+            holdout: Skips these rows, which are meant for a bound in the same collection.
         """
         if not holdout:
             self._add_batch(features, weight, bias, "sample")
 
     def compute(self) -> Tensor:
+        """Measure the head of the last update on the rows so far.
+
+        Returns:
+            `rkhs_norm` as a float64 scalar, or with `reduction="none"` a tensor (k,).
+        """
         norms = self._norms()
         if self._returns_vector:
             return _undefined(0) if norms is None else norms.per_output
@@ -143,15 +177,24 @@ class RKHSNorm(HeadMetric):
 
 
 class OperatorNormBound(HeadMetric):
-    """The bound ‖α − β‖₂·√‖G‖_op of Proposition 4.1.1 on | ‖f‖ − ‖f̂‖ |, in float64.
+    """A Metric for the bound ‖α − β‖₂·√‖G‖_op of Proposition 4.1.1.
 
-    G is the unnormalised Gram matrix of the sample and the holdout rows together. β represents the
-    projected head f̂, and α is the representation of f on those points that is nearest to β.
-    Squares are summed over outputs. `ridge`, `relative_ridge` and `num_features` are as in
-    `RKHSNorm`.
+    It limits how far the norm of the projected head f̂ is from that of the head f. G is the Gram
+    matrix of the sample's and the holdout's rows together, not divided by their number. β
+    represents f̂ on those points, and α is the representation of f that is nearest to β. Squares
+    are summed over the outputs.
 
-    >>> OperatorNormBound(ridge=3.0)(torch.eye(2), weight=torch.tensor([[12.0, 16.0]])).item()
-    15.0
+    Args:
+        ridge: The ridge ρ, which is added to S = Σφᵢφᵢᵀ.
+        relative_ridge: If `ridge` is None, ρ is this times the mean eigenvalue of S.
+        num_features: The width d. None takes it from the first update.
+        **kwargs: `max_width`, over which features are refused (16,384, or None for no limit), and
+            the arguments of `torchmetrics.Metric`.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> fk.OperatorNormBound(ridge=3.0)(torch.eye(2), torch.tensor([[12.0, 16.0]])).item()
+        15.0
     """
 
     __module__ = "lightning_fk"
@@ -161,10 +204,22 @@ class OperatorNormBound(HeadMetric):
     def update(
         self, features: Tensor, weight: Tensor, bias: Tensor | None = None, holdout: bool = False
     ) -> None:
-        """As `RKHSNorm.update`. Rows marked `holdout` must come from the sample's weights."""
+        """Add a batch of rows.
+
+        Args:
+            features: A tensor (..., d), with one row for each leading index.
+            weight: The head's weight (k, d). The Metric refers to it, and makes no copy.
+            bias: The head's bias (k,), if it has one.
+            holdout: Marks rows that are not of the sample. They must come from the same weights.
+        """
         self._add_batch(features, weight, bias, "holdout" if holdout else "sample")
 
     def compute(self) -> Tensor:
+        """Measure the head of the last update on the rows so far.
+
+        Returns:
+            `norm_bound` as a float64 scalar.
+        """
         norms = self._norms()
         return _undefined() if norms is None else norms.scalars["norm_bound"]
 

@@ -63,13 +63,23 @@ class RidgeFit:
 def mercer(
     kernel_function: KernelFunction, points: Tensor, *, max_points: int | None = DEFAULT_MAX_POINTS
 ) -> MercerDecomposition:
-    """Estimate a kernel's eigenvalues and eigenfunctions from a sample (eq. 4.15).
+    """Estimate any kernel's eigenvalues and eigenfunctions from a sample (eq. 4.15).
 
-    `kernel_function(a, b)` maps (m, p) and (n, p) to (m, n), and must be symmetric and positive
-    semidefinite. `points` is (n, p). More than `max_points` are refused; None lifts the limit.
+    Args:
+        kernel_function: A function from points (m, p) and (n, p) to the matrix (m, n) of their
+            kernel. It must be symmetric and positive semidefinite.
+        points: The sample (n, p).
+        max_points: More points are refused, since the n×n matrix is built. None lifts the limit.
 
-    >>> mercer(lambda a, b: a @ b.T, torch.tensor([[2.0, 0.0], [0.0, 1.0]])).eigenvalues.tolist()
-    [2.0, 0.5]
+    Returns:
+        An object whose `eigenvalues` are the (n,) of K/n, descending, in float64. Its
+            `eigenfunctions(points)` maps (m, p) to (m, rank), and is orthonormal on the sample.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> points = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
+        >>> fk.mercer(lambda a, b: a @ b.T, points).eigenvalues.tolist()
+        [2.0, 0.5]
     """
     values, vectors, noise = _decompose(kernel_function, points, max_points)
     values = zero_noise(torch.where(values <= noise, 0.0, values))
@@ -87,13 +97,28 @@ def ridge_regression(
     *,
     max_points: int | None = DEFAULT_MAX_POINTS,
 ) -> RidgeFit:
-    """Minimise Σᵢ(f(xᵢ) − yᵢ)² + ridge·‖f‖² over the RKHS, by α = (K + ridge·I)⁻¹y.
+    """Fit the function f that minimises Σᵢ(f(xᵢ) − yᵢ)² + ρ·‖f‖² in a kernel's RKHS.
 
-    K is not divided by n. `targets` is (n,) or (n, k), and the rest is as in `mercer`.
+    It is f(z) = Σᵢ αᵢK(xᵢ, z) with α = (K + ρI)⁻¹y, where K is not divided by n.
 
-    >>> fit = ridge_regression(lambda a, b: a @ b.T, torch.eye(2), torch.tensor([6.0, 8.0]), 1.0)
-    >>> fit(torch.eye(2)).tolist(), fit.rkhs_norm
-    ([3.0, 4.0], 5.0)
+    Args:
+        kernel_function: A function from points (m, p) and (n, p) to the matrix (m, n) of their
+            kernel. It must be symmetric and positive semidefinite.
+        points: The sample (n, p).
+        targets: The values y, (n,) or (n, k).
+        ridge: The ridge ρ, which must be positive.
+        max_points: More points are refused, since the n×n matrix is built. None lifts the limit.
+
+    Returns:
+        The function f, to call on points (m, p). Its `coefficients` are α, and its `rkhs_norm` is
+            √(αᵀKα), with squares summed over the outputs.
+
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> points, targets = torch.eye(2), torch.tensor([6.0, 8.0])
+        >>> fit = fk.kernels.ridge_regression(fk.kernels.Linear(), points, targets, ridge=1.0)
+        >>> fit(points).tolist(), fit.rkhs_norm
+        ([3.0, 4.0], 5.0)
     """
     Ridge(absolute=ridge)
     if targets.ndim not in (1, 2) or len(targets) != len(points) or not targets.isfinite().all():

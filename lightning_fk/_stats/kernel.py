@@ -27,17 +27,19 @@ from lightning_fk._stats.rows import (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FeatureKernel:
-    """The kernel K(x, z) = ⟨φ(x), φ(z)⟩ on a sample, and optionally a linear head on it.
+    """The kernel K(x, z) = ⟨φ(x), φ(z)⟩ on a sample of n rows, and optionally a linear head on it.
 
-    Get one from `feature_kernel`, `FeatureKernelMonitor.latest`, `from_features` or `load`; the
-    constructor is private. Values are computed in float64 on first use, and are NaN if no row
-    was counted.
+    It is a frozen result. Get one from `feature_kernel`, from a monitor's `latest`, or from
+    `from_features` or `load`. The constructor is private. Values are computed in float64 on first
+    use, and are NaN if no row was counted.
 
-    >>> kernel = FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]))
-    >>> kernel.eigenvalues.tolist()
-    [2.0, 0.5]
-    >>> kernel.summary()["trace"]
-    2.5
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> kernel = fk.FeatureKernel.from_features(torch.tensor([[2.0, 0.0], [0.0, 1.0]]))
+        >>> kernel.eigenvalues.tolist()
+        [2.0, 0.5]
+        >>> kernel.summary()["trace"]
+        2.5
     """
 
     __module__ = "lightning_fk"
@@ -57,11 +59,21 @@ class FeatureKernel:
         normalize: bool = False,
         max_width: int | None = DEFAULT_MAX_WIDTH,
     ) -> FeatureKernel:
-        """The kernel of `features` (..., d), one row for each leading index.
+        """Make the kernel of features that you have computed yourself.
 
-        `weight` (k, d) and `bias` (k,) add the norms of a head, as in `RKHSNorm`. `holdout`
-        (..., d) holds more features from the same weights, as in `OperatorNormBound`. A width over
-        `max_width` is refused. `normalize` takes the spectrum of φ/‖φ‖, and leaves the norms alone.
+        Args:
+            features: A tensor (..., d), with one row for each leading index.
+            weight: The weight (k, d) of a linear head. Without it there is only the spectrum.
+            bias: The bias (k,) of that head.
+            holdout: More features (..., d) from the same weights, for the bound.
+            ridge: The ridge ρ with which the head is projected on the rows (eq. 4.4).
+            relative_ridge: If `ridge` is None, ρ is this times the mean eigenvalue of Σφᵢφᵢᵀ.
+            centered: Takes the spectrum of the covariance. The norms do not change.
+            normalize: Takes the spectrum of the unit-length φ/‖φ‖. The norms do not change.
+            max_width: Features that are wider than this are refused. None lifts the limit.
+
+        Returns:
+            The kernel of those rows.
         """
         if weight is None and (bias is not None or holdout is not None):
             raise ValueError("`bias` and `holdout` belong to a head. Pass its `weight` too.")
@@ -78,18 +90,36 @@ class FeatureKernel:
         return cls(Decomposition(sample, head, held_out, projection, centered, unit))
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the eigenvalues against their index on log axes, and return (figure, axes)."""
+        """Draw the eigenvalues against their index, on log axes. This needs matplotlib.
+
+        Args:
+            ax: The matplotlib axes to draw on. None makes a new figure.
+
+        Returns:
+            The figure and the axes.
+        """
         ax = new_axes() if ax is None else ax
         plot_spectra(ax, [(0, self.eigenvalues)])
         return ax.figure, ax
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the kernel as plain tensors, which `torch.load(weights_only=True)` can read."""
+        """Write the kernel as plain tensors, which `torch.load(weights_only=True)` can read.
+
+        Args:
+            path: The file to write.
+        """
         storage.write(path, self._decomposition.as_data())
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> FeatureKernel:
-        """Read a file that `save` wrote, onto the CPU."""
+        """Read a saved kernel. A file that is damaged, or from a newer format, is an error.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The kernel, on the CPU.
+        """
         stored = storage.read(path)
         try:
             return cls(Decomposition.from_data(stored))
@@ -113,17 +143,17 @@ class FeatureKernel:
 
     @property
     def num_samples(self) -> int:
-        """n, the rows that were counted."""
+        """The number n of rows that were counted."""
         return int(self._decomposition.sample.num_samples)
 
     @property
     def num_features(self) -> int:
-        """d, the width of the features."""
+        """The width d of the features."""
         return self._decomposition.sample.width
 
     @property
     def eigenvalues(self) -> Tensor:
-        """The (d,) eigenvalues of K/n, descending. Those at or under d·ε₆₄·λ₁ are 0."""
+        """The (d,) eigenvalues of K/n, descending. Those at or under d·2.2e-16·λ₁ are 0."""
         return self._decomposition.eigenvalues.clone()
 
     @property
@@ -132,11 +162,17 @@ class FeatureKernel:
         return self._decomposition.norms.per_output.clone()
 
     def eigenfunctions(self, features: Tensor) -> Tensor:
-        """uⱼ(z) = vⱼᵀφ(z)/√λⱼ (eq. 4.16) for each λⱼ > 0: (..., d) to (..., rank), in float64.
+        """Evaluate the eigenfunctions uⱼ(z) = vⱼᵀφ(z)/√λⱼ (eq. 4.16), one for each λⱼ > 0.
 
-        They are orthonormal on the sample, Σᵢuⱼ(xᵢ)uₗ(xᵢ)/n = δⱼₗ. Each vⱼ is signed so that its
-        largest entry is positive. A centred kernel first subtracts the sample's mean, and a
-        normalised one before that scales φ to unit length.
+        They are orthonormal on the sample, Σᵢuⱼ(xᵢ)uₗ(xᵢ)/n = δⱼₗ. Each eigenvector vⱼ is signed so
+        that its largest entry is positive. A centred kernel first subtracts the sample's mean, and
+        a normalised one before that scales φ to unit length.
+
+        Args:
+            features: The features φ(z), as a tensor (..., d).
+
+        Returns:
+            A tensor (..., rank) in float64.
         """
         rows = as_rows(unit_length(features) if self.normalized else features)
         check_width(rows.shape[1], self.num_features)
@@ -146,9 +182,13 @@ class FeatureKernel:
         )
 
     def summary(self, metrics: summaries.Metrics = None) -> dict[str, float]:
-        """The counts of rows, and the scalars that `metrics` picks, as for the monitor.
+        """Compute the scalars that the monitor would log, but for those that need labels or drift.
 
-        Those that need labels are not among them. "all" picks all others.
+        Args:
+            metrics: Which scalars, as for `FeatureKernelMonitor`. "all" picks all that there are.
+
+        Returns:
+            Those scalars and the counts of rows, by name.
         """
         inside = self._decomposition
         selection = summaries.Selection.of(metrics, inside.available)

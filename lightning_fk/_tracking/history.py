@@ -29,19 +29,21 @@ _FORMAT_VERSION = 1
 class History:
     """Every scalar and spectrum that one run has reported.
 
-    Get one from `load`, or from the `history` of a monitor or a Tracker. The constructor is
-    private.
+    Get one from `History.load`, or as the `history` of a monitor, a Tracker or the Hugging Face
+    callback. The constructor is private.
 
-    >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
-    >>> tracker = Tracker(model)
-    >>> for scale in (1.0, 2.0):
-    ...     with tracker.watch("val"):
-    ...         outputs = model(scale * torch.eye(2))
-    ...     values = tracker.report("val")
-    >>> steps, traces = tracker.history.curve("val", "trace")
-    >>> steps.tolist(), traces.tolist()
-    ([0, 1], [1.0, 4.0])
-    >>> tracker.close()
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
+        >>> tracker = fk.Tracker(model)
+        >>> for scale in (1.0, 2.0):
+        ...     with tracker.watch("val"):
+        ...         outputs = model(scale * torch.eye(2))
+        ...     values = tracker.report("val")
+        >>> steps, traces = tracker.history.curve("val", "trace")
+        >>> steps.tolist(), traces.tolist()
+        ([0, 1], [1.0, 4.0])
+        >>> tracker.close()
     """
 
     __module__ = "lightning_fk"
@@ -52,16 +54,20 @@ class History:
     def load(
         cls, log_dir: str | PathLike[str], *more: str | PathLike[str], name: str = "fk"
     ) -> History:
-        """Read a run from its TensorBoard event files, which hold scalars in float32.
+        """Read a run from its TensorBoard event files, after it has ended or while it goes on.
 
-        A resumed run reads as one with the run that wrote its checkpoint. Release 0.1 logged its
-        spectra only as histograms, so those are right to a factor of 1.33.
+        A resumed run reads as one with the run that wrote its checkpoint. Event files hold scalars
+        in float32, so these have about seven digits. Release 0.1 logged its spectra only as
+        histograms, so those are right to a factor of 1.33.
 
         Args:
             log_dir: The run's folder, such as "lightning_logs/version_0", or one above it that
                 holds no other run.
-            more: The folders of the run's other parts, if they are not found by themselves.
+            *more: The folders of the run's other parts, if they are not found by themselves.
             name: The `name` of the monitor.
+
+        Returns:
+            The history of that run.
         """
         folders = [Path(folder) for folder in (log_dir, *more)]
         return cls(read_run(folders, name), folders[-1].resolve().name)
@@ -69,22 +75,44 @@ class History:
     def curve(
         self, source: str, name: str, layer: str = ""
     ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The steps and the values of ``fk_SOURCE/LAYER/NAME``. The head's layer is ""."""
+        """The curve that was logged as `fk_SOURCE/NAME`, or for a layer as `fk_SOURCE/LAYER/NAME`.
+
+        Args:
+            source: "train", "val", "test" or "probe".
+            name: The name of the value, such as "rankme".
+            layer: The name of a watched layer, or "" for the head's input.
+
+        Returns:
+            Two arrays, the steps and the values.
+        """
         steps, values = zip(*_entry(self._curves.scalars, source, layer, name), strict=True)
         return np.array(steps), np.array(values)
 
     def spectra(
         self, source: str, layer: str = ""
     ) -> list[tuple[int, NDArray[np.int64], NDArray[np.float64]]]:
-        """For each report (step, indices, eigenvalues), where the largest has the index 1.
+        """The eigenvalues of each report.
 
-        Zeros are left out. Of more than 128 eigenvalues, some are kept, evenly on a log axis.
+        Zeros are left out. Of more than 128 eigenvalues at most that many are kept, evenly on a log
+        axis, so that a report takes bounded room however wide the layer is.
+
+        Args:
+            source: "train", "val", "test" or "probe".
+            layer: The name of a watched layer, or "" for the head's input.
+
+        Returns:
+            A tuple (step, indices, eigenvalues) for each report. The largest has the index 1.
         """
         spectra = _entry(self._curves.spectra, source, layer)
         return [(step, points[:, 0].astype(int), points[:, 1].copy()) for step, points in spectra]
 
     def to_dataframe(self) -> Any:
-        """A pandas DataFrame with the columns step, source, layer, name and value."""
+        """All scalars as a table. This needs pandas.
+
+        Returns:
+            A DataFrame with one row for each value, and the columns step, source, layer, name and
+                value. The layer is "" at the head's input.
+        """
         try:
             import pandas
         except ModuleNotFoundError as error:
@@ -96,10 +124,14 @@ class History:
         return pandas.DataFrame(rows, columns=["step", "source", "layer", "name", "value"])
 
     def plot(self, *others: History, labels: Sequence[str] | None = None) -> Figure:
-        """The overview picture as a matplotlib Figure, with the runs `others` laid over this one.
+        """Draw the overview picture. This needs matplotlib.
 
-        `labels` name the runs in the legend, by default as their folders. To keep the figure, call
-        its `savefig("overview.pdf")`.
+        Args:
+            *others: More runs to lay over this one.
+            labels: The runs' names in the legend. By default they are those of their folders.
+
+        Returns:
+            A matplotlib Figure. To keep it, call its `savefig("overview.pdf")`.
         """
         runs = self, *others
         if not all(isinstance(run, History) for run in runs):

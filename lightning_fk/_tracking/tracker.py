@@ -29,29 +29,32 @@ from lightning_fk._tracking.sinks import standard_sinks
 
 
 class Tracker:
-    """Tracks a model's feature kernel in any loop: plain PyTorch, `torchrun`, Fabric or Accelerate.
+    """Measures a model's features in any loop: plain PyTorch, `torchrun`, Fabric or Accelerate.
 
-    Run the model inside `watch`, and call `report` for the values of all rows since the last one.
-    They are those of `FeatureKernelMonitor`, under the same names, and cover all ranks.
+    Run the model inside `watch`, and call `report` for the values of all rows since the last
+    report. They are those of `FeatureKernelMonitor`, under the same names, and cover all ranks.
 
     Args:
         model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
             Modules are named as in the network itself.
-        head: The layer whose input is φ. None finds it, and False watches `layers` alone.
+        head: The module whose input is the features. None finds it, and False watches `layers`
+            alone.
         writer: A TensorBoard SummaryWriter, for the scalars, histograms, pictures and alerts.
-            Only rank 0 writes. It is yours to close, after this.
+            Only rank 0 writes. Close it yourself, after you have closed the Tracker.
         process_group: The ranks to pool over. None takes those of DDP, or else all that there
-            are, and False this process alone.
-        options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. The `probe` must
-            be a loader. With `drift=True`, the start is the model as it is now.
+            are, and False takes this process alone.
+        **options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. The `probe` cannot
+            be a number. With `drift=True`, the start is the model as it is now.
 
-    >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
-    >>> tracker = Tracker(model, metrics=["trace"], num_eigenvalues=0)
-    >>> with tracker.watch("val"):
-    ...     outputs = model(torch.tensor([[2.0, -1.0], [0.0, 1.0]]))
-    >>> tracker.report("val")
-    {'fk_val/trace': 2.5, 'fk_val/num_samples': 2.0, 'fk_val/nonfinite_rows': 0.0}
-    >>> tracker.close()
+    Examples:
+        >>> import torch, lightning_fk as fk
+        >>> model = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Linear(2, 3))
+        >>> tracker = fk.Tracker(model, metrics=["trace"], num_eigenvalues=0)
+        >>> with tracker.watch("val"):
+        ...     outputs = model(torch.tensor([[2.0, -1.0], [0.0, 1.0]]))
+        >>> tracker.report("val")
+        {'fk_val/trace': 2.5, 'fk_val/num_samples': 2.0, 'fk_val/nonfinite_rows': 0.0}
+        >>> tracker.close()
     """
 
     __module__ = "lightning_fk"
@@ -99,25 +102,25 @@ class Tracker:
 
     @property
     def latest(self) -> Mapping[str, FeatureKernel]:
-        """The last result under "train", "val", "test", "probe", "val/LAYER" and so on."""
+        """The last `FeatureKernel` of each source, under "val", "val/LAYER" and so on."""
         return dict(self._memory.latest)
 
     @property
     def history(self) -> History:
-        """All that has been reported so far."""
+        """The `History` of all reports so far."""
         return self._memory.history(self._options.name)
 
     @contextmanager
     def watch(
         self, source: str, batch: Any = None, *, loader: Any = None, batch_idx: int | None = None
     ) -> Iterator[None]:
-        """Count the model's calls within the block as one batch of `source`.
+        """A context manager that counts the model's calls within it as one batch of `source`.
 
         Args:
             source: "train", "val" or "test". A further loader is "val/NAME" or "test/NAME".
-            batch: Where the mask and the labels are found.
-            loader: On several ranks, the loader that gave `batch`, so that the samples which it
-                repeats to even out the ranks are left out.
+            batch: The batch, in which the mask and the labels are found.
+            loader: On several ranks, the loader that gave `batch`. The samples that it repeats to
+                even out the ranks are then left out.
             batch_idx: The place of `batch` in that loader, from 0.
         """
         self._check_is_idle("watch")
@@ -139,10 +142,19 @@ class Tracker:
             core.reader.discard()
 
     def report(self, source: str, step: int | None = None) -> dict[str, float]:
-        """The values for the rows of `source`, which then starts afresh. Every rank must call.
+        """Compute the values for the rows of `source`, write them, and start that source afresh.
 
-        "probe" runs the probe, with the validation rows just reported as its holdout. `step` is
-        where the writer puts the values, by default the number of earlier reports of `source`.
+        Every rank must make the call.
+
+        Args:
+            source: A source that was watched, or "probe" to run the probe. The validation rows
+                that were just reported are its holdout, if the weights have not changed since.
+            step: Where the writer puts the values. By default it is the number of earlier reports
+                of `source`.
+
+        Returns:
+            The values by their logged names, such as "fk_val/trace". The dict is empty if the
+                report failed during training, which gives a warning.
         """
         self._check_is_idle("report")
         step = self._reports[source] if step is None else step
@@ -151,11 +163,19 @@ class Tracker:
         return values
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data for a checkpoint: the features that drift is measured from, if any."""
+        """The state to keep in your checkpoint.
+
+        Returns:
+            Plain data with the features that drift is measured from. It is empty without `drift`.
+        """
         return self._memory.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from `state_dict`, on every rank."""
+        """Go on from a checkpoint. Call it on every rank.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+        """
         if state_dict and "features" not in state_dict:
             raise ValueError("This is not a Tracker's state. Pass what its `state_dict` gave.")
         if state_dict:
@@ -167,7 +187,7 @@ class Tracker:
             )
 
     def close(self) -> None:
-        """Unhook the model, draw the last pictures, and sum the run up. The results stay."""
+        """Unhook the model, draw the last pictures and print the verdict. The results stay."""
         if self._is_closed:
             return
         self._is_closed = True
