@@ -19,9 +19,12 @@ def keep(picture: Path | io.BytesIO, name: str) -> None:
     few_colours.save(pages.DOCS / "images" / name, optimize=True)
 
 
-def dashboard(logs: str, height: int) -> io.BytesIO:
-    with tensorboard_page(Path(logs), 1500, height) as page:
+def dashboard(logs: str) -> io.BytesIO:
+    with tensorboard_page(Path(logs), 1500, 760) as page:
         open_tab(page, "custom_scalars")
+        tab = page.locator("tf-custom-scalar-dashboard")
+        tab.get_by_text("Ignore outliers").click()
+        tab.locator("tf-smoothing-input input").last.fill("0")
         page.wait_for_timeout(5000)
         return io.BytesIO(page.screenshot())
 
@@ -32,10 +35,10 @@ def main() -> None:
         os.chdir(folder)
         pages.run(pages.README)
         keep(Path("overview.png"), "overview.png")
-        keep(dashboard("lightning_logs", 900), "dashboard.png")
+        keep(dashboard("lightning_logs"), "dashboard.png")
 
         pages.run(pages.DOCS / "tutorial.md")
-        keep(dashboard("logs/plain", 900), "tutorial-dashboard.png")
+        keep(dashboard("logs/plain"), "tutorial-dashboard.png")
         for name in ("plain", "comparison"):
             keep(Path(f"{name}.png"), f"tutorial-{name}.png")
 

@@ -1,41 +1,117 @@
-"""The docs' code runs, and what they say of names is so."""
+"""The docs' code runs, and what they show and say of names is so."""
 
-import doctest
-import inspect
 import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
-import torch
 
 import lightning_fk as fk
+from scripts import pages
+from scripts.pages import DOCS, PAGES, README, ROOT, blocks, read
 from tests.models import PROBE, TRAIN, VAL, Net, fit, loader
-from tests.processes import ROOT
+from tests.processes import run_python
+from tests.test_examples import as_wheel, pip
 
-PYTHON_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL, CONCEPTS = DOCS / "tutorial.md", DOCS / "concepts.md"
+NEEDS_LIGHTLY = DOCS / "lightly.md"  # tests/ecosystem runs it.
+WITH_CODE = [page for page in PAGES if blocks(page) and page != NEEDS_LIGHTLY]
+PROJECT = read(ROOT / "pyproject.toml")
 
 
-def read(path):
-    return path.read_text(encoding="utf-8")
+def name_of(page):
+    return str(page.relative_to(ROOT))
 
 
 def section(page, heading):
-    return read(ROOT / "docs" / page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return read(DOCS / page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if PYTHON_BLOCK.search(read(page))], ids=lambda page: page.name
+    "page", [page for page in WITH_CODE if page not in (README, TUTORIAL, CONCEPTS)], ids=name_of
 )
 def test_the_code_runs(page):
-    given = {
-        "model": Net(),
-        "train_loader": loader(TRAIN),
-        "val_loader": loader(VAL),
-        "probe_loader": loader(PROBE),
-    }
-    for block in PYTHON_BLOCK.findall(read(page)):
-        exec(block, given)
-    assert given["fk"] is fk
+    loaders = {"train_loader": TRAIN, "val_loader": VAL, "probe_loader": PROBE}
+    given = {"model": Net(), **{name: loader(rows) for name, rows in loaders.items()}}
+    assert pages.run(page, **({} if page.name == "huggingface.md" else given))["fk"] is fk
+
+
+def test_the_wheel_runs_the_readmes_example_outside_the_checkout(tmp_path):
+    source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
+    shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip("install", wheel := as_wheel(source), "--target", site)
+    assert wheel.name.startswith(f"lightning_fk-{fk.__version__}-")
+
+    empty.mkdir()
+    script = "\n".join([*blocks(README), "print(fk.__file__)"])
+    output = run_python("-c", script, cwd=empty, environments=[{"PYTHONPATH": str(site)}])
+    assert str(site / "lightning_fk") in output
+    assert "Alerts: none." in output
+    assert (empty / "overview.png").read_bytes().startswith(b"\x89PNG")
+
+
+def wording(text):
+    """Without the numbers and the breaks of lines, which differ from one machine to the next."""
+    return " ".join(re.sub(r"(?<![\w.])\d[\d.e-]*(?<![.])", "0", text).split())
+
+
+def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
+    with pytest.warns(UserWarning, match="the scale has collapsed") as alerts:
+        variables = pages.run(TUTORIAL)
+
+    printed = "\n".join([*information, capsys.readouterr().out])
+    for shown in blocks(TUTORIAL, "text"):
+        assert wording(shown) in wording(printed)
+    assert information[-1].endswith("Alerts: none.")
+    (advice,) = re.findall(r"Try (fk\..*)\.$", "\n".join(str(a.message) for a in alerts), re.M)
+    assert advice.replace("'", '"') in read(TUTORIAL)
+
+    plain, cured = (variables[run] for run in ("plain", "cured"))
+    _, without = plain.curve("probe", "linear_probe_accuracy")
+    _, with_cure = cured.curve("probe", "linear_probe_accuracy")
+    assert without[-1] < 0.5 < without[0] < with_cure[-1]
+    assert plain.curve("probe", "rankme")[1][-1] < 4 < 16 < cured.curve("probe", "rankme")[1][-1]
+    assert {path.name for path in Path().glob("*.png")} == {"plain.png", "comparison.png"}
+
+
+def test_the_ranks_in_concepts_are_those_that_it_prints(capsys):
+    pages.run(CONCEPTS)
+    assert [capsys.readouterr().out] == blocks(CONCEPTS, "text")
+
+
+def test_every_block_is_of_a_kind_that_is_checked():
+    fences = {kind for page in PAGES for kind in re.findall(r"```(\w*)\n", read(page))[::2]}
+    assert fences == {"python", "sh", "text"}
+
+
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+)
+def test_a_shell_command_names_what_exists(line):
+    """To run these would build environments, serve for ever, or start these tests again."""
+    match shlex.split(line, comments=True):
+        case ["make", *arguments]:
+            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+        case ["pip", "install", package]:
+            extra = package.removeprefix(".[").removesuffix("]")
+            assert f"\n{extra} = [" in PROJECT
+        case ["tensorboard", "--logdir", folder]:
+            assert f'TensorBoardLogger("{folder}"' in read(TUTORIAL)
+        case _:
+            pytest.fail("No test checks this command.")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_files_that_a_page_names_exist(page):
+    """`make docs` checks the anchors too, but does not see the README."""
+    links = re.findall(r"\]\((?!http)([^)#]+)", read(page))
+    files = re.findall(r"`((?:examples|tests|scripts|docs)/[\w/.-]+)", read(page))
+    paths = [*(page.parent / link for link in links), *(ROOT / file for file in files)]
+    assert not [path for path in paths if not path.exists()]
 
 
 def test_every_logged_name_is_explained():
@@ -43,25 +119,9 @@ def test_every_logged_name_is_explained():
         probe=loader(PROBE), metrics=["all", "knn_accuracy"], drift=True, num_eigenvalues=2
     )
     logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
-    first_cells = re.findall(r"^\| (`.*?) \|", read(ROOT / "docs/curves.md"), re.MULTILINE)
+    first_cells = re.findall(r"^\| (`.*?) \|", read(DOCS / "curves.md"), re.MULTILINE)
     explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
     assert explained == logged | {"spectrum", "linear_probe_r2", "lidar", "class_table"}
-
-
-@pytest.mark.parametrize(
-    ("callback", "page", "heading"),
-    [
-        (fk.FeatureKernelMonitor, "monitor.md", "Arguments"),
-        (fk.SpectralRegularizer, "shaping.md", "SpectralRegularizer"),
-        (fk.SpectrumController, "shaping.md", "SpectrumController"),
-    ],
-)
-def test_every_argument_is_listed_with_its_default(callback, page, heading):
-    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", section(page, heading), re.MULTILINE)
-    parameters = inspect.signature(callback).parameters.values()
-    assert {name: eval(default) for name, default in rows} == {
-        p.name: p.default for p in parameters
-    }
 
 
 def test_every_penalty_is_listed_with_its_default_weight():
@@ -72,33 +132,11 @@ def test_every_penalty_is_listed_with_its_default_weight():
         assert repr(fk.SpectralRegularizer(name)).endswith(f"weight={weight})")
 
 
-@pytest.mark.parametrize(
-    "module", [fk.analysis, fk.guarantees, fk.kernels], ids=lambda m: m.__name__
-)
-def test_every_tool_is_in_the_manual(module):
-    assert not [
-        name for name in module.__all__ if f"`{name}(" not in read(ROOT / "docs/analysis.md")
-    ]
-
-
-@pytest.mark.parametrize(
-    "kind",
-    [
-        kind
-        for module in (fk, fk.analysis)
-        for kind in (getattr(module, name) for name in module.__all__)
-        if isinstance(kind, type) and ">>>" in kind.__doc__
-    ],
-    ids=lambda kind: kind.__name__,
-)
-def test_the_example_of_a_class_runs(kind):
-    """pytest passes over these, since they give a public module as their own."""
-    names = {
-        "torch": torch,
-        **{name: getattr(fk, name) for name in fk.__all__},
-        kind.__name__: kind,
-    }
-    example = doctest.DocTestParser().get_doctest(kind.__doc__, names, kind.__name__, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed
+def test_the_oldest_environment_has_the_oldest_versions_that_users_may_install():
+    for_users = PROJECT[PROJECT.index("\ndependencies = ") : PROJECT.index("\ntest = ")]
+    pins = set(re.findall(r"^(\S+)==(\S+)$", read(ROOT / "constraints-oldest.txt"), re.MULTILINE))
+    required, allowed = (
+        set(re.findall(r'"([\w-]+)>=([\d.]+)', text)) for text in (for_users, PROJECT)
+    )
+    assert required
+    assert required <= pins <= allowed

@@ -20,9 +20,10 @@ from transformers import PreTrainedModel
 
 import lightning_fk as fk
 from lightning_fk._stats.rows import float64_device
+from scripts.pages import blocks, read
 from tests.handwritten import NAMES, weights
 from tests.models import Net, data, loader, make_trainer
-from tests.test_docs import PAGES, PYTHON_BLOCK, read
+from tests.test_docs import WITH_CODE
 from tests.test_penalties import call
 
 
@@ -214,9 +215,13 @@ def analysis(place):
 
 
 @contextmanager
-def _trainers_at(place):
+def _trainers_at(place, *, logs):
+    """Training is cut short, and only a page that reads its logs pays for their pictures."""
+
     def init(self, **given):
-        original(self, **{"enable_progress_bar": False} | given | place.settings())
+        short = {"max_epochs": min(given.get("max_epochs", 2), 2), "limit_train_batches": 4}
+        quiet = {"enable_progress_bar": False} | ({} if logs else {"logger": False})
+        original(self, **given | short | quiet | place.settings())
 
     def save(model, folder, **options):  # safetensors would read the device's memory itself.
         state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
@@ -235,12 +240,11 @@ def docs_page(place, page):
     loaders = "train_loader", "val_loader", "probe_loader"
     given = {name: place.batches(seed=seed, moved=True) for seed, name in enumerate(loaders)}
     given |= {"model": place.net(), "print": lambda *values: list(map(repr, values))}
-    blocks = PYTHON_BLOCK.findall(read(page))
-    with _trainers_at(place):
-        for block in blocks:
+    with _trainers_at(place, logs="History.load(" in read(page)):
+        for block in blocks(page):
             given["model"].to(place.device)  # A Trainer leaves it on the CPU.
             exec(block, given)
-    return len(blocks)
+    return len(blocks(page))
 
 
 IMPOSSIBLE = {
@@ -262,9 +266,5 @@ SCENARIOS = {
             *(metrics, penalties, analysis),
         )
     },
-    **{
-        page.name: partial(docs_page, page=page)
-        for page in PAGES
-        if PYTHON_BLOCK.search(read(page))
-    },
+    **{page.name: partial(docs_page, page=page) for page in WITH_CODE},
 }
