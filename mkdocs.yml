@@ -1,5 +1,5 @@
 site_name: lightning_fk
-# The site then opens from the disk too, with no server.
+# The pages then open from the disk too, with no server.
 use_directory_urls: false
 
 theme:
@@ -26,6 +26,8 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            extensions: [scripts/show_defaults.py]
             docstring_section_style: list
             filters: ["!^_"]
             members_order: source
@@ -36,8 +38,8 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
-  - tutorial.md
+  - Home: index.md
+  - Tutorial: tutorial.md
   - concepts.md
   - By question:
       - collapse.md
@@ -46,7 +48,7 @@ nav:
       - classes.md
       - plasticity.md
   - By tool:
-      - lightly.md
+      - lightly: lightly.md
       - huggingface.md
       - loops.md
       - gpus.md

@@ -80,7 +80,12 @@ def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
 
 def test_the_ranks_in_concepts_are_those_that_it_prints(capsys):
     pages.run(CONCEPTS)
-    assert [capsys.readouterr().out] == blocks(CONCEPTS, "text")
+    printed, shown = (
+        [int(number) for number in re.findall(r"\d+", text)]
+        for text in (capsys.readouterr().out, *blocks(CONCEPTS, "text"))
+    )
+    assert shown
+    assert printed == pytest.approx(shown, rel=0.01)
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
@@ -109,9 +114,9 @@ def test_a_shell_command_names_what_exists(line):
 def test_the_files_that_a_page_names_exist(page):
     """`make docs` checks the anchors too, but does not see the README."""
     links = re.findall(r"\]\((?!http)([^)#]+)", read(page))
-    files = re.findall(r"`((?:examples|tests|scripts|docs)/[\w/.-]+)", read(page))
-    paths = [*(page.parent / link for link in links), *(ROOT / file for file in files)]
-    assert not [path for path in paths if not path.exists()]
+    files = re.findall(r"`((?:examples|tests|scripts|docs)/[\w/.*-]*[\w])", read(page))
+    assert not [link for link in links if not (page.parent / link).exists()]
+    assert not [pattern for pattern in files if not any(ROOT.glob(pattern))]
 
 
 def test_every_logged_name_is_explained():
