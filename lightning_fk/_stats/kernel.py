@@ -103,7 +103,9 @@ class FeatureKernel:
         return ax.figure, ax
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the kernel as plain tensors, which `torch.load(weights_only=True)` can read.
+        """Write the kernel as plain tensors with a format version.
+
+        `torch.load(weights_only=True)` can read the file.
 
         Args:
             path: The file to write.
