@@ -219,7 +219,7 @@ def _trainers_at(place, *, logs):
     """Training is cut short, and only a page that reads its logs pays for their pictures."""
 
     def init(self, **given):
-        short = {"max_epochs": min(given.get("max_epochs", 2), 2), "limit_train_batches": 4}
+        short = {"max_epochs": 1, "limit_train_batches": 4}
         quiet = {"enable_progress_bar": False} | ({} if logs else {"logger": False})
         original(self, **given | short | quiet | place.settings())
 
