@@ -121,9 +121,9 @@ class Batch:
 
     def added_to(self, past: Moments) -> Moments:
         """The moments of these rows and of `past`, with no gradient. All ranks must call."""
-        if self.ranks.is_alone:
-            return past.plus(self.rows, self.keep)
-        scatter = self._product(self.rows.detach() - self.mean)
+        if self.ranks.is_alone and self.keep is None:
+            return past.plus(self.rows)
+        scatter = self._product(deviations(self.rows.detach(), self.mean, self.keep))
         return past.merge(Moments.of_scatter(self.count.long(), self.mean, scatter))
 
     def not_a_number(self) -> Tensor:
