@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, one_hot, softplus
+from torch.nn.functional import cross_entropy, softplus
 
 import lightning_fk as fk
 from tests.handwritten import (
@@ -61,7 +61,8 @@ class TwoLossesOnOneGraph(Manual):
 class GivesTheGradient(Manual):
     def backward_passes(self, batch):
         logits = self.head(features := self.body(batch[0]))
-        slope = (logits.detach().softmax(dim=1) - one_hot(batch[1], 3)) / len(logits)
+        detached = logits.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(cross_entropy(detached, batch[1]), detached)
         if self.extra is not None:
             self.extra(self, features).backward(retain_graph=True)
         self.manual_backward(logits, gradient=slope)

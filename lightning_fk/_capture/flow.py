@@ -96,7 +96,7 @@ class FlowTracer(TorchFunctionMode):
             return Flow(has_parameters=True)
         has_ids = tensor.ndim > 1 and not tensor.is_floating_point()
         flow: Flow = self._flows.get(_holder(tensor), Flow(has_data=True, has_ids=has_ids))
-        if not tensor.requires_grad:
+        if tensor.grad_fn is None:  # Also for a detached tensor that is to get a gradient.
             return flow._replace(live=0)
         # The result of an autograd.Function gets its gradient only after it was computed.
         return flow if flow.has_gradient else flow._replace(live=flow.behind)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from lightning_fk._stats.chunk import Chunk
 from lightning_fk._stats.energy import RowEnergy
 from lightning_fk._stats.labels import LabelAccumulator, Labelled
@@ -39,7 +41,7 @@ class Accumulator:
         labels: LabelAccumulator | None = None,
         energy: RowEnergy | None = None,
     ) -> None:
-        self.width = 0  # until the first batch
+        self.width, self._device = 0, torch.device("cpu")  # until the first batch
         self._without_targets = Moments.empty()  # `labels` has the moments of the other rows
         self._raw = Moments.empty() if normalize and keeps_raw else None
         self._normalize, self._labels, self._energy = normalize, labels, energy

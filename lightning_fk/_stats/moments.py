@@ -84,29 +84,25 @@ class Moments(NamedTuple):
     def width(self) -> int:
         return self.mean.shape[0]
 
-    def plus(self, features: Tensor, keep: Tensor | None = None) -> Moments:
-        """With the rows of `features` (..., d), or those for which `keep` (n,) holds.
-
-        Rows with NaN or inf are left out and counted.
-        """
+    def plus(self, features: Tensor) -> Moments:
+        """With the rows of `features` (..., d). Those with NaN or inf are left out and counted."""
         rows = flat_rows(features).detach()
         moments = self._of_width(rows.shape[1], rows.device)
-        for start in range(0, len(rows), step := rows_per_piece(moments.width)):
-            piece = slice(start, start + step)
-            moments = moments.plus_batches([rows[piece]], None if keep is None else keep[piece])
+        for piece in torch.split(rows, rows_per_piece(moments.width)) if len(rows) else ():
+            moments = moments.plus_batches([piece])
         return moments
 
-    def plus_batches(self, batches: Sequence[Tensor], keep: Tensor | None = None) -> Moments:
+    def plus_batches(self, batches: Sequence[Tensor]) -> Moments:
         """As `plus` for a few `batches` (n, d) of this width, each of which is copied once."""
         work = Workspace(batches, self.mean.device)
-        if keep is None and work.rows.is_cpu:  # To ask a GPU if the sum is finite would wait.
+        if work.rows.is_cpu:  # To ask a GPU whether the sum is finite would make its host wait.
             total = work.rows.new_ones(len(work.rows)) @ work.rows
             if total.isfinite().all():
                 return self._consuming(work, total)
-        is_finite, kept = finite_rows(work.rows), True if keep is None else keep
-        weights = (is_finite & kept).double()
-        total = weights @ work.rows.masked_fill_(weights[:, None] == 0, 0.0)
-        noted = self._replace(nonfinite_rows=self.nonfinite_rows + (~is_finite & kept).sum())
+        is_left_out = ~finite_rows(work.rows)
+        weights = (~is_left_out).double()
+        total = weights @ work.rows.masked_fill_(is_left_out[:, None], 0.0)
+        noted = self._replace(nonfinite_rows=self.nonfinite_rows + is_left_out.sum())
         return noted._consuming(work, total, weights)
 
     def plus_finite(self, work: Workspace) -> Moments:
