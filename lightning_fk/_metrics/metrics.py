@@ -123,7 +123,8 @@ class RKHSNorm(HeadMetric):
 
     Examples:
         >>> import torch, lightning_fk as fk
-        >>> fk.RKHSNorm(ridge=1.0)(torch.eye(2), weight=torch.tensor([[6.0, 8.0]])).item()
+        >>> norm = fk.RKHSNorm(ridge=1.0)
+        >>> round(norm(torch.eye(2), weight=torch.tensor([[6.0, 8.0]])).item(), 6)
         5.0
     """
 
@@ -193,7 +194,8 @@ class OperatorNormBound(HeadMetric):
 
     Examples:
         >>> import torch, lightning_fk as fk
-        >>> fk.OperatorNormBound(ridge=3.0)(torch.eye(2), torch.tensor([[12.0, 16.0]])).item()
+        >>> bound = fk.OperatorNormBound(ridge=3.0)
+        >>> round(bound(torch.eye(2), weight=torch.tensor([[12.0, 16.0]])).item(), 6)
         15.0
     """
 
