@@ -98,7 +98,7 @@ def test_a_collapse_of_scale_is_said_once_and_in_the_text_tab():
     model = Task(agree, 16, activation=nn.Identity)
     (message,) = alerts(model, settings={"logger": True}, head=False, layers="head")
     assert "At the output of 'head', the scale has collapsed" in message
-    assert "SpectralRegularizer('isotropy', layers=['head'], centered=True)" in message
+    assert "SpectralRegularizer('isotropy', weight=9, layers=['head'], centered=True)" in message
     (text,) = read_tensors(model.trainer.log_dir, "fk_alerts/text_summary")
     assert text.decode().split() == message.split()[1:]
 
@@ -111,7 +111,7 @@ def test_a_collapse_of_rank(targets):
 
 @pytest.mark.parametrize("loss", [agree, agree_and_vary])
 def test_the_advised_penalty_prevents_it(loss):
-    cure = fk.SpectralRegularizer("isotropy", layers=["head"], centered=True)
+    cure = fk.SpectralRegularizer("isotropy", weight=9, layers=["head"], centered=True)
     assert alerts(Task(loss, 16), DIGITS, cure, head=False, layers="head") == []
 
 

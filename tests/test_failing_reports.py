@@ -8,6 +8,7 @@ from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 import lightning_fk as fk
+from lightning_fk._stats import blas
 from tests.handwritten import weights
 from tests.models import VAL, Net, expected, fit, read_events
 from tests.reference import assert_matches
@@ -28,16 +29,16 @@ def run_warning_once(message, *callbacks, **settings):
 
 def test_an_eigensolver_that_fails_once(monkeypatch):
     def failing_once(matrix, **options):
-        monkeypatch.setattr(torch.linalg, "eigh", solver)
+        monkeypatch.setattr(blas, "eigvalsh", solver)
         raise torch.linalg.LinAlgError("failed to converge")
 
-    solver = torch.linalg.eigh
-    monkeypatch.setattr(torch.linalg, "eigh", failing_once)
+    solver = blas.eigvalsh
+    monkeypatch.setattr(blas, "eigvalsh", failing_once)
     trainer = run_warning_once(
-        "Computing fk_val failed", fk.FeatureKernelMonitor(layers="body"), logger=True
+        "Computing fk_val/body failed", fk.FeatureKernelMonitor(layers="body"), logger=True
     )
     scalars = read_events(trainer.log_dir)["scalars"]
-    assert [len(scalars[name]) for name in ("fk_val/trace", "fk_val/body/trace")] == [1, 2]
+    assert [len(scalars[name]) for name in ("fk_val/trace", "fk_val/body/trace")] == [2, 1]
 
 
 @pytest.mark.parametrize(

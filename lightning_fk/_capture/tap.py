@@ -104,8 +104,7 @@ class Tap(Hook):
         self.discard()
         if error is not None:
             raise error
-        # A subclass of Tensor would spread to the sums, and from them to checkpoints.
-        return [self._rows_of(_plain(call.features), call.packing) for call in calls]
+        return [self._rows_of(call.features, call.packing) for call in calls]
 
     def copy_from_graphs(self) -> None:
         """A compiled graph may return a view of a larger tensor, or memory that it will reuse."""
@@ -150,7 +149,8 @@ class Tap(Hook):
         return features[None] if features.ndim == 1 and self.location.reads_input else features
 
     def _rows_of(self, features: Tensor, packing: Packing) -> Rows:
-        return found.unpacked(self.width.checked(features), packing)
+        # A subclass of Tensor would spread to the sums, and from them to checkpoints.
+        return found.unpacked(self.width.checked(_plain(features)), packing)
 
 
 class DifferentiableTap(Tap):

@@ -32,7 +32,7 @@ class Workspace:
     def __init__(self, batches: Sequence[Tensor], device: torch.device | None = None) -> None:
         counts, first = [batch.shape[0] for batch in batches], batches[0]
         shape = sum(counts) + 1, first.shape[1]
-        self.with_spare_row = first.new_empty(shape, dtype=torch.float64, device=device)
+        self.with_spare_row = torch.empty(shape, dtype=torch.float64, device=device or first.device)
         self.rows = self.with_spare_row[:-1]
         for part, batch in zip(self.rows.split(counts), batches, strict=True):
             part.copy_(batch)

@@ -138,11 +138,14 @@ class Alerts:
         shaping = shaping_of(self._model)
         if _has_died(now, best):
             # A dead ReLU passes no gradient, so a penalty behind it could not revive it.
-            penalty = "fk.SpectralRegularizer('isotropy', layers=[...]) before their activation"
-            more = f", or try {penalty}" if shaping.keys() <= {module.unlabelled} else ""
+            penalty = "fk.SpectralRegularizer('isotropy', grad_ratio=0.3, layers=[...])"
+            is_new = shaping.keys() <= {module.unlabelled}
+            more = f", or try {penalty} before their activation" if is_new else ""
             return _Finding("units have died", ("dead_units",), f"Lower the learning rate{more}.")
         place = f"head={module.name!r}" if module.reads_input else f"layers={[module.name]!r}"
-        advice = f"Try fk.SpectralRegularizer('isotropy', {place}, centered=True)."
+        # This weight measured best against a loss between views, but would drown a supervised one.
+        weight = "weight=9, " * self.trains_on_views
+        advice = f"Try fk.SpectralRegularizer('isotropy', {weight}{place}, centered=True)."
         if rule := shaping.get(module.unlabelled):
             advice = f"{rule} acts there already. Change its strength, or lower the learning rate."
         if _has_shrunk(now, best):
