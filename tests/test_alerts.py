@@ -103,6 +103,14 @@ def test_a_collapse_of_scale_is_said_once_and_in_the_text_tab():
     assert text.decode().split() == message.split()[1:]
 
 
+def test_a_collapse_before_the_head_is_cured_where_the_loss_compares_the_views():
+    (message,) = alerts(Task(agree, 16, activation=nn.Identity), layers=())
+    assert "At the input of 'head'" in message
+    assert "SpectralRegularizer('isotropy', weight=9, layers=['head'], centered=True)" in message
+    cure = fk.SpectralRegularizer("isotropy", weight=9, layers=["head"], centered=True)
+    assert alerts(Task(agree, 16, activation=nn.Identity), DIGITS, cure, layers="head") == []
+
+
 @pytest.mark.parametrize("targets", [None, False, lambda batch: batch[1]])
 def test_a_collapse_of_rank(targets):
     (message,) = alerts(Task(agree_and_vary, 16), head=False, layers="head", targets=targets)

@@ -126,14 +126,14 @@ def test_a_wide_layer_needs_no_eigenvectors(mean):
     assert max(decomposed) <= 128  # Those of Lanczos's small matrices.
 
 
-@pytest.mark.parametrize("strength", [1, 1e-3, 1e-7, 0])
+@pytest.mark.parametrize("strength", [1, 2e-3, 1e-5, 1e-7, 0])
 @pytest.mark.parametrize("bias_scale", [1, 0])
 def test_a_vocabulary_that_hardly_uses_the_weakest_direction(strength, bias_scale):
     """That direction decides the bound, and WᵀW can lose it."""
     axes, scales = torch.linalg.qr(randn(8, 8)).Q, torch.ones(8, dtype=torch.float64)
     scales[-1] = 1e-3
     features = torch.cat([half := randn(50, 8) * scales, -half]) @ axes.T
-    scales[-1] = strength
+    scales[-2:] = torch.tensor([max(strength, 1e-4), strength])
     weight, bias = randn(3000, 8) * scales @ axes.T, bias_scale * randn(3000)
     kernel = fk.FeatureKernel.from_features(features, weight=weight, bias=bias)
     assert_matches(kernel.summary(), by_svd(features, weight, bias))

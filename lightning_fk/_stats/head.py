@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from numbers import Real
@@ -16,16 +16,16 @@ from lightning_fk._stats.ranks import Ranks
 
 DEFAULT_RELATIVE_RIDGE = 1e-6
 _OUTPUTS_PER_BLOCK = 1024
-_OUTPUTS_PER_FEATURE_TO_CONDENSE = 4
-# Of WᵀW, whose rounding then costs the head's weakest direction a relative 10⁻⁹.
-_MOST_CONDITION = 1e7
+_OUTPUTS_PER_FEATURE_TO_CONDENSE = 8
+# Of the largest eigenvalue of WᵀW. Its rounding costs any above this a relative 10⁻¹⁰ at most.
+_WEAK = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Head:
     weight: Tensor  # (k, d)
     bias: Tensor | None  # (k,)
-    _condensed: list[Head | None] = field(default_factory=list, init=False, repr=False)
+    _condensed: list[Head] = field(default_factory=list, init=False, repr=False)
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None, width: int) -> Head:
@@ -78,24 +78,41 @@ class Head:
 
         For a vocabulary it has far fewer outputs. It is worked out on `device`, and only once.
         """
-        if not self._condensed:
-            has_many = len(self.weight) >= _OUTPUTS_PER_FEATURE_TO_CONDENSE * self.weight.shape[1]
-            self._condensed.append(self._by_cholesky(device) if has_many else None)
-        return self._condensed[0] or self
-
-    def _by_cholesky(self, device: torch.device) -> Head | None:
         width = self.weight.shape[1]
-        size = width + (self.bias is not None)
-        products = reduce(triangle.plus_products, self.blocks(device), triangle.zeros(size, device))
-        gram = triangle.unpack(products, size, size)
-        # The scale of a column costs no digits, so a bias of zeros is no obstacle.
-        lengths = gram.diagonal().sqrt()
-        cosines = spectrum.ratio(gram, lengths.outer(lengths)).fill_diagonal_(1)
-        values = spectrum.eigenvalues(cosines)
-        if not values[0] < _MOST_CONDITION * values[-1]:
-            return None
-        factor = (torch.linalg.cholesky(cosines, upper=True) * lengths).cpu()
-        return Head(factor[:, :width], None if self.bias is None else factor[:, width])
+        if len(self.weight) < _OUTPUTS_PER_FEATURE_TO_CONDENSE * width:
+            return self
+        if not self._condensed:
+            factor = _gram_factor(lambda: self.blocks(device), width + (self.bias is not None))
+            factor = factor.cpu()
+            bias = None if self.bias is None else factor[:, width]
+            self._condensed.append(Head(factor[:, :width], bias))
+        return self._condensed[0]
+
+
+def _gram_factor(blocks: Callable[[], Iterator[Tensor]], width: int) -> Tensor:
+    """A square F with FᵀF = WᵀW, for the tall W whose rows `blocks()` gives.
+
+    WᵀW loses the directions that W hardly uses, which can decide the bound. A second pass takes
+    those from W itself.
+    """
+    zeros = triangle.zeros(width, next(blocks()).device)
+    gram = triangle.unpack(reduce(triangle.plus_products, blocks(), zeros), width, width)
+    values, axes = spectrum.eigenpairs(gram)
+    strong = width - int((values < _WEAK * values[0]).sum())
+    if strong == width:
+        return values.sqrt()[:, None] * axes.T
+    weak_axes = axes[:, strong:]
+    pulled_back, among_weak = torch.zeros_like(weak_axes), gram.new_zeros(2 * [width - strong])
+    for block in blocks():
+        images = block @ weak_axes
+        pulled_back.addmm_(block.T, images)
+        among_weak.addmm_(images.T, images)
+    # One step of a block Cholesky factorisation, in the basis of `axes`.
+    roots = values[:strong, None].sqrt()
+    coupling = axes[:, :strong].T @ pulled_back / roots
+    rest, turn = spectrum.eigenpairs(among_weak - coupling.T @ coupling)
+    first = roots * axes[:, :strong].T + coupling @ weak_axes.T
+    return torch.cat([first, rest.sqrt()[:, None] * (weak_axes @ turn).T])
 
 
 def share_head(own: Head | None, ranks: Ranks) -> Head | None:

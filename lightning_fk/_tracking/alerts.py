@@ -142,6 +142,9 @@ class Alerts:
             is_new = shaping.keys() <= {module.unlabelled}
             more = f", or try {penalty} before their activation" if is_new else ""
             return _Finding("units have died", ("dead_units",), f"Lower the learning rate{more}.")
+        if self.trains_on_views and self._reader.head is not None:
+            # The loss compares the head's outputs, which could collapse behind any earlier cure.
+            module = Location(self._reader.head.location.name, reads_input=False)
         place = f"head={module.name!r}" if module.reads_input else f"layers={[module.name]!r}"
         # This weight measured best against a loss between views, but would drown a supervised one.
         weight = "weight=9, " * self.trains_on_views
