@@ -40,6 +40,7 @@ def compare(rows: int, width: int, least_repeats: int, least_seconds: float) -> 
     callback = RankMe("rankme", "features", rows, width, verbose=False)
     callback.setup(trainer, module, "fit")
     (queue,) = (other for other in trainer.callbacks if type(other).__name__ == "OnlineQueue")
+    queue.setup(trainer, module, "fit")
 
     def theirs(batches: Sequence[Tensor]) -> float:
         for index, batch in enumerate(batches):
