@@ -41,6 +41,7 @@ def compare(rows: int, width: int, least_repeats: int, least_seconds: float) -> 
     callback.setup(trainer, module, "fit")
     (queue,) = (other for other in trainer.callbacks if type(other).__name__ == "OnlineQueue")
     queue.setup(trainer, module, "fit")
+    queue.verbose = False
 
     def theirs(batches: Sequence[Tensor]) -> float:
         for index, batch in enumerate(batches):

@@ -41,6 +41,7 @@ def head_norms(
         rho = _STEADY_RIDGE * mean_eigenvalue
         steady = _steady_chain(head.blocks(device), of_sample, of_all, rho, rho * growth)
 
+    largest = of_all.largest  # Before the next factor, which would add to its peak of memory.
     split = of_sample.split_by(ridge.given(mean_eigenvalue))
 
     def squares(block: Tensor) -> list[Tensor]:
@@ -60,7 +61,7 @@ def head_norms(
         "norm_gap": ratio((2 * overlap - residual).abs(), whole.sqrt() + rkhs_norm),
         "norm_residual": residual.sqrt(),
         "norm_bound": bound.sqrt(),
-        "gram_op_norm": of_all.largest,
+        "gram_op_norm": largest,
         "head_outside_span": ratio(outside, whole + outside).sqrt(),
         **steady,
     }
