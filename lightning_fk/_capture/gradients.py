@@ -50,7 +50,8 @@ class GradientMeter:
     def as_transform_input(self, copy: Tensor) -> Tensor:
         """A view of `copy`, whose gradient can be asked for without setting off `copy`'s hooks."""
         view = copy.view_as(copy)
-        self.transform_inputs += [view] if view.requires_grad else []
+        # The task's gradient is not measured at a scalar, such as a learnt temperature.
+        self.transform_inputs += [view] if view.requires_grad and view.ndim else []
         return view
 
     def await_backward(self, *, has_features: bool) -> None:
@@ -67,10 +68,11 @@ class GradientMeter:
         self._norms = {norm: None for norm in self._norms if norm not in heir._norms}
         return heir
 
-    def squared_norm(self) -> Tensor | float:
+    def squared_norm(self) -> Tensor:
         """After backward, Σ‖∂loss/∂φᵢ‖² less what came back through the taps' copies."""
         parts = [self._sensor.grad, *(norm.squared for norm in self._norms)]
-        return sum((part for part in parts if part is not None), 0.0)
+        zero = torch.zeros_like(self._sensor)
+        return sum((part.to(zero.device) for part in parts if part is not None), zero)
 
     def replayed_by(self) -> str | None:
         """After backward, the node that gave a call its graph only then, if there was one.

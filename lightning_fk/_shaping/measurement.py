@@ -34,9 +34,8 @@ class Measurement:
             unit = slope.double() / squared.sqrt().clamp(min=1e-300)
             inputs = self._meter.transform_inputs
             parts = torch.autograd.grad(self._rows, inputs, unit, True, allow_unused=True)
-            squared = squared * self._total(
-                [squared_norm(whole(x)) for x in parts if x is not None]
-            )
+            stretch = self._total([squared_norm(whole(x)) for x in parts if x is not None])
+            squared = squared * stretch.to(squared.device)
         return self._ranks.sum(squared).sqrt()
 
     def follow(self, term: Term) -> None:
@@ -48,7 +47,7 @@ class Measurement:
         self._rows = []
 
     def note_backward(self, loss_scale: Tensor) -> None:
-        task = self._zero + self._meter.squared_norm() / self._ranks.size**2
+        task = self._meter.squared_norm() / self._ranks.size**2
         squared_scale = loss_scale.to(self._ranks.device).double().reshape(()).square()
         self._squares = self._total(self._own_squares) / squared_scale, task / squared_scale
 
@@ -58,7 +57,8 @@ class Measurement:
         usual_task = self._zero if term.usual_task is None else term.usual_task
         variance = self._variance * term.squared_head_norm
         fields = *self._squares, term.value, term.weight, usual_task, variance, self._count
-        return torch.stack(fields).detach()
+        # A model can be spread over devices, and the features then lie on any of them.
+        return torch.stack([field.detach().to(self._ranks.device) for field in fields])
 
     def _total(self, squares: list[Tensor]) -> Tensor:
         return sum((x.to(self._ranks.device) for x in squares), self._zero) / self._excess**2

@@ -80,7 +80,7 @@ class HoldSetpoint(Rule):
 
         def learn(task: Tensor, is_sound: Tensor) -> None:
             # Until a batch has counted, the host must know, so that it calibrates on the next.
-            is_sound = is_sound if feedback.batches else is_sound.cpu()
+            is_sound = is_sound.to(error.device if feedback.batches else "cpu")
             later = feedback._replace(moments=moments).after_batch(setpoint, error, task)
             self._feedback[name] = if_sound(is_sound, later, feedback)
 

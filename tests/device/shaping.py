@@ -139,6 +139,44 @@ def top_eigenvectors(place):
     return found
 
 
+class Spread(Net):
+    """Its first layer is on one device, as a large embedding can be, and the rest on another."""
+
+    def __init__(self, first, rest):
+        super().__init__()
+        self.places = first, rest
+        for module in (self.body[1:], self.head):
+            module.to(rest)
+        self.body[0].to(first)
+
+    def forward(self, inputs):
+        first, rest = self.places
+        return self.head(self.body[1:](self.body[0](inputs.to(first)).to(rest)))
+
+
+def spread_over_devices(place):
+    found, layers = [], {"layers": ["body.0", "body.2"]}
+    rules = [
+        {"penalty": "capacity", "warmup": 0},
+        {"penalty": "trace", "grad_ratio": 0.3, "transform": lambda x: 2 * x, **layers},
+        {"effective_rank": 3, **layers},
+    ]
+    for devices in (("cpu", place.device), (place.device, "cpu")):
+        for rule in rules:
+            shaper = fk.Shaper(model := Spread(*devices), **rule)
+            for inputs, _ in place.batches():
+                with shaper.watch():
+                    loss = model(inputs).square().mean()
+                (loss + shaper.loss().to(loss.device)).backward()
+            found.append((dict(shaper.latest), model.body[0].weight.grad))
+            shaper.close()
+    return found
+
+
 SCENARIOS = {
-    run.__name__: run for run in (waits, waits_in_a_plain_loop, padding, overflow, top_eigenvectors)
+    run.__name__: run
+    for run in (
+        *(waits, waits_in_a_plain_loop, padding, overflow),
+        *(top_eigenvectors, spread_over_devices),
+    )
 }

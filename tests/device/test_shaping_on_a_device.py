@@ -79,3 +79,7 @@ def test_an_overflow_is_left_out_or_skipped_as_on_the_cpu(outcome):
 def test_the_top_eigenvector_of_a_wide_matrix(outcome):
     for found, expected in zip(*outcome("top_eigenvectors"), strict=True):
         assert (found - expected).norm() <= 1e-7 * expected.norm()
+
+
+def test_a_model_that_is_spread_over_two_devices(outcome):
+    torch.testing.assert_close(*outcome("spread_over_devices"), rtol=1e-7, atol=1e-12)
