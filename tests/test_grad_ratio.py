@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from statistics import median
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import TensorDataset
 
 import lightning_fk as fk
-from tests.handwritten import NAMES, AtRatio, Edited, WithTerm, assert_same_weights, weights
+from tests.handwritten import NAMES, AtRatio, Edited, WithTerm, adding, assert_same_weights, weights
 from tests.loops import shaped
 from tests.models import TRAIN, Net, fp16, loader, make_trainer, trained
 from tests.processes import ROOT
@@ -293,3 +294,37 @@ def test_a_cure_for_collapse_stays_quiet(width, noise):
     cure = fk.SpectralRegularizer("isotropy", layers="head", centered=True)
     make_trainer(cure, max_epochs=40).fit(model, loader(rows, 32))
     assert model(rows.tensors[0]).var(dim=0).mean() > 0.3
+
+
+@pytest.mark.parametrize("where", [{}, {"layers": "body"}], ids=["head", "layer"])
+def test_a_cure_for_collapse_stays_quiet_where_the_ratio_keeps_rising(where):
+    class BehindAProjector(SmallLoss):
+        def training_step(self, batch, batch_idx):
+            views = (self(batch[0] + 0.1 * torch.randn(32, 16)) for _ in range(2))
+            return 1 - torch.cosine_similarity(*views).mean()
+
+    model, rows = BehindAProjector(), TensorDataset(torch.randn(256, 16))
+    model.body[0], model.head = nn.Linear(16, 32), nn.Linear(32, 8)
+    cure, ratios = fk.SpectralRegularizer("isotropy", centered=True, **where), Ratios("isotropy")
+    make_trainer(cure, ratios, max_epochs=14).fit(model, loader(rows, 32))
+    assert median(ratios.found[50:100]) > max(4, median(ratios.found[:50]))
+    assert model.body(rows.tensors[0]).var(dim=0).mean() > 0.3
+
+
+def test_a_transform_may_use_a_scalar_of_the_output():
+    class WithTemperature(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs), self.bias.sum().exp()
+
+    class Tempered(Edited):
+        def __init__(self, extra=None):
+            super().__init__(extra)
+            self.body = WithTemperature(4, self.head.in_features).double()
+
+        def training_step(self, batch, batch_idx):
+            features = torch.mul(*self.body(batch[0]))
+            return self.plus_extra(cross_entropy(self.head(features), batch[1]), features)
+
+    where = {"layers": "body", "transform": lambda output: output[0] * output[1]}
+    ours = trained(Tempered(), fk.SpectralRegularizer("trace", 0.3, **where))
+    assert_same_weights(ours, trained(Tempered(adding("trace", 0.3))), unlike=trained(Tempered()))

@@ -307,6 +307,64 @@ def test_a_step_that_bypasses_manual_backward():
         trained(later, fk.SpectralRegularizer())
 
 
+class OwnOptimizer(Manual):
+    def configure_optimizers(self):
+        self.own = super().configure_optimizers()
+
+    def optimizers(self):
+        return self.own
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_an_optimizer_that_lightning_was_not_given():
+    ours = trained(OwnOptimizer(), fk.SpectralRegularizer("trace", 0.5))
+    assert_same_weights(ours, trained(Manual(adding("trace", 0.5))), unlike=trained(Manual()))
+
+
+class StepsInALaterHook(Manual):
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.body, self.head)]
+
+    def training_step(self, batch, batch_idx):
+        self.backward_passes(batch)
+
+    def on_train_batch_end(self, *_):
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_a_ratio_is_learnt_from_a_step_in_a_later_hook():
+    class ByHand(StepsInALaterHook):
+        plus_extra = WithTerm.plus_extra
+
+    regularizer = fk.SpectralRegularizer("trace", grad_ratio=0.3, head="head", optimizer=0)
+    ours, by_hand = trained(StepsInALaterHook(), regularizer), ByHand(AtRatio("trace", 0.3))
+    assert_same_weights(ours, trained(by_hand), unlike=trained(StepsInALaterHook()))
+
+
+def test_a_backward_pass_in_a_later_hook_is_refused():
+    class Late(Manual):
+        def training_step(self, batch, batch_idx):
+            self.batch = batch
+
+        def on_train_epoch_end(self):
+            super().training_step(self.batch, 0)
+
+    with pytest.raises(RuntimeError, match=r"no loss to add.*within `training_step`"):
+        trained(Late(), fk.SpectralRegularizer())
+
+
+def test_an_update_with_no_optimizer_and_no_manual_backward_is_warned_of():
+    class ByHand(Manual):
+        def training_step(self, batch, batch_idx):
+            weight = self.body[0].weight
+            weight.data -= 0.1 * torch.autograd.grad(self.loss(batch), weight)[0]
+
+    with pytest.warns(UserWarning, match="was not applied: it saw no loss"):
+        trained(ByHand(), fk.SpectrumController(effective_rank=2))
+
+
 def test_a_frozen_backbone_is_warned_of():
     (model := Manual()).body.requires_grad_(False)
     with pytest.warns(UserWarning, match="is waiting"):

@@ -21,6 +21,7 @@ from lightning_fk._lightning.shaped_step import ShapedStep
 from lightning_fk._shaping.core import Pass, ShaperCore
 from lightning_fk._shaping.formulas import as_loss
 
+_NO_LOSS = "Call `self.manual_backward(loss)` within `training_step`, and not `loss.backward()`."
 _NOT_IN_A_LOSS = (
     "no loss that went to `manual_backward` before the optimiser's step depended on them. Use that "
     "method in place of `backward()`, and name a module that the loss depends on."
@@ -45,7 +46,8 @@ class _Client:
 
     def trains_with(self, optimizer: Optimizer) -> bool:
         """A wrapper such as Lookahead leaves the step to another, which shares its groups."""
-        lists = (chosen.param_groups[0]["params"] for chosen in self.chosen)
+        # Lightning's stand-in for an optimiser that it was not given has no groups.
+        lists = (group["params"] for chosen in self.chosen for group in chosen.param_groups[:1])
         return any(optimizer.param_groups[0]["params"] is parameters for parameters in lists)
 
     def choose(self, graph: set[Node], calls: Sequence[Sequence[Node]]) -> list[bool]:
@@ -110,6 +112,11 @@ class ManualStep(ShapedStep):
             client.unlogged = {}
         return scalars
 
+    def end_training(self, core: ShaperCore) -> None:
+        """Weights that are updated with no optimiser give no earlier sign of a lost term."""
+        if core in self._clients:
+            core.warn_if_it_had_no_loss(_NO_LOSS)
+
     def remove(self) -> None:
         super().remove()
         for hook in self._step_hooks:
@@ -158,7 +165,8 @@ class ManualStep(ShapedStep):
         client.unlogged, client.unlearnt = core.end_batch(client.unlearnt, will_log=will_log), None
 
     def _stepping(self, optimizer: Optimizer) -> list[tuple[ShaperCore, _Client]]:
-        clients = ((core, self._clients[core]) for core in self._open)
+        """Also between batches, since a module may leave the step to a later hook."""
+        clients = self._clients.items()
         return [(core, client) for core, client in clients if client.trains_with(optimizer)]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -191,7 +199,7 @@ class ManualStep(ShapedStep):
             if client.has_stepped:
                 continue
             client.has_stepped = True
-            core.check_has_had_a_loss("Call `self.manual_backward(loss)`, not `loss.backward()`.")
+            core.check_has_had_a_loss(_NO_LOSS)
             had_terms = core.warn_of_missed_modules(
                 _NOT_IN_A_LOSS + _OF_SEVERAL * bool(client.others)
             )

@@ -101,5 +101,6 @@ class SpectralRegularizer(ShapingCallback):
         return super().state_dict if self._rule.adapts else super(ShapingCallback, self).state_dict
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
         warn = self._warn.only_if(trainer.is_global_zero and not trainer.fast_dev_run)  # type: ignore[attr-defined]
         self._rule.warn_of_unfinished_warmup(internals.progress_of(trainer), warn)

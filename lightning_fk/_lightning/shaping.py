@@ -89,6 +89,10 @@ class ShapingCallback(Callback):
         core.reader.discard()  # A batch that ends the epoch may get no hook after it.
         core.end_epoch()
 
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None and isinstance(self._run.step, ManualStep):
+            self._run.step.end_training(self._run.core)
+
     def _stored(self) -> dict[str, Any]:
         return {"warned": sorted(self._warn.said), "modules": self._rule.as_data()}
 

@@ -92,8 +92,8 @@ class ShaperCore:
                 return Pass(meters, self._for_an_overflow(at, batch, has_scaler))
             measurement = Measurement(batch, meters[at], ranks)
             constants = found.constants.setdefault(at.name, {})
-            context = Context(at.name, self.reader.head, progress, measurement.norm_of, constants)
-            term = rule.term(batch, context)
+            head, norm_of = self.reader.head, measurement.norm_of
+            term = rule.term(batch, Context(at.name, len(rows), head, progress, norm_of, constants))
             if masked:
                 term = masked.guarded(term, has_scaler)
             elif not term.value.isfinite():
@@ -147,6 +147,10 @@ class ShaperCore:
     def check_has_had_a_loss(self, remedy: str) -> None:
         if not self._has_had_a_loss:
             raise RuntimeError(f"{self._rule} has seen no loss to add its term to. {remedy}")
+
+    def warn_if_it_had_no_loss(self, remedy: str) -> None:
+        if not self._has_had_a_loss:
+            self._warn(f"{self._rule} was not applied: it saw no loss to add its term to. {remedy}")
 
     def end_batch(self, done: Pass | None, *, will_log: bool) -> dict[str, Tensor]:
         """Learn from the batch's pass, if it had one, and return its scalars, as `Readings.add`."""

@@ -25,6 +25,7 @@ class Context(NamedTuple):
     """What a rule knows of one module in one pass, apart from its batch."""
 
     name: str
+    calls: int  # that made this rank's rows
     head: Tap | None
     progress: Progress
     # The norm of a gradient (n, d) at this rank's rows, over all ranks, which must all call it.

@@ -24,9 +24,11 @@ from lightning_fk._stats.head import Head
 
 # A default weight overwhelms the task if the median ratio of their gradients over some batches is
 # above this, and has not fallen since the batches before. Against a collapse it may start far
-# higher, but falls as the features spread and the task pushes back.
+# higher, but falls as the features spread and the task pushes back. Behind a projector or a cosine
+# loss it need not, so such a cure is also told by its two views.
 _OVERWHELMING_RATIO = 4
 _BATCHES_IN_A_MEDIAN = 50
+_VIEWS = 2
 _SAFE_RATIO = 0.03
 
 
@@ -69,10 +71,13 @@ class WeightedPenalty(Rule):
         self._tasks = {name: TaskGradient.of(data[name]["task_gradients"]) for name in data}
         self._streaks = Streaks()
         self._recent_ratios: dict[str, list[float]] = {}
+        self._cured_of_collapse: set[str] = set()
 
     def term(self, batch: Batch, context: Context) -> Term:
         batch = batch.with_head(self._weights_of(context.head)) if self.uses_head else batch
         value, steps = self._formula(batch), self.warmup_steps(context.progress)
+        if self.label == "isotropy" and context.calls == _VIEWS:
+            self._cured_of_collapse.add(context.name)
         usual_task = learn = None
         if (ratio := self._ratio) is None:
             weight = batch.mean.new_full((), self._weight)
@@ -118,7 +123,7 @@ class WeightedPenalty(Rule):
         if self.adapts:
             if self._streaks.length(name, "idle", not reading.usual_task) == IDLE_BATCHES:
                 warn(cannot_act(self, name))
-        elif self._has_default_weight and reading.task:
+        elif self._has_default_weight and reading.task and name not in self._cured_of_collapse:
             self._watch_default_weight(name, reading.own / reading.task, warn)
 
     def _learn(self, name: str, task: TaskGradient, norm: Tensor, is_sound: Tensor) -> None:
