@@ -55,9 +55,11 @@ class ContinualLearner(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> object:
-        return torch.optim.AdamW(
-            self.parameters(), 1e-2, weight_decay=self.weight_decay, fused=True
-        )
+        # As is usual, LayerNorm's gains and biases do not decay.
+        groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+        for module in self.modules():
+            groups[isinstance(module, nn.LayerNorm)]["params"] += module.parameters(recurse=False)
+        return torch.optim.AdamW(groups, 1e-2, weight_decay=self.weight_decay, fused=True)
 
 
 class LateScores(pl.Callback):
