@@ -82,7 +82,7 @@ def by_position(output: Tensor) -> Tensor:
 def plasticity(
     data: Data, length: float, network: str, normalised: bool = False, **options: Any
 ) -> Figures:
-    """`options` are a rival's, or if they name a penalty, a regularizer's on the pre-activations."""
+    """`options` are for a rival or, if they name a penalty, for one on the pre-activations."""
     callbacks = [late := LateScores(data)]
     if "penalty" in options:
         layers = [f"body.{name}" for name in PRE_ACTIVATIONS[network]]

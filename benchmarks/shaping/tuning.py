@@ -82,7 +82,7 @@ def tune(
 
 
 def next_value(scores: dict[float, float]) -> float:
-    """A step beyond the best value if that is at an end, or else halfway to its better neighbour."""
+    """A step beyond the best value if it is at an end, else halfway to its better neighbour."""
     values, best = sorted(scores), max(scores, key=scores.get)
     index = values.index(best)
     neighbours = values[max(index - 1, 0) : index] + values[index + 1 : index + 2]
