@@ -55,9 +55,11 @@ class ContinualLearner(pl.LightningModule):
         return loss
 
     def configure_optimizers(self) -> object:
-        return torch.optim.AdamW(
-            self.parameters(), 1e-2, weight_decay=self.weight_decay, fused=True
-        )
+        # As is usual, LayerNorm's gains and biases do not decay.
+        groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
+        for module in self.modules():
+            groups[isinstance(module, nn.LayerNorm)]["params"] += module.parameters(recurse=False)
+        return torch.optim.AdamW(groups, 1e-2, weight_decay=self.weight_decay, fused=True)
 
 
 class LateScores(pl.Callback):
@@ -80,7 +82,7 @@ def by_position(output: Tensor) -> Tensor:
 def plasticity(
     data: Data, length: float, network: str, normalised: bool = False, **options: Any
 ) -> Figures:
-    """`options` are a rival's, or if they name a penalty, a regularizer's on the pre-activations."""
+    """`options` are for a rival or, if they name a penalty, for one on the pre-activations."""
     callbacks = [late := LateScores(data)]
     if "penalty" in options:
         layers = [f"body.{name}" for name in PRE_ACTIVATIONS[network]]
