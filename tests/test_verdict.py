@@ -31,6 +31,15 @@ def test_it_gives_the_changes_since_the_start_and_is_in_the_text_tab(information
     assert stored.decode().split()[1:] == text.split()[2:]
 
 
+def test_a_curve_that_starts_later_than_the_probe_says_when(information):
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), figures=False)
+    trainer = fit(Net(lr=1), monitor, logger=True)
+    steps, scores = fk.History.load(trainer.log_dir).curve("val", "linear_probe_accuracy")
+    assert steps[0] > 0
+    change = f"went from {scores[0]:.3g} at step {steps[0]} to {scores[-1]:.3g}"
+    assert re.search(f"val/linear_probe_accuracy {change}[.;] ", verdict(information))
+
+
 def test_the_layers_that_moved_come_first(information):
     (model := Net(lr=1)).body[0].requires_grad_(False)
     layers = ["body.0", "body.2"]

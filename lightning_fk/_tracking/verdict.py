@@ -39,11 +39,17 @@ def verdict(
 
 
 def _changes(curves: Curves, keys: list[tuple[str, str, str]], *, with_source: bool = False) -> str:
-    parts = []
+    """A value is given with its step if that is not the one in the verdict's first line."""
+    steps, parts = curves.steps(curves.main_source()), []
+
+    def dated(point: tuple[int, float], announced: int) -> str:
+        return _number(point[1]) + f" at step {point[0]:,}" * (point[0] != announced)
+
     for key in filter(curves.scalars.__contains__, keys):
-        values = [_number(value) for _, value in curves.scalars[key]]
-        change = f"went from {values[0]} to" if len(values) > 1 else "is"
-        parts.append(f"{tag(*key if with_source else key[1:])} {change} {values[-1]}")
+        points = curves.scalars[key]
+        change = f"went from {dated(points[0], min(steps))} to" if len(points) > 1 else "is"
+        last = dated(points[-1], max(steps))
+        parts.append(f"{tag(*key if with_source else key[1:])} {change} {last}")
     return "; ".join(parts) + "." * bool(parts)
 
 
