@@ -383,6 +383,7 @@ def test_the_recipe_for_shaping_gives_the_weights_by_hand(make, accumulate):
     assert_same_weights(ours, in_a_loop(0.3), unlike=in_a_loop(0), tolerance=tolerance)
 
 
+@pytest.mark.skipif(not three_ways.CAN_RESUME, reason="transformers needs torch 2.6 to resume.")
 def test_a_drawn_probe_and_the_history_of_a_resumed_run():
     def train(checkpoint=None):
         callback = FeatureKernelCallback(**three_ways.options() | {"probe": 10, "drift": False})

@@ -16,6 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_fk._capture.features import dense, is_in_backward
 from lightning_fk._capture.layers import Axes
+from lightning_fk._capture.sharding import whole
 from lightning_fk._stats.pieces import squared_norm
 from lightning_fk._stats.rows import float64_device
 
@@ -122,8 +123,8 @@ class GradientNorm:
     def _measure(self, gradients: tuple[Tensor | None, ...]) -> None:
         self.is_still_to_come &= backward_keeps_graph()
         if (gradient := gradients[self._output]) is not None:
-            whole = _at_features(dense(gradient.detach()), self._axes)
-            self.squared = squared_norm(whole, less=self._from_branches)
+            at_features = _at_features(dense(gradient.detach()), self._axes)
+            self.squared = squared_norm(at_features, less=self._from_branches)
         self._from_branches = None
 
 
@@ -135,13 +136,15 @@ class _Sensor(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, sensor: Tensor, axes: Axes) -> Tensor:
-        ctx.axes = axes
+        # torch 2.5 cannot trace `is_nested` in backward.
+        ctx.axes, ctx.is_nested = axes, tensor.is_nested
         return tensor.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        whole = _at_features(dense(gradient), ctx.axes).to(float64_device(gradient.device))
-        return gradient, whole.double().square().sum(), None  # The compiler fuses these.
+        plain = torch.cat(gradient.unbind()) if ctx.is_nested else whole(gradient)
+        at_features = _at_features(plain, ctx.axes).to(float64_device(gradient.device))
+        return gradient, at_features.double().square().sum(), None  # The compiler fuses these.
 
 
 def compiled_graph_is_freed(output: Tensor) -> bool:

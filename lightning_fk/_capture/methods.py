@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -21,10 +22,15 @@ class Surround:
 
     def __init__(self, module: nn.Module, name: str, owner: Any) -> None:
         self.module, self.name, self.owner = module, name, owner
-        self.method: Callable[..., Any] = getattr(module, name)
+        self._method: Callable[..., Any] = getattr(module, name)
+        self._inlined = _as_inlined(self._method)
         self._was_attribute = name in vars(module)
         functools.update_wrapper(self, self.method, updated=())
         vars(module)[name] = self
+
+    @property
+    def method(self) -> Callable[..., Any]:
+        return self._inlined if torch.compiler.is_compiling() else self._method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.owner is None or not self.owner.is_listening:
@@ -44,6 +50,14 @@ class Surround:
             return operator.getitem, ([self.method], 0)
         # The copy of the module has no attributes yet, so this finds the method of its class.
         return getattr, (self.module, self.name)
+
+
+def _as_inlined(method: Callable[..., Any]) -> Callable[..., Any]:
+    """What a graph runs in place of a compiled method. torch 2.5 finds it only on its module."""
+    marks = vars(method) if inspect.isfunction(method) else {}
+    # A decorator around a compiled function copies its mark. That case is left to torch.
+    is_compiled = marks.get("_torchdynamo_inline", method) is marks.get("__wrapped__")
+    return marks["__wrapped__"] if is_compiled else method
 
 
 def owners_on(module: nn.Module) -> Iterator[Any]:
