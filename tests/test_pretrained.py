@@ -141,17 +141,14 @@ def test_the_blocks_and_model_outputs_of_a_transformer_under_a_regularizer():
 
 @pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|tie_word_embeddings)")
 @pytest.mark.parametrize("target", ["c_attn", "lm_head"])
-def test_lora_from_peft(target, recwarn):
+def test_lora_from_peft(target):
     import peft
 
     base, batch = language_model("AutoModelForCausalLM", "distilbert/distilgpt2")
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=[target]))
     logged = fine_tuned(model, next_token_loss, batch)
-    head = None if target == "lm_head" else base.lm_head
-    assert_measured(logged, real_tokens(base.transformer, batch), head)
-    assert any("has a LoRA adapter" in str(warning.message) for warning in recwarn) == (
-        head is None
-    )
+    rows = real_tokens(base.transformer, batch)
+    assert_measured(logged, rows, model.double().merge_and_unload().lm_head)
 
 
 def test_the_fine_tuning_example(tmp_path):
