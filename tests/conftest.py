@@ -1,15 +1,12 @@
 import gc
 import logging
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
 
 from lightning_fk._capture.compilation import UNCOMPILED
-from tests.models import Net
-from tests.processes import run_python
+from tests.support.launches import Launch
 
 
 @pytest.fixture(autouse=True)
@@ -43,40 +40,9 @@ def information():
     log.removeHandler(handler)
 
 
-@dataclass
-class Launch:
-    folder: Path
-    ranks: list
-
-    @classmethod
-    def of(cls, module, count, folder):
-        environments = [{"LOCAL_RANK": str(r), "WORLD_SIZE": str(count)} for r in range(count)]
-        run_python("-m", module, cwd=folder, environments=environments)
-        return cls(folder, [torch.load(folder / f"rank_{rank}.pt") for rank in range(count)])
-
-    def outcomes(self, scenario):
-        return [rank[scenario] for rank in self.ranks]
-
-    def results(self, scenario):
-        """The result of each rank, given that none failed or was warned by us."""
-        for outcome in self.outcomes(scenario):
-            assert "error" not in outcome, outcome["error"]
-            warned = [w for w in outcome["warnings"] if "Too few rows" not in w]
-            assert not [w for w in warned if "lightning_fk" in w or "sync_dist" in w]
-        return [outcome["result"] for outcome in self.outcomes(scenario)]
-
-    def logged_and_model(self, scenario, **model_options):
-        """The logged values, given that they are the same on all ranks, and rank 0's model."""
-        zero, *others = self.results(scenario)
-        assert all(other["logged"] == zero["logged"] for other in others)
-        model = Net(**model_options)
-        model.load_state_dict(zero["weights"])
-        return zero["logged"], model
-
-
 @pytest.fixture(scope="session", params=[2, 3], ids=lambda ranks: f"{ranks} ranks")
 def launch(request, tmp_path_factory):
-    return Launch.of("tests.ddp_scenarios", request.param, tmp_path_factory.mktemp("ddp"))
+    return Launch.of("tests.support.ddp_scenarios", request.param, tmp_path_factory.mktemp("ddp"))
 
 
 @pytest.hookimpl(tryfirst=True)

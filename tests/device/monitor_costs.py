@@ -9,8 +9,8 @@ from torch import nn
 import lightning_fk as fk
 from benchmarks.performance.own_work import is_per_batch, metered
 from tests.device.simulation import COUNTS
-from tests.models import loader
-from tests.test_cuda import Tagger, labelled_rows, padded_tokens
+from tests.support.models import loader
+from tests.support.tokens import Tagger, labelled_rows, padded_tokens
 
 
 class WaitMeter(pl.Callback):

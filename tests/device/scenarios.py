@@ -21,10 +21,10 @@ from transformers import PreTrainedModel
 import lightning_fk as fk
 from lightning_fk._stats.rows import float64_device
 from scripts.pages import blocks, read
-from tests.handwritten import NAMES, weights
-from tests.models import Net, data, loader, make_trainer
-from tests.test_docs import WITH_CODE
-from tests.test_penalties import call
+from tests.support.handwritten import NAMES, weights
+from tests.support.manual import WITH_CODE
+from tests.support.models import Net, data, loader, make_trainer
+from tests.support.penalties import call
 
 
 class Place(NamedTuple):

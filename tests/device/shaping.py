@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy
 
 import lightning_fk as fk
 from tests.device.scenarios import Tagger, outcome
-from tests.handwritten import NAMES, Overflowing, weights
-from tests.models import Net, loader
-from tests.test_manual_optimization import Manual
-from tests.test_shaping_routes import with_spectrum
+from tests.support.handwritten import NAMES, Overflowing, weights
+from tests.support.models import Net, loader
+from tests.support.penalties import with_spectrum
+from tests.support.shaping import Manual
 
 STEPS, LOG_EVERY = 20, 8
 RULES = {

@@ -2,15 +2,12 @@
 
 import pytest
 import torch
-from torch.utils import backend_registration
 
 from tests.device.scenarios import IMPOSSIBLE, SCENARIOS
-from tests.processes import run_python
+from tests.support.launches import needs_a_backend_in_python
+from tests.support.processes import run_python
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
-    reason="This torch has no backend in Python.",
-)
+pytestmark = needs_a_backend_in_python
 MODES = "one rank", "two ranks", "no float64"
 
 

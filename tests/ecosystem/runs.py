@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from tests.models import loader, make_trainer
+from tests.support.models import loader, make_trainer
 
 QUIET = {
     "accelerator": "cpu",

@@ -7,7 +7,7 @@ from PIL import Image
 from pytorch_lightning import loggers
 
 import lightning_fk as fk
-from tests.models import Net, fit
+from tests.support.models import Net, fit
 
 pytestmark = pytest.mark.ecosystem
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import lightning_fk as fk
 from tests.ecosystem.runs import Task
-from tests.models import make_trainer
+from tests.support.models import make_trainer
 
 pytestmark = pytest.mark.ecosystem
 

@@ -1,0 +1,208 @@
+"""A run's history, from the monitor and from real event files."""
+
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib import pyplot
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+from torch.utils.tensorboard import SummaryWriter
+
+import lightning_fk as fk
+from tests.support.models import PROBE, TRAIN, VAL, Net, expected, fit, loader, make_trainer
+from tests.support.processes import ROOT
+from tests.support.reference import close
+
+FORMATS = ROOT / "tests" / "formats"
+
+
+@pytest.fixture(autouse=True)
+def _closing_figures():
+    yield
+    pyplot.close("all")
+
+
+def new_monitor(**options):
+    return fk.FeatureKernelMonitor(**{"probe": loader(PROBE), "figures": False, **options})
+
+
+def table(history):
+    frame = history.to_dataframe()
+    return frame.sort_values(["source", "layer", "name", "step"], kind="stable", ignore_index=True)
+
+
+def assert_same(found, truth):
+    found, truth = table(found), table(truth)
+    assert found.drop(columns="value").equals(truth.drop(columns="value"))
+    # Event files hold float32.
+    np.testing.assert_allclose(found.value, truth.value, rtol=2e-7, atol=1e-30)
+
+
+def test_the_monitor_and_its_logs_give_the_same_history():
+    metrics = ["default", {"my/own": lambda kernel: kernel.rank}]
+    monitor = new_monitor(layers="body.0", metrics=metrics)
+    others = new_monitor(name="fk_b"), fk.SpectralRegularizer("trace", 0)
+    trainer = fit(model := Net(), monitor, *others, val=[loader(VAL), loader(TRAIN)], logger=True)
+    loaded = fk.History.load(trainer.log_dir)
+    assert_same(loaded, monitor.history)
+    assert_same(fk.History.load("lightning_logs", name="fk_b"), others[0].history)
+    frame = loaded.to_dataframe()
+    assert list(frame.columns) == ["step", "source", "layer", "name", "value"]
+    assert set(frame.source) == {"train", "val", "val/dataloader_1", "probe"}
+    assert set(frame.layer) == {"", "body.0"}
+    for history in (loaded, monitor.history):
+        first, _, last = history.spectra("probe")
+        assert (first[0], last[0], last[1].tolist()) == (0, 9, [1, 2, 3, 4, 5])
+        assert first[2].tolist() == close(expected(Net(), PROBE)["eigenvalues"])
+        assert last[2].tolist() == close(expected(model, PROBE)["eigenvalues"])
+        assert history.curve("val", "my/own", "body.0")[1].tolist() == [5, 5]
+
+
+def test_a_named_loader_is_told_from_a_layer_and_a_wide_spectrum_is_thinned():
+    model = torch.nn.ModuleDict({"a/b": torch.nn.Identity()})
+    scales = torch.arange(600, 0, -1).double()
+    with SummaryWriter("run") as writer:
+        tracker = fk.Tracker(model, head=False, layers="a/b", writer=writer, figures=False)
+        with tracker.watch("val/far"):
+            model["a/b"](scales.diag())
+        tracker.report("val/far", step=7)
+        tracker.close()
+    assert_same(loaded := fk.History.load("run"), tracker.history)
+    ((step, indices, values),) = loaded.spectra("val/far", "a/b")
+    assert (step, indices[0], indices[-1]) == (7, 1, 600)
+    assert 50 < len(indices) <= 128
+    assert values.tolist() == close((scales[indices - 1] ** 2 / 600).tolist())
+
+
+@pytest.mark.parametrize("version", [None, "fixed"])
+@pytest.mark.parametrize("is_same_monitor", [False, True])
+def test_a_resumed_run_reads_as_one(version, is_same_monitor):
+    """The first part went on past the checkpoint, with another learning rate."""
+
+    class Straying(Net):
+        def on_train_epoch_start(self):
+            self.optimizers().param_groups[0]["lr"] = self.lr if self.current_epoch == 2 else 0.1
+
+    def run(monitor, lr, epochs, checkpoint=None):
+        saver = ModelCheckpoint("elsewhere", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+        settings = {"logger": TensorBoardLogger("logs", version=version), "max_epochs": epochs}
+        trainer = make_trainer(monitor, saver, enable_checkpointing=True, **settings)
+        model.lr = lr
+        trainer.fit(model, loader(TRAIN), loader(VAL), ckpt_path=checkpoint)
+        return Path(trainer.log_dir)
+
+    fit(Net(), whole := new_monitor(), max_epochs=4)
+    model, monitor = Straying(), new_monitor()
+    run(monitor, 3.0, 3)
+    monitor = monitor if is_same_monitor else new_monitor()
+    folder = run(monitor, 0.1, 4, "elsewhere/epoch=1.ckpt")
+    assert_same(monitor.history, whole.history)
+    shutil.move("logs", "moved")
+    assert_same(fk.History.load(Path("moved", *folder.parts[1:])), whole.history)
+    assert_same(fk.History.load("moved"), whole.history)
+
+
+def test_a_resumed_run_whose_start_is_gone_says_so():
+    fit(Net(), new_monitor(), logger=True).save_checkpoint("run.ckpt")
+    trainer = make_trainer(monitor := new_monitor(), logger=True, max_epochs=3)
+    trainer.fit(Net(), loader(TRAIN), loader(VAL), ckpt_path="run.ckpt")
+    shutil.move("lightning_logs/version_0", "start")
+    with pytest.warns(UserWarning, match="its start is missing"):
+        assert fk.History.load(trainer.log_dir).curve("val", "trace")[0].tolist() == [14]
+    with pytest.warns(UserWarning, match="starts at step 10"):
+        assert monitor.history.curve("val", "trace")[0].tolist() == [14]
+    both = fk.History.load("start", trainer.log_dir)
+    assert both.curve("val", "trace")[0].tolist() == [4, 9, 14]
+
+
+def test_evaluations_join_a_run_and_a_new_run_replaces_it():
+    trainer, model = make_trainer(monitor := new_monitor()), Net()
+    trainer.validate(model, loader(VAL), verbose=False)
+    trainer.fit(model, loader(TRAIN), loader(VAL))
+    make_trainer(monitor).validate(model, loader(VAL), verbose=False)
+    assert monitor.history.curve("val", "trace")[0].tolist() == [0, 4, 9, 10]
+    fit(model, monitor, train=loader(TRAIN, 10))
+    assert monitor.history.curve("val", "trace")[0].tolist() == [1, 3]
+
+
+def test_an_epoch_of_one_batch_keeps_the_first_report():
+    trainer = fit(Net(), new_monitor(), train=loader(TRAIN, 19), logger=True)
+    steps, traces = fk.History.load(trainer.log_dir).curve("probe", "trace")
+    assert steps.tolist() == [0, 0, 1]
+    assert traces[0] == pytest.approx(expected(Net(), PROBE)["trace"], rel=2e-7)
+
+
+def test_the_logs_of_release_0_1():
+    """Of `fit(Net(lr=0), monitor)` with layers=["body.0"] and the loaders VAL and PROBE."""
+    history, truth = fk.History.load(FORMATS / "logs-c74c7fe"), expected(Net(), PROBE)
+    steps, values = history.curve("val/dataloader_1", "rkhs_norm")
+    assert steps.tolist() == [4, 9]
+    assert values == pytest.approx(truth["rkhs_norm"], rel=2e-7)
+    assert history.curve("val/dataloader_1", "num_samples", "body.0")[1].tolist() == [11, 11]
+    _, indices, values = history.spectra("val/dataloader_1")[-1]
+    assert indices[-1] == 5
+    assert abs(np.log10(values / np.array(truth["eigenvalues"])[indices - 1])).max() <= 1 / 8
+    assert history.plot().axes[0].lines
+
+
+def test_it_is_pickled_alone_and_with_its_monitor():
+    fit(Net(lr=0), monitor := new_monitor())
+    assert_same(pickle.loads(pickle.dumps(monitor)).history, monitor.history)
+    assert_same(pickle.loads(pickle.dumps(monitor.history)), monitor.history)
+
+
+def test_pickles_of_format_1():
+    """The history and the monitor of `fit(Net(lr=0), monitor)` with probe=1024."""
+    history, monitor = pickle.loads((FORMATS / "history-1-callback-1.pkl").read_bytes())
+    truth = expected(Net(), TRAIN)
+    for found in (history, monitor.history):
+        assert found.curve("probe", "trace")[1].tolist() == close([truth["trace"]] * 3)
+        assert found.spectra("probe")[0][2].tolist() == close(truth["eigenvalues"])
+    assert monitor.latest["probe"].eigenvalues.tolist() == close(truth["eigenvalues"])
+    assert fit(Net(), monitor).callback_metrics["fk_probe/num_samples"] == len(TRAIN)
+
+
+def test_runs_are_laid_over_each_other_and_saved_as_pdf():
+    histories = []
+    for lr in (0.1, 1):
+        fit(Net(lr=lr), monitor := new_monitor(layers="body.0", drift=True))
+        histories.append(monitor.history)
+    figure = histories[0].plot(histories[1], labels=["slow", r"$\fast_"])
+    figure.savefig("runs.pdf")
+    assert Path("runs.pdf").read_bytes().startswith(b"%PDF")
+    assert [axes.get_yscale() for axes in figure.axes[:3]] == ["log"] * 3
+    assert all(axes.get_legend() for axes in figure.axes)
+    norms = [list(x.get_ydata()) for x in figure.axes[2].lines if x.get_label() == "rkhs_norm"]
+    assert norms == [list(history.curve("probe", "rkhs_norm")[1]) for history in histories]
+    assert [text.get_text().split()[0] for text in figure.legends[0].texts] == ["slow", r"$\fast_"]
+
+
+def test_a_kernel_plots_its_spectrum():
+    figure, axes = fk.FeatureKernel.from_features(torch.tensor([[2.0, 0], [0, 1]])).plot()
+    assert axes.figure is figure
+    assert list(axes.lines[0].get_ydata()) == [2, 0.5]
+
+
+def test_what_is_said_of_bad_input(monkeypatch):
+    for _ in range(2):
+        fit(Net(), monitor := new_monitor(), logger=True, max_epochs=1)
+    with pytest.raises(ValueError, match=r"holds 2 runs.*version_0.*version_1"):
+        fk.History.load("lightning_logs")
+    with pytest.raises(ValueError, match=r"no TensorBoard event file.*`name=`"):
+        fk.History.load("lightning_logs", name="other")
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        fk.History.load("nowhere")
+    with pytest.raises(KeyError, match=r"no 'val/trce'.*val/trace"):
+        monitor.history.curve("val", "trce")
+    with pytest.raises(ValueError, match=r"ddp_spawn.*History.load"):
+        new_monitor().history.plot()
+    with pytest.raises(ValueError, match="one for each of the 2 runs"):
+        monitor.history.plot(monitor.history, labels=["a"])
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install pandas"):
+        monitor.history.to_dataframe()

@@ -1,0 +1,145 @@
+"""The docs' code runs, and what they show and say of names is so."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import lightning_fk as fk
+from scripts import pages
+from scripts.pages import DOCS, PAGES, README, ROOT, blocks, read
+from tests.support.manual import WITH_CODE, as_wheel, pip
+from tests.support.models import PROBE, TRAIN, VAL, Net, fit, loader
+from tests.support.processes import run_python
+
+TUTORIAL, CONCEPTS = DOCS / "tutorial.md", DOCS / "concepts.md"
+PROJECT = read(ROOT / "pyproject.toml")
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def section(page, heading):
+    return read(DOCS / page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in WITH_CODE if page not in (README, TUTORIAL, CONCEPTS)], ids=name_of
+)
+def test_the_code_runs(page):
+    loaders = {"train_loader": TRAIN, "val_loader": VAL, "probe_loader": PROBE}
+    given = {"model": Net(), **{name: loader(rows) for name, rows in loaders.items()}}
+    assert pages.run(page, **({} if page.name == "huggingface.md" else given))["fk"] is fk
+
+
+def test_the_wheel_runs_the_readmes_example_outside_the_checkout(tmp_path):
+    source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
+    shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip("install", wheel := as_wheel(source), "--target", site)
+    assert wheel.name.startswith(f"lightning_fk-{fk.__version__}-")
+
+    empty.mkdir()
+    script = "\n".join([*blocks(README), "print(fk.__file__)"])
+    output = run_python("-c", script, cwd=empty, environments=[{"PYTHONPATH": str(site)}])
+    assert str(site / "lightning_fk") in output
+    assert "Alerts: none." in output
+    assert (empty / "overview.png").read_bytes().startswith(b"\x89PNG")
+
+
+def wording(text):
+    """Without the numbers and the breaks of lines, which differ from one machine to the next."""
+    return " ".join(re.sub(r"(?<![\w.])\d[\d.e-]*(?<![.])", "0", text).split())
+
+
+def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
+    with pytest.warns(UserWarning, match="the scale has collapsed") as alerts:
+        variables = pages.run(TUTORIAL)
+
+    printed = "\n".join([*information, capsys.readouterr().out])
+    for shown in blocks(TUTORIAL, "text"):
+        assert wording(shown) in wording(printed)
+    assert information[-1].endswith("Alerts: none.")
+    (advice,) = re.findall(r"Try (fk\..*)\.$", "\n".join(str(a.message) for a in alerts), re.M)
+    assert advice.replace("'", '"') in read(TUTORIAL)
+
+    plain, cured = (variables[run] for run in ("plain", "cured"))
+    _, without = plain.curve("probe", "linear_probe_accuracy")
+    _, with_cure = cured.curve("probe", "linear_probe_accuracy")
+    assert without[-1] < 0.5 < without[0] < with_cure[-1]
+    assert plain.curve("probe", "rankme")[1][-1] < 4 < 16 < cured.curve("probe", "rankme")[1][-1]
+    assert {path.name for path in Path().glob("*.png")} == {"plain.png", "comparison.png"}
+
+
+def test_the_ranks_in_concepts_are_those_that_it_prints(capsys):
+    pages.run(CONCEPTS)
+    printed, shown = (
+        [int(number) for number in re.findall(r"\d+", text)]
+        for text in (capsys.readouterr().out, *blocks(CONCEPTS, "text"))
+    )
+    assert shown
+    assert printed == pytest.approx(shown, rel=0.01)
+
+
+def test_every_block_is_of_a_kind_that_is_checked():
+    fences = {kind for page in PAGES for kind in re.findall(r"```(\w*)\n", read(page))[::2]}
+    assert fences == {"python", "sh", "text"}
+
+
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+)
+def test_a_shell_command_names_what_exists(line):
+    """To run these would build environments, serve for ever, or start these tests again."""
+    match shlex.split(line, comments=True):
+        case ["make", *arguments]:
+            subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+        case ["pip", "install", package]:
+            extra = package.removeprefix(".[").removesuffix("]")
+            assert f"\n{extra} = [" in PROJECT
+        case ["tensorboard", "--logdir", folder]:
+            assert f'TensorBoardLogger("{folder}"' in read(TUTORIAL)
+        case _:
+            pytest.fail("No test checks this command.")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_files_that_a_page_names_exist(page):
+    """`make docs` checks the anchors too, but does not see the README."""
+    links = re.findall(r"\]\((?!http)([^)#]+)", read(page))
+    files = re.findall(r"`((?:examples|tests|scripts|docs)/[\w/.*-]*[\w])", read(page))
+    assert not [link for link in links if not (page.parent / link).exists()]
+    assert not [pattern for pattern in files if not any(ROOT.glob(pattern))]
+
+
+def test_every_logged_name_is_explained():
+    monitor = fk.FeatureKernelMonitor(
+        probe=loader(PROBE), metrics=["all", "knn_accuracy"], drift=True, num_eigenvalues=2
+    )
+    logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
+    first_cells = re.findall(r"^\| (`.*?) \|", read(DOCS / "curves.md"), re.MULTILINE)
+    explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
+    assert explained == logged | {"spectrum", "linear_probe_r2", "lidar", "class_table"}
+
+
+def test_every_penalty_is_listed_with_its_default_weight():
+    table = section("shaping.md", "The penalties")
+    rows = dict(re.findall(r"^\| `(\w+)` \| .*? \| ([\d.]+) \|", table, re.MULTILINE))
+    assert {*rows, "second_moment"} == set(fk.penalties.__all__)
+    for name, weight in rows.items():
+        assert repr(fk.SpectralRegularizer(name)).endswith(f"weight={weight})")
+
+
+def test_the_oldest_environment_has_the_oldest_versions_that_users_may_install():
+    for_users = PROJECT[PROJECT.index("\ndependencies = ") : PROJECT.index("\ntest = ")]
+    pins = set(re.findall(r"^(\S+)==(\S+)$", read(ROOT / "constraints-oldest.txt"), re.MULTILINE))
+    required, allowed = (
+        set(re.findall(r'"([\w-]+)>=([\d.]+)', text)) for text in (for_users, PROJECT)
+    )
+    assert required
+    assert required <= pins <= allowed

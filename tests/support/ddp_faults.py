@@ -1,0 +1,161 @@
+"""Scenarios in which one rank fails, or has other data than the rest. See ddp_scenarios.py."""
+
+import random
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import TensorBoardLogger
+from torch.utils.data import TensorDataset
+
+import lightning_fk as fk
+from lightning_fk import _figures
+from lightning_fk._stats import triangle
+from tests.support.handwritten import weights
+from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, ddp_trainer, first, loader
+
+EPOCHS = 3
+STAGES = (
+    "reading",
+    "probe's data",
+    "probe's forward",
+    "pooling",
+    "decomposing",
+    "drawing",
+    "writing",
+)
+SEEDS = range(2)
+RAGGED_PROBE = data(18, seed=4)
+
+
+def _logged(trainer):
+    return {name: value.item() for name, value in trainer.callback_metrics.items()}
+
+
+class Gathering(Net):
+    def forward(self, x):
+        self.all_gather(x)
+        return super().forward(x)
+
+
+def probe_that_communicates(rank, ranks):
+    """Four batches of 4 and one of 2, by index and as a stream."""
+    probes = {"indexed": loader(RAGGED_PROBE), "stream": loader(Stream(RAGGED_PROBE))}
+    monitors = [fk.FeatureKernelMonitor(probe=p, drift=True, name=n) for n, p in probes.items()]
+    (trainer := ddp_trainer(*monitors)).fit(model := Gathering(), loader(TRAIN), loader(VAL))
+    return {"logged": _logged(trainer), "weights": model.state_dict()}
+
+
+def metric_with_an_idle_rank(rank, ranks):
+    metric, rows = fk.FeatureKernelSpectrum(), TRAIN.tensors[0]
+    metric.update(rows[:12][rank::ranks])
+    metric.compute()
+    if rank == 0:
+        metric.update(rows[12:])
+    return metric.compute()
+
+
+def batch_norm_and_an_empty_shard(rank, ranks):
+    val = loader(Stream(first(VAL, 0 if rank else len(VAL))))
+    trainer = ddp_trainer(fk.FeatureKernelMonitor(), max_epochs=3)
+    trainer.fit(model := Net(noisy=True), loader(data(24)), val)
+    return {"logged": _logged(trainer), "weights": model.state_dict()}
+
+
+def saving_on_all_ranks(rank, ranks):
+    kernel = fk.FeatureKernel.from_features(TRAIN.tensors[0])
+    for _ in range(30):
+        kernel.save("kernel.pt")
+    return fk.FeatureKernel.load("kernel.pt").eigenvalues
+
+
+def probe_of_validation_rows(rank, ranks):
+    """Each rank's share of the probe is validated on another rank."""
+    monitor = fk.FeatureKernelMonitor(probe=loader(TensorDataset(*VAL[1:]), 1))
+    (trainer := ddp_trainer(monitor)).fit(Net(), loader(TRAIN), loader(VAL))
+    return _logged(trainer)
+
+
+class Fault(Callback):
+    """Raises once after the first epoch, having spared some calls. It notes each epoch's values."""
+
+    def __init__(self, calls_to_spare):
+        self.calls_to_spare, self.is_armed, self.has_fired = calls_to_spare, False, False
+        self.logged = []
+
+    def on_train_epoch_start(self, trainer, model):
+        self.logged += [_logged(trainer)] if trainer.current_epoch else []
+        self.is_armed = trainer.current_epoch >= 1 and self.calls_to_spare is not None
+
+    def on_train_end(self, trainer, model):
+        self.logged.append(_logged(trainer))
+
+    def before(self, function):
+        def faulty(*args, **kwargs):
+            if self.is_armed and not self.has_fired:
+                self.has_fired, self.calls_to_spare = (
+                    not self.calls_to_spare,
+                    self.calls_to_spare - 1,
+                )
+                if self.has_fired:
+                    raise MemoryError("planted")
+            return function(*args, **kwargs)
+
+        return faulty
+
+
+def _with_a_fault(stage, seed, rank, ranks):
+    draw = random.Random(f"{stage} {seed}")
+    # Only the first rank draws and writes.
+    victim = 0 if stage in ("drawing", "writing") else (seed + 1) % ranks
+    calls_in_an_epoch = 2 if stage in ("drawing", "decomposing") else 4  # on each rank, at least
+    fault = Fault(draw.randrange(calls_in_an_epoch) if rank == victim else None)
+
+    def at(name, function):
+        return fault.before(function) if name == stage else function
+
+    class Rows(TensorDataset):
+        __getitem__ = at("probe's data", TensorDataset.__getitem__)
+
+    monitor = fk.FeatureKernelMonitor(
+        layers="body",
+        transform=at("reading", lambda output: output),
+        probe=loader(Rows(*PROBE.tensors), 1),
+        probe_forward=at("probe's forward", lambda model, batch: model(batch[0])),
+        drift=True,
+        max_drift_rows=2,
+        figures=stage == "drawing",
+    )
+    logger = TensorBoardLogger("logs", f"{stage} {seed}", version=0)
+    with ExitStack() as stack:
+        for name, owner, method in (
+            ("pooling", triangle, "plus_products"),
+            ("decomposing", torch.linalg, "eigvalsh"),
+            ("drawing", _figures, "render"),
+            ("writing", TensorBoardLogger, "log_metrics"),
+        ):
+            stack.enter_context(patch.object(owner, method, at(name, getattr(owner, method))))
+        trainer = ddp_trainer(monitor, fault, max_epochs=EPOCHS, logger=logger)
+        trainer.fit(model := Net(noisy=True), loader(data(24)), loader(VAL))
+    return {"weights": weights(model), "logged": fault.logged, "has_fired": fault.has_fired}
+
+
+def _scenario(stage, seed):
+    def run(rank, ranks):
+        return _with_a_fault(stage, seed, rank, ranks)
+
+    run.__name__ = f"fault in {stage}, seed {seed}"
+    return run
+
+
+def with_no_monitor(rank, ranks):
+    ddp_trainer(max_epochs=EPOCHS).fit(model := Net(noisy=True), loader(data(24)), loader(VAL))
+    return weights(model)
+
+
+SCENARIOS = [
+    *(probe_that_communicates, metric_with_an_idle_rank, batch_norm_and_an_empty_shard),
+    *(saving_on_all_ranks, probe_of_validation_rows, with_no_monitor, _scenario("nothing", 0)),
+    *(_scenario(stage, seed) for stage in STAGES for seed in SEEDS),
+]

@@ -1,0 +1,59 @@
+"""No rank is left waiting, and a failure on one is the same gap on all."""
+
+import pytest
+import torch
+
+from tests.support import reference
+from tests.support.ddp_faults import RAGGED_PROBE, SEEDS, STAGES
+from tests.support.models import TRAIN, VAL, expected
+from tests.support.reference import assert_matches, close
+
+
+def test_a_probe_whose_forward_communicates(launch):
+    logged, model = launch.logged_and_model("probe_that_communicates")
+    truth = expected(model, RAGGED_PROBE, VAL)
+    for name in ("indexed", "stream"):
+        assert_matches(logged, truth, f"{name}_probe/")
+
+
+@pytest.mark.parametrize("scenario", ["metric_with_an_idle_rank", "saving_on_all_ranks"])
+def test_every_rank_has_the_whole_spectrum(launch, scenario):
+    for eigenvalues in launch.results(scenario):
+        assert eigenvalues.tolist() == close(reference.spectrum(TRAIN.tensors[0])["eigenvalues"])
+
+
+def test_batch_norm_with_an_empty_validation_shard(launch):
+    logged, model = launch.logged_and_model("batch_norm_and_an_empty_shard", noisy=True)
+    assert_matches(logged, expected(model, VAL), "fk_val/")
+
+
+def test_an_overlap_is_found_across_ranks(launch):
+    outcomes = launch.outcomes("probe_of_validation_rows")
+    assert any("The probe holds 1" in warning for warning in outcomes[0]["warnings"])
+    for outcome in outcomes:
+        assert outcome["result"]["fk_probe/holdout_samples"] == 0
+        assert "fk_val/linear_probe_accuracy" not in outcome["result"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_fault_on_one_rank(launch, stage, seed):
+    outcomes = launch.outcomes(f"fault in {stage}, seed {seed}")
+    assert not [outcome["error"] for outcome in outcomes if "error" in outcome]
+    results = [outcome["result"] for outcome in outcomes]
+    assert sum(result["has_fired"] for result in results) == 1
+    said = [text for outcome in outcomes for text in outcome["warnings"] if "lightning_fk" in text]
+    (warning,) = [text for text in said if "Too few rows" not in text]
+    assert "planted" in warning
+
+    sound, epochs = launch.results("fault in nothing, seed 0")[0]["logged"], results[0]["logged"]
+    for result, plain in zip(results, launch.results("with_no_monitor"), strict=True):
+        assert torch.equal(result["weights"], plain)
+        assert result["logged"] == epochs
+    assert epochs[0] == sound[0]
+    assert epochs[2] == sound[2]
+    assert (epochs[1] == sound[1]) == (stage in ("drawing", "writing"))
+    # With no validation rows, the probe's bound is that of a smaller sample.
+    may_differ = ("holdout_samples", "norm_", "gram_op_norm", "head_outside_span")
+    kept = [name for name in epochs[1] if not any(f"probe/{part}" in name for part in may_differ)]
+    assert {name: epochs[1][name] for name in kept} == {name: sound[1][name] for name in kept}

@@ -1,0 +1,65 @@
+"""The lines at the end of `fit`."""
+
+import re
+
+import numpy as np
+from sklearn.linear_model import RidgeClassifier
+from sklearn.metrics import recall_score
+
+import lightning_fk as fk
+from tests.support.labelled import Frozen, batches, classes, features, ridge
+from tests.support.models import PROBE, Net, expected, fit, loader, read_tensors
+
+
+def verdict(information):
+    (text,) = [line for line in information if "the features on the" in line]
+    return " ".join(text.split())
+
+
+def test_it_gives_the_changes_since_the_start_and_is_in_the_text_tab(information):
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), figures=False)
+    trainer = fit(model := Net(lr=1), monitor, logger=True)
+    text, first, last = verdict(information), expected(Net(), PROBE), expected(model, PROBE)
+    assert "on the probe rows, from step 0 to 9:" in text
+    for name in ("effective_rank", "rankme", "rkhs_norm"):
+        assert f"{name} went from {first[name]:.3g} to {last[name]:.3g}" in text
+    scores = [trainer.callback_metrics[f"fk_{s}/linear_probe_accuracy"] for s in ("probe", "val")]
+    assert f"probe less val, is {scores[0] - scores[1]:.3f}." in text
+    assert text.endswith("Alerts: none.")
+    (stored,) = read_tensors(trainer.log_dir, "fk_verdict/text_summary")
+    assert stored.decode().split()[1:] == text.split()[2:]
+
+
+def test_a_curve_that_starts_later_than_the_probe_says_when(information):
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), figures=False)
+    trainer = fit(Net(lr=1), monitor, logger=True)
+    steps, scores = fk.History.load(trainer.log_dir).curve("val", "linear_probe_accuracy")
+    assert steps[0] > 0
+    change = f"went from {scores[0]:.3g} at step {steps[0]} to {scores[-1]:.3g}"
+    assert re.search(f"val/linear_probe_accuracy {change}[.;] ", verdict(information))
+
+
+def test_the_layers_that_moved_come_first(information):
+    (model := Net(lr=1)).body[0].requires_grad_(False)
+    layers = ["body.0", "body.2"]
+    fit(model, fk.FeatureKernelMonitor(False, layers=layers, probe=loader(PROBE), drift=True))
+    assert re.search(r"is at 'body.2' \(0.\d+\), then 'body.0' \(1.00\)", verdict(information))
+    information.clear()
+    fit(model, fk.FeatureKernelMonitor(False, layers=layers))
+    assert re.search(r"changed most at 'body.2' .*, then 'body.0'", verdict(information))
+
+
+def test_it_names_the_worst_class(information):
+    train, val = classes(300, 1), classes(200, 2)
+    fit(Frozen(), fk.FeatureKernelMonitor(), train=batches(train), val=batches(val), max_epochs=1)
+    (rows, labels), (others, truth) = features(train), features(val)
+    predicted = ridge(RidgeClassifier, rows).fit(rows, labels).predict(others)
+    recalls = recall_score(truth, predicted, average=None)
+    worst = np.unique(truth)[recalls.argmin()]
+    words = f"{worst}, of whose {sum(truth == worst)} val rows the linear probe gets"
+    assert f"Worst class: {words} {recalls.min():.0%}." in verdict(information)
+
+
+def test_a_trial_has_none(information):
+    fit(Net(), fk.FeatureKernelMonitor(), fast_dev_run=True)
+    assert not [line for line in information if "the features on the" in line]
