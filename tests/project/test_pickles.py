@@ -127,8 +127,9 @@ def test_results_and_tools(loaded, fresh):
     assert loaded["functions"] == fresh["functions"]
 
 
-def test_an_old_pickle_loads_in_a_process_that_has_imported_nothing(tmp_path):
-    code = f"from tests.support import stored; print(stored.unpickled({str(FILES[0])!r})['rank'])"
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_an_old_pickle_loads_in_a_process_that_has_imported_nothing(file, tmp_path):
+    code = f"from tests.support import stored; print(stored.unpickled({str(file)!r})['rank'])"
     assert "SpectrumController(effective_rank=4.5)" in run_python("-c", code, cwd=tmp_path)
 
 
