@@ -29,6 +29,15 @@ class Step:
     def resume(self) -> None:
         self._reader.listen(self._only_if)
 
+    def unhook(self) -> None:
+        """Take the hooks off the model. The calls so far stay, for `rows`."""
+        self._reader.pause()
+        if self._reader.finder.survey is not None:
+            self._reader.finder.survey.stop()
+
+    def rehook(self) -> None:
+        """Put the hooks back for a backward pass, in which checkpointing repeats calls."""
+
     def note_loss(self, loss: Tensor) -> None:
         """Call it before each backward pass whose loss is known."""
 

@@ -13,7 +13,7 @@ import torch
 
 from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
-from lightning_fk._shaping.readings import as_floats
+from lightning_fk._shaping.measurement import as_floats
 from lightning_fk._shaping.rule import Progress
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._writers import sheltered

@@ -1,27 +1,31 @@
-"""What the regularizer and the controller share: the hooks that drive a ShaperCore."""
+"""The regularizer and the controller, and the hooks by which both drive a ShapingStep."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
+from torch import Tensor
 
+from lightning_fk._arguments import kept_arguments
+from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.base import Callback
-from lightning_fk._lightning.batches import StepBatches
-from lightning_fk._lightning.manual_step import ManualStep
-from lightning_fk._lightning.shaped_step import ShapedStep
-from lightning_fk._shaping.core import ShaperCore, shaping_options
+from lightning_fk._lightning.batches import FetchedBatches
+from lightning_fk._lightning.shaped_loop import ShapedLoop, shaped_loop_of
 from lightning_fk._shaping.rule import Rule, check_state_version, versioned_state
+from lightning_fk._shaping.setpoint import HoldSetpoint
+from lightning_fk._shaping.step import ShapingStep, shaping_options
+from lightning_fk._shaping.weighted import WeightedPenalty
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 
 
 class _Run(NamedTuple):
-    core: ShaperCore
-    step: ShapedStep
-    prefix: str
-    batches: StepBatches
+    step: ShapingStep
+    loop: ShapedLoop
+    prefix: str  # of the logged names
 
 
 class ShapingCallback(Callback):
@@ -51,7 +55,7 @@ class ShapingCallback(Callback):
         if stage != "fit":
             return
         internals.check_strategy(trainer)
-        self._warn.said.clear()  # They were about another run.
+        self._warn.said.clear()  # The warnings so far were about another run.
         # A new Trainer may train another model. A checkpoint is loaded after this hook.
         if trainer.global_step == 0:
             self._rule.load({})
@@ -62,15 +66,12 @@ class ShapingCallback(Callback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        core, step, _, batches = self._current_run(trainer)
-        indices = self._optimizers(len(trainer.optimizers))
-        if isinstance(step, ManualStep):
-            step.use_optimizers(core, indices)
-        step.start_batch(core, batches, batch, batch_idx)
+        step, loop, _ = self._current_run(trainer)
+        loop.begin_batch(step, batch, batch_idx, self._optimizer_indices(len(trainer.optimizers)))
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        core, step, *_ = self._current_run(trainer)
-        step.after_backward(core)
+        step, loop, _ = self._current_run(trainer)
+        loop.after_backward(step)
 
     def on_train_batch_end(
         self,
@@ -80,18 +81,16 @@ class ShapingCallback(Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        core, step, prefix, _ = self._current_run(trainer)
-        if scalars := {f"{prefix}/{name}": v for name, v in step.end_batch(core).items()}:
+        step, loop, prefix = self._current_run(trainer)
+        if scalars := {f"{prefix}/{name}": v for name, v in loop.end_batch(step).items()}:
             internals.log_step_scalars(trainer, scalars, self._warn)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        core = self._current_run(trainer).core
-        core.reader.discard()  # A batch that ends the epoch may get no hook after it.
-        core.end_epoch()
+        self._current_run(trainer).step.end_epoch()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._run is not None and isinstance(self._run.step, ManualStep):
-            self._run.step.end_training(self._run.core)
+        if self._run is not None:
+            self._run.loop.end_training(self._run.step)
 
     def _stored(self) -> dict[str, Any]:
         return {"warned": sorted(self._warn.said), "modules": self._rule.as_data()}
@@ -100,8 +99,8 @@ class ShapingCallback(Callback):
         self._warn.said.update(stored["warned"])
         self._rule.load(stored["modules"])
 
-    def _optimizers(self, count: int) -> Sequence[int]:
-        """The indices of those that the term is for, among `count`."""
+    def _optimizer_indices(self, count: int) -> Sequence[int]:
+        """Which of the model's `count` optimisers the term is for."""
         indices = _checked_indices(given := self._arguments.get("optimizer"))
         if count > 1 and not (indices and (self._options.head or self._options.layers)):
             raise ValueError(
@@ -129,18 +128,17 @@ class ShapingCallback(Callback):
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""
         if self._run is None:
             host = internals.LightningHost(trainer)
-            core = ShaperCore(host, self._rule, self._options, self._warn)
-            is_automatic = trainer.lightning_module.automatic_optimization
-            step = (ShapedStep if is_automatic else ManualStep).of(trainer)
-            prefix = step.claim_prefix(f"{self._arguments['name']}_shaping/{self._rule.label}")
-            self._run = _Run(core, step, prefix, StepBatches(trainer, core.reader, self._warn))
+            step = ShapingStep(host, self._rule, self._options, self._warn)
+            loop, batches = shaped_loop_of(trainer), FetchedBatches(trainer, self._warn)
+            prefix = f"{self._arguments['name']}_shaping/{self._rule.label}"
+            self._run = _Run(step, loop, loop.join(step, batches, prefix))
         return self._run
 
     def _end_run(self, trainer: pl.Trainer) -> None:
         run, self._run = self._run, None
         if run is not None:
-            run.step.remove()
-            run.core.close()
+            run.loop.remove()
+            run.step.close()
 
 
 def _checked_indices(optimizer: Any) -> Sequence[int]:
@@ -153,3 +151,164 @@ def _checked_indices(optimizer: Any) -> Sequence[int]:
             f"or a list of them, but got {optimizer!r}."
         )
     return indices
+
+
+class SpectralRegularizer(ShapingCallback):
+    """Adds weight × penalty to the loss of an unedited LightningModule.
+
+    The penalty is a function of the second moment C = Σφᵢφᵢᵀ/n of a batch's n feature rows, on all
+    ranks together. It logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. The last is
+    the norm of the weighted penalty's gradient at the features over that of the task's.
+
+    Args:
+        penalty: "op_norm", "trace", "rkhs_norm", "rademacher", "capacity", "isotropy" or
+            "power_law", as in `lightning_fk.penalties`. Or a function from C, (d, d) in float64,
+            to a scalar tensor.
+        weight: The factor on the penalty. By default it is the penalty's own, which suits a loss
+            near 1, and 1 for a function.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the penalty's is to
+            have. Each module's weight is then this, times the median norm of the task's gradient
+            at its features in the last nine batches, over the norm of the penalty's in this one.
+            It is 0 in the first two batches. "rkhs_norm" does not take it.
+        head: The layer whose input is penalised, as in `named_modules()`. None finds it.
+        layers: Penalise the outputs of these modules instead, and sum. This is not for
+            "rkhs_norm", "rademacher" and "capacity", which use the head's weights.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        warmup: The weight rises linearly from 0 over this fraction of training (a float) or this
+            many optimiser steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
+        alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
+        transform: A function from a layer's output to its features, or a dict of them by the
+            layer's name. It must be differentiable, and must not work in place.
+        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
+            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
+        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
+            a row.
+        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
+        max_width: Wider features are refused. None lifts the limit.
+        optimizer: Under manual optimisation with several optimisers, the index in
+            `configure_optimizers` of the one that trains these features, or a list of indices.
+        name: Replaces ``fk`` in the logged names.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> import lightning_fk as fk
+        >>> regularizer = fk.SpectralRegularizer("isotropy", grad_ratio=0.03)
+        >>> trainer = Trainer(callbacks=[regularizer])
+        >>> regularizer
+        SpectralRegularizer('isotropy', grad_ratio=0.03)
+        >>> fk.SpectralRegularizer("trace", layers=["encoder"])
+        SpectralRegularizer('trace', weight=0.03)
+    """
+
+    __module__ = "lightning_fk"
+    _rule: WeightedPenalty
+
+    def __init__(
+        self,
+        penalty: str | Callable[[Tensor], Tensor] = "op_norm",
+        weight: float | None = None,
+        *,
+        grad_ratio: float | None = None,
+        head: HeadName = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        warmup: int | float | None = None,
+        floor: float | None = None,
+        alpha: float | None = None,
+        transform: Transforms = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        optimizer: int | Sequence[int] | None = None,
+        name: str = "fk",
+    ) -> None:
+        self._configure(locals())
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        self._rule = WeightedPenalty(type(self).__name__, arguments)
+        super()._configure(arguments)
+
+    @property
+    def state_key(self) -> str:
+        return self._key_of(penalty=self._rule.label) if self._rule.adapts else super().state_key
+
+    @property
+    def state_dict(self) -> Callable[[], dict[str, Any]]:
+        # A fixed weight stores nothing. It keeps Lightning's own method, since Lightning refuses
+        # two callbacks with one key if they override it.
+        return super().state_dict if self._rule.adapts else super(ShapingCallback, self).state_dict
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        warn = self._warn.only_if(trainer.is_global_zero and not trainer.fast_dev_run)  # type: ignore[attr-defined]
+        self._rule.warn_of_unfinished_warmup(internals.progress_of(trainer), warn)
+
+
+class SpectrumController(ShapingCallback):
+    """Holds the features' effective rank at a setpoint, or their operator norm under a soft cap.
+
+    The statistic s is taken from a moving average of the second moment C of the training batches
+    of all ranks. It is pushed with a gradient at the features that is 3·|log(s/setpoint)| times the
+    task's usual one, up to a limit. A rank is exact in every 16th batch, and in between is taken to
+    move as the participation ratio (tr C)²/‖C‖²_F does.
+
+    It logs ``fk_shaping/effective_rank/value`` (s), ``weight`` and ``grad_ratio``, or the same
+    under ``fk_shaping/max_op_norm``.
+
+    Args:
+        effective_rank: The rank to hold, from 1 to the width d.
+        max_op_norm: In place of a rank, a cap on the largest eigenvalue λ₁. Nothing is added below
+            it, so λ₁ settles a little above it.
+        head: The layer whose input is shaped, as in `named_modules()`. None finds it.
+        layers: Hold the output of each of these modules at the setpoint instead.
+        centered: Whether C is the covariance, for which the rows' mean is first taken off.
+        transform: A function from a layer's output to its features, or a dict of them by the
+            layer's name. It must be differentiable, and must not work in place.
+        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
+            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
+        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
+            a row.
+        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
+        max_width: Wider features are refused. None lifts the limit.
+        optimizer: Under manual optimisation with several optimisers, the index in
+            `configure_optimizers` of the one that trains these features, or a list of indices.
+        name: Replaces ``fk`` in the logged names.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> import lightning_fk as fk
+        >>> controller = fk.SpectrumController(effective_rank=30, centered=True)
+        >>> trainer = Trainer(callbacks=[controller])
+        >>> controller
+        SpectrumController(effective_rank=30)
+    """
+
+    __module__ = "lightning_fk"
+
+    def __init__(
+        self,
+        *,
+        effective_rank: float | None = None,
+        max_op_norm: float | None = None,
+        head: HeadName = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        transform: Transforms = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        optimizer: int | Sequence[int] | None = None,
+        name: str = "fk",
+    ) -> None:
+        self._configure(locals())
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        self._rule = HoldSetpoint(type(self).__name__, arguments := kept_arguments(arguments))
+        super()._configure(arguments)
+
+    @property
+    def state_key(self) -> str:
+        return self._key_of(holds=self._rule.label)

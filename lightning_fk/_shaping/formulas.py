@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_fk._shaping.batch import Batch
-from lightning_fk._shaping.differentiable import with_slope
+from lightning_fk._shaping.batch import Batch, with_slope
 from lightning_fk._stats import blas
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.leading import top_eigenvector

@@ -1,10 +1,13 @@
 """What shaping asks of a rule: a term for one module's batch, and what to log of it."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -14,6 +17,9 @@ from lightning_fk._shaping.batch import Batch
 
 _FORMAT_VERSION = 2
 State = TypeVar("State")
+_WINDOW = 9
+# A rule says that it cannot act once it has found no gradient for this many batches on end.
+IDLE_BATCHES = 20
 
 
 class Progress(NamedTuple):
@@ -135,3 +141,45 @@ class Streaks:
         key = name, kind
         self._lengths[key] = self._lengths[key] + 1 if goes_on else 0
         return self._lengths[key]
+
+
+class TaskGradient(NamedTuple):
+    """The norms of the task's gradient at one module's features, in the last nine batches.
+
+    A batch's own norm is known only after backward, so their median stands in for it. A mean would
+    be ruled by one odd batch for dozens of steps. The 0 at the start outvotes an odd first batch.
+    """
+
+    norms: Tensor  # (9,), the latest last, after NaN for each that is still to come
+
+    @classmethod
+    def of(cls, norms: Sequence[float] = (0.0,)) -> TaskGradient:
+        padded = [torch.nan] * (_WINDOW - len(norms)) + list(norms)
+        return cls(torch.tensor(padded, dtype=torch.float64))
+
+    def as_data(self) -> list[float]:
+        return self.norms[~self.norms.isnan()].tolist()
+
+    def to(self, device: torch.device) -> TaskGradient:
+        return TaskGradient(self.norms.to(device))
+
+    def followed_by(self, norm: Tensor) -> TaskGradient:
+        return TaskGradient(torch.cat([self.norms[1:], norm[None].to(self.norms)]))
+
+    def median(self) -> Tensor:
+        """The lower one. torch's own makes a GPU's host wait, or is not deterministic there."""
+        known = self.norms.isfinite().sum()
+        return self.norms.sort().values.take((known - 1) // 2)  # NaN sorts last.
+
+
+def gain(wanted: Tensor, norm: Tensor) -> Tensor:
+    """The factor that takes a gradient of this `norm` to the one `wanted`, or 0 if it has none."""
+    return torch.where(norm > 0, wanted / norm, 0.0)
+
+
+def cannot_act(rule: object, name: str) -> str:
+    return (
+        f"{rule} cannot act: it pushes in proportion to the task's gradient at {name!r}, and has "
+        f"found none for {IDLE_BATCHES} batches. Name a module whose output the loss depends on, "
+        "or use a penalty with a `weight`."
+    )

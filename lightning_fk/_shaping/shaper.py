@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from lightning_fk._arguments import check_count, check_writer, kept_arguments
-from lightning_fk._capture.choice import Stage
-from lightning_fk._capture.optimizers import OptimizerHook
 from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._capture.wrappers import host_of
 from lightning_fk._messages import Warner
-from lightning_fk._shaping.core import USED_UP, Pass, ShaperCore, shaping_options
 from lightning_fk._shaping.formulas import as_loss
-from lightning_fk._shaping.readings import as_floats
+from lightning_fk._shaping.measurement import as_floats
+from lightning_fk._shaping.optimizers import (
+    OptimizerHooks,
+    running_optimizer,
+    search_for_optimizers,
+)
 from lightning_fk._shaping.rule import Progress, Rule, check_state_version, versioned_state
 from lightning_fk._shaping.setpoint import HoldSetpoint
+from lightning_fk._shaping.step import USED_UP, Pass, ShapingStep, shaping_options
 from lightning_fk._shaping.weighted import WeightedPenalty
 from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
@@ -29,7 +35,7 @@ from lightning_fk._writers import sheltered
 
 # Several forward passes may share one backward pass, but not this many.
 _BATCHES_WITHOUT_BACKWARD = 20
-_OF_A_PENALTY = "penalty", "weight", "grad_ratio", "warmup", "floor", "alpha"
+_PENALTY_ARGUMENTS = "penalty", "weight", "grad_ratio", "warmup", "floor", "alpha"
 
 
 class Shaper:
@@ -120,22 +126,19 @@ class Shaper:
         self._total_steps = lambda: max_steps or math.inf
         if isinstance(rule, WeightedPenalty):
             rule.warmup_steps(Progress(0, self._total_steps))  # for the error, if there is one
-        self._host, warn = host_of(model, process_group), Warner()
-        is_first_rank = self._host.ranks.is_first
-        self._core, self._warn = ShaperCore(self._host, rule, options, warn), warn
-        self._writer: Any = writer if is_first_rank else None
+        self._host, self._warn = host_of(model, process_group), Warner()
+        self._step = ShapingStep(self._host, rule, options, self._warn)
+        self._hooks = OptimizerHooks(self._after_optimizer_step)
+        self._may_have_optimizers = True
+        self._writer: Any = writer if self._host.ranks.is_first else None
         self._prefix, self._scaler = f"{name}_shaping/{rule.label}", scaler
         self._latest: dict[str, Tensor] = {}
-        self._step = self._batches = self._batches_without_backward = 0
+        self._optimizer_steps = self._batches = self._batches_without_backward = 0
+        self._step_of_closures: int | None = None  # once a closure has run backward
         self._ddp_outputs: list[Any] = []
         # Whether the watched batch had gradients, or None if no batch awaits `loss`.
         self._has_gradients: bool | None = None
-        self._is_watching = self._is_closed = self._is_in_optimizer_step = False
-        self._first_pass: tuple[Pass, int] | None = None  # yet to be learnt from, with its step
-        self._step_hooks = (
-            OptimizerHook(self._before_optimizer_step, before=True),
-            OptimizerHook(self._after_optimizer_step),
-        )
+        self._is_watching = self._is_closed = False
 
     def __repr__(self) -> str:
         return repr(self._rule)
@@ -158,28 +161,26 @@ class Shaper:
         self._check_is_open("watch")
         if self._is_watching:
             raise RuntimeError("`watch` was called inside a `watch` block. End that first.")
-        reader, ddp = self._core.reader, self._host.wrapper
+        ddp, scope = self._host.wrapper, None
         self._has_gradients, self._is_watching = torch.is_grad_enabled(), True
         outputs = self._ddp_outputs = []
         try:
             with ExitStack() as stack:
                 if self._has_gradients:
                     self._count_batch()
-                    reader.look_at(batch, Stage.TRAINING)
-                    reader.listen()
+                    self._hook_optimizers()
+                    scope = self._step.begin(batch)
                 if isinstance(ddp, nn.Module) and ddp.find_unused_parameters:
                     stack.enter_context(ddp.register_forward_hook(lambda *c: outputs.append(c[2])))
                 yield
-            if self._has_gradients:  # Otherwise `loss` was called, and backward is awaited.
-                reader.pause()
+            if scope is not None and self._has_gradients:  # Otherwise backward is awaited.
+                scope.unhook()
         except BaseException:
-            self._has_gradients = None
-            reader.discard()
+            self._has_gradients, self._ddp_outputs = None, []
+            self._step.end()
             raise
         finally:
             self._is_watching = False
-            if reader.finder.survey is not None:  # `loss` may never be called.
-                reader.finder.survey.stop()
 
     def loss(self, step: int | None = None) -> Tensor:
         """The scalar term for the batch that was just watched. It is 0 under `no_grad`.
@@ -202,13 +203,12 @@ class Shaper:
         total = as_loss(torch.zeros((), device=like.device, requires_grad=has_gradients), like)
         if not has_gradients:
             return total
-        self._step = self._batches if step is None else step
-        progress = Progress(self._step, self._total_steps)
+        self._optimizer_steps = self._batches if step is None else step
+        progress = Progress(self._optimizer_steps, self._total_steps)
         has_scaler = self._scaler is not None and self._scaler.is_enabled()
-        first = self._first_pass[0] if self._first_pass else None
-        done = self._core.after_forward((0, self._batches), progress, has_scaler, first=first)
-        total = sum((as_loss(term, like) for term in done.losses), total.clone())
-        self._call_after_backward(total, done)
+        done = self._step.term((0, self._batches), progress, has_scaler, loss=None)
+        total = sum((as_loss(term, like) for term in done.terms), total.clone())
+        total.register_hook(partial(self._before_backward, [done], self._optimizer_steps))
         if outputs := pytree.tree_leaves(self._ddp_outputs):
             self._host.show_to_ddp(total, *(part for part in outputs if isinstance(part, Tensor)))
         self._ddp_outputs = []
@@ -235,18 +235,17 @@ class Shaper:
         self._batches = state_dict["batches"]
 
     def close(self) -> None:
-        """Take the hooks off the model."""
+        """Take the hooks off the model and its optimisers."""
         if self._is_closed:
             return
         self._is_closed = True
-        self._core.close()
-        for hook in self._step_hooks:
-            hook.remove()
-        self._core.read()
+        self._step.close()
+        self._hooks.remove()
+        self._step.give_deferred_warnings()
         if self._batches_without_backward and not self._batches:
             self._warn_of_no_backward()
         elif self._batches and isinstance(self._rule, WeightedPenalty):
-            progress = Progress(self._step + 1, self._total_steps)
+            progress = Progress(self._optimizer_steps + 1, self._total_steps)
             self._rule.warn_of_unfinished_warmup(progress, self._warn)
 
     def __getstate__(self) -> NoReturn:
@@ -255,42 +254,55 @@ class Shaper:
             "`state_dict()`, and make a new one for a copy of the model."
         )
 
-    def _call_after_backward(self, total: Tensor, done: Pass) -> None:
-        """The gradient that reaches `total` is the factor of a scaler and of accumulation."""
-        waiting, step = [done], self._step
+    def _hook_optimizers(self) -> None:
+        """A Shaper is told of no optimiser, so it has to find those whose steps it must know of."""
+        if self._may_have_optimizers and not self._hooks.optimizers:
+            self._hooks.add(search_for_optimizers(self._host.model))
+            self._may_have_optimizers = bool(self._hooks.optimizers)
+        if (optimizer := running_optimizer()) is not None:
+            self._hooks.add([optimizer])
+            self._step.begin_closures()
+        else:
+            self._end_closures()  # The optimiser's step may have been interrupted.
 
-        def queue(scale: Tensor) -> None:
-            if waiting:  # Only the first pass through a graph that is retained.
-                done = waiting.pop()
-                engine = torch.autograd.Variable._execution_engine
-                engine.queue_callback(lambda: self._after_backward(done, scale.detach(), step))
-
-        total.register_hook(queue)
-
-    def _after_backward(self, done: Pass, scale: Tensor, step: int) -> None:
-        self._batches_without_backward = 0
-        self._core.after_backward(done, scale)
-        self._core.warn_of_missed_modules(USED_UP)
-        # A line search runs its closure many times, and needs the same function in each.
-        self._first_pass = self._first_pass or (done, step)
-        if not self._is_in_optimizer_step:
-            self._end_batch()
-
-    def _before_optimizer_step(self) -> None:
-        self._is_in_optimizer_step = True
-
-    def _after_optimizer_step(self) -> None:
-        self._is_in_optimizer_step = False
-        self._end_batch()
-
-    def _end_batch(self) -> None:
-        if self._first_pass is None:
+    def _before_backward(self, waiting: list[Pass], step: int, scale: Tensor) -> None:
+        """The gradient that reaches the term is the `scale` of a scaler and of accumulation."""
+        if not waiting:  # It is a further pass through a graph that was retained.
             return
-        (done, step), self._first_pass = self._first_pass, None
+        done = waiting.pop()
+        if done.scope is self._step.scope:
+            done.scope.rehook()
+        after_backward = partial(self._after_backward, done, step, scale.detach())
+        # A backward pass that fails or is interrupted drops its callbacks without calling them.
+        weakref.finalize(after_backward, self._step.end, done.scope)
+        torch.autograd.Variable._execution_engine.queue_callback(after_backward)
+
+    def _after_backward(self, done: Pass, step: int, scale: Tensor) -> None:
+        self._batches_without_backward = 0
+        self._step.finish(done, scale, self._hooks.optimizers)
+        self._step.warn_of_missed_modules(USED_UP)
+        self._step.end(done.scope)
+        if self._step.is_in_closures:
+            self._step_of_closures = step
+        else:
+            self._learn(step)
+
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._step.after_optimizer_step(optimizer)
+        self._end_closures()
+
+    def _end_closures(self) -> None:
+        self._step.end_closures()
+        step, self._step_of_closures = self._step_of_closures, None
+        if step is not None:
+            self._learn(step)
+
+    def _learn(self, step: int) -> None:
+        """End a batch, and write its values at the optimiser's `step`."""
         self._batches += 1
         if self._batches == 1:
-            self._core.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
-        scalars = self._core.end_batch(done, will_log=self._writer is not None)
+            self._step.warn_of_idle_modules("Run the model inside `with shaper.watch(batch):`.")
+        scalars = self._step.learn(will_log=self._writer is not None)
         self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
         if self._writer is None:
             return
@@ -317,7 +329,7 @@ class Shaper:
 
 def _rule_of(arguments: dict[str, Any]) -> Rule:
     has_setpoint = (arguments["effective_rank"], arguments["max_op_norm"]) != (None, None)
-    given = [name for name in _OF_A_PENALTY if arguments[name] is not None]
+    given = [name for name in _PENALTY_ARGUMENTS if arguments[name] is not None]
     if has_setpoint and given:
         raise ValueError(
             f"A Shaper has a penalty or a setpoint, but `{given[0]}` came with a setpoint. "

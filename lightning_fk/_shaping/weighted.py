@@ -18,8 +18,19 @@ from lightning_fk._capture.tap import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law
-from lightning_fk._shaping.rule import Context, Progress, Reading, Rule, Streaks, Term, if_sound
-from lightning_fk._shaping.task_gradient import IDLE_BATCHES, TaskGradient, cannot_act, gain
+from lightning_fk._shaping.rule import (
+    IDLE_BATCHES,
+    Context,
+    Progress,
+    Reading,
+    Rule,
+    Streaks,
+    TaskGradient,
+    Term,
+    cannot_act,
+    gain,
+    if_sound,
+)
 from lightning_fk._stats.head import Head
 
 # A default weight overwhelms the task if the median ratio of their gradients over some batches is

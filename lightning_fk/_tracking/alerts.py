@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from lightning_fk._capture.gradient_tap import shaping_of
 from lightning_fk._capture.heads import count_outputs
 from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._capture.shaped import shaping_of
 from lightning_fk._capture.tap import Tap
 from lightning_fk._stats import spectrum, supervised
 from lightning_fk._stats.decomposition import Decomposition, Location

@@ -8,16 +8,14 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils import _pytree as pytree
 
 from lightning_fk._capture import features as found
 from lightning_fk._capture.features import Packing, with_replaced
-from lightning_fk._capture.gradients import GradientMeter, GradientNorm, compiled_graph_is_freed
-from lightning_fk._capture.hooks import hooks_on
 from lightning_fk._capture.tap import Tap
-from lightning_fk._stats.decomposition import Location
+from lightning_fk._shaping.gradients import GradientMeter, GradientNorm, compiled_graph_is_freed
 from lightning_fk._stats.rows import Rows
 
 Copy = tuple[Any, Packing]  # the features, or all that a transform gets
@@ -64,7 +62,6 @@ class GradientTap(Tap):
 
     keeps_graph = _runs_before_a_head = True
     meter: GradientMeter
-    rule = ""  # that it serves
     _kept_back: tuple[GradientMeter, list[_Call]] | None = None
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
@@ -165,9 +162,3 @@ class GradientTap(Tap):
         else:
             tensors = [found.tensor_of(value)]
         return [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
-
-
-def shaping_of(model: nn.Module) -> dict[Location, str]:
-    """The rule that acts on each of the features of `model` that are being shaped."""
-    taps = (hook for hook in hooks_on(model) if isinstance(hook, GradientTap))
-    return {tap.location.unlabelled: tap.rule for tap in taps}
