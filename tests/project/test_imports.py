@@ -17,8 +17,7 @@ CAPTURE = STATS | {"_capture"}
 CORE = CAPTURE | {"_tracking", "_shaping"}
 # For each part of the package, the parts and the libraries beyond torch and NumPy that it may use.
 MAY_IMPORT = {
-    "__init__": CORE | {"_analysis", "_metrics", "_lightning", "_lazy"},
-    "_lazy": set(),
+    "__init__": CORE | {"_analysis", "_metrics", "_lightning"},
     "_lightning": CORE | LIGHTNING,
     "huggingface": CORE | HUGGING_FACE | {"_huggingface"},
     "_huggingface": CORE | HUGGING_FACE,
@@ -141,20 +140,27 @@ def test_every_public_name_is_there_for_programs_and_for_type_checkers():
         fk.Monitor  # noqa: B018
 
 
-BY_BARE_NAME = """
+BY_NAME = """
 from pytorch_lightning.demos.boring_classes import BoringModel
-arguments = ["--trainer.callbacks+=FeatureKernelMonitor", "--trainer.callbacks.centered=true"]
+arguments = ["--trainer.callbacks+={name}", "--trainer.callbacks.centered=true"]
 cli = LightningCLI(BoringModel, args=arguments, run=False)
 print([type(callback).__name__ for callback in cli.trainer.callbacks])
 """
 
 
-@pytest.mark.parametrize("order", [1, -1], ids=["ours first", "the CLI first"])
-def test_lightning_cli_finds_a_callback_by_its_bare_name(order, tmp_path):
+@pytest.mark.parametrize(
+    ("order", "name"),
+    [(1, "lightning_fk.FeatureKernelMonitor"), (-1, "FeatureKernelMonitor")],
+    ids=["by its full name", "by its bare name if the CLI is imported first"],
+)
+def test_lightning_cli_finds_a_callback(order, name, tmp_path):
     first = ["import lightning_fk", "from pytorch_lightning.cli import LightningCLI"][::order]
-    assert "FeatureKernelMonitor" in run_python(
-        "-c", "\n".join([*first, BY_BARE_NAME]), cwd=tmp_path
-    )
+    script = "\n".join([*first, BY_NAME.format(name=name)])
+    assert "FeatureKernelMonitor" in run_python("-c", script, cwd=tmp_path)
+
+
+def test_the_package_installs_no_import_finder():
+    assert not [x for x in sys.meta_path if type(x).__module__.startswith("lightning_fk")]
 
 
 FITTING = """

@@ -68,7 +68,7 @@ def test_a_gradient_that_keeps_the_term_is_not(other):
 
 def test_a_second_pass_in_a_plain_loop_needs_the_term_too():
     def step(watches_twice):
-        shaper = fk.Shaper(model := Net(), "trace")
+        shaper, optimizer = fk.Shaper(model := Net(), "trace"), sgd(model)
         for is_watched in (True, watches_twice):
             model.zero_grad()
             if not is_watched:
@@ -77,7 +77,7 @@ def test_a_second_pass_in_a_plain_loop_needs_the_term_too():
             with shaper.watch():
                 loss = task_loss(model, TRAIN.tensors)
             (loss + shaper.loss()).backward()
-        sgd(model).step()
+        optimizer.step()
 
     step(watches_twice=True)
     with pytest.warns(UserWarning, match="was not applied.*`watch` it"):
