@@ -123,6 +123,23 @@ def test_an_optimizer_does_not_keep_an_unclosed_shaper_alive():
     optimizer.step()
 
 
+@pytest.mark.usefixtures("without_gc")
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_collecting_an_unclosed_shaper_does_not_break_a_step_that_is_running_its_hooks(when):
+    def collect(*_):
+        gc.collect()
+
+    optimizer = sgd(model := Net())
+    getattr(optimizer, f"register_step_{when}_hook")(collect)
+    backward(model, live := fk.Shaper(model, "trace"))
+    backward(model, unclosed := fk.Shaper(model, "trace"))
+    unclosed.cycle, reference = unclosed, weakref.ref(unclosed)
+    del unclosed
+    optimizer.step()
+    assert reference() is None
+    assert live.latest
+
+
 def test_a_line_search_that_is_made_later_counts_as_one_batch():
     shaper, optimizer = fk.Shaper(model := Net(), effective_rank=4), sgd(model)
     backward(model, shaper)
@@ -197,6 +214,14 @@ def test_a_shaper_holds_no_activation_after_backward(rule, where):
         backward(model, shaper)
         assert made[-1].expired()
         optimizer.step()
+
+
+@pytest.mark.usefixtures("without_gc")
+def test_a_shaper_that_finds_its_head_holds_no_activation_of_the_first_step():
+    shaper = fk.Shaper(model := Net(), "trace")
+    made = [outputs_of(module) for module in model.body]
+    backward(model, shaper)
+    assert all(outputs[0].expired() for outputs in made)
 
 
 @pytest.mark.usefixtures("without_gc")
