@@ -2,19 +2,24 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+ORDINARY := not pretrained and not browser and not ecosystem
 BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
 ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
 RANKME_PYTHON ?= .venv-rankme/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: benchmark demo docs test test-browser test-oldest pictures test-ecosystem test-pretrained lint setup
+.PHONY: benchmark demo docs test test-all test-browser test-oldest pictures test-ecosystem test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m "not slow and $(ORDINARY)" $(ARGS)
+
+test-all: $(READY)
+	$(PYTEST) $(ARGS)
 
 test-oldest: .venv-oldest/.ready
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadgroup $(ARGS)

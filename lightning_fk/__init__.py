@@ -8,12 +8,12 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lightning_fk import _old_pickles, analysis, guarantees, kernels, penalties
+from lightning_fk import _stored, analysis, guarantees, kernels, penalties
 from lightning_fk._analysis.extraction import feature_kernel
+from lightning_fk._output.history import History
 from lightning_fk._shaping.shaper import Shaper
 from lightning_fk._stats.gram import mercer
 from lightning_fk._stats.kernel import FeatureKernel
-from lightning_fk._tracking.history import History
 from lightning_fk._tracking.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def __dir__() -> list[str]:
     return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
 
 
-_old_pickles.register_old_modules()
+_stored.register_old_modules()
 # LightningCLI finds a callback by its bare name only among the classes that are loaded.
 if {"pytorch_lightning.cli", "lightning.pytorch.cli"} & sys.modules.keys():
     import_module("lightning_fk._lightning.monitor")

@@ -15,22 +15,15 @@ if not logging.getLogger().hasHandlers():
     _LOG.propagate = False
 
 NEVER_RAN_REMEDY = (
-    "Only calls of the module itself are seen, not `F.linear(x, module.weight)`. "
-    "Name a module that runs with `head=` or `layers=`. If the model was compiled "
-    "and run before, call `torch.compiler.reset()` first."
+    "Only calls of the module itself are seen, not `F.linear(x, module.weight)`, "
+    "`module.forward(x)` or a call under `torch.vmap`. Name a module that runs with `head=` or "
+    "`layers=`. If the model was compiled and run before, call `torch.compiler.reset()` first."
 )
 
 
-def check_format_version(
-    subject: object, found: object, expected: int, *, callback: str | None = None
-) -> None:
-    """`callback` says what to rename, if a callback can do without this state."""
-    if found != expected:
-        way_out = f", or give the {callback} another `name=` to start it afresh" if callback else ""
-        raise ValueError(
-            f"{subject} has format version {found!r}, but this release reads version {expected}. "
-            f"Upgrade lightning_fk{way_out}."
-        )
+def listed(names: list[str], most: int = 12) -> str:
+    shown = ", ".join(map(repr, names[:most])) or "no submodules"
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 class Warner:
@@ -45,11 +38,33 @@ class Warner:
         self.said = set() if said is None else said
         self._log = log
         self._is_silent = is_silent
+        self._held: list[str] | None = None
 
     def __call__(self, message: str, *, topic: str | None = None) -> None:
         """Warn, unless `topic` (by default the message itself) has come up before."""
-        if self._is_new(topic or message):
+        if not self._is_new(topic or message):
+            return
+        if self._held is None:
             warnings.warn(f"lightning_fk: {message}", stacklevel=2)
+        else:
+            self._held.append(message)
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Give the block's warnings at its end.
+
+        A filter can make a warning an error, and one rank must not raise between two collectives.
+        """
+        outer, self._held = self._held, []
+        try:
+            yield
+        finally:
+            held, self._held = self._held, outer
+            if outer is not None:
+                outer += held
+            else:
+                for message in held:
+                    warnings.warn(f"lightning_fk: {message}", stacklevel=3)
 
     def inform(self, message: str, *, topic: str | None = None) -> None:
         """Log `message`, unless `topic` (by default the message itself) has come up before."""
@@ -62,7 +77,7 @@ class Warner:
             logging.getLogger(self._log).info("%s", line)
 
     def only_if(self, condition: bool) -> Warner:
-        """This, or a stand-in that says nothing, as for all ranks but the first."""
+        """This Warner if `condition` holds, as on the first rank, and else a silent one."""
         return self if condition else Warner(is_silent=True)
 
     @contextmanager
@@ -74,7 +89,7 @@ class Warner:
             self.of_failure(doing, repr(error))
 
     def of_failure(self, doing: str, cause: str) -> None:
-        """Once for each task, and once for each cause, however many tasks it stops."""
+        """Warn once for each task, and once for each cause, however many tasks it stops."""
         if self._is_new(cause):
             self(
                 f"{doing} failed ({cause}). Training goes on without it, and this is not said "

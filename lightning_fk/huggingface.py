@@ -15,13 +15,13 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from lightning_fk._arguments import kept_arguments
-from lightning_fk._capture.options import HeadName
+from lightning_fk._features.options import HeadName
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.run import CallbackRun
-from lightning_fk._messages import check_format_version
+from lightning_fk._output.board import log_dir_of
+from lightning_fk._output.history import History
 from lightning_fk._stats.kernel import FeatureKernel
-from lightning_fk._tracking.board import log_dir_of
-from lightning_fk._tracking.history import History
+from lightning_fk._stored import check_format_version
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 
@@ -30,12 +30,8 @@ __all__ = ["FeatureKernelCallback"]
 _FORMAT_VERSION = 1
 # By this file in a checkpoint, the logs of a resumed run lead back to those before.
 _LOG_DIR = "feature_kernel_log_dir.txt"
-# The Trainer's methods that are surrounded, with their leading parameters.
-_METHODS = {
-    "training_step": ("model", "inputs"),
-    "prediction_step": ("model", "inputs"),
-    "evaluation_loop": ("dataloader", "description", "loss_only", "ignored", "metric_key_prefix"),
-}
+# The leading parameters of the Trainer's `evaluation_loop`.
+_LOOP_PARAMETERS = "dataloader", "description", "loss_only", "ignored", "metric_key_prefix"
 
 
 class FeatureKernelCallback(TrainerCallback):
@@ -139,9 +135,7 @@ class FeatureKernelCallback(TrainerCallback):
                     path.with_name(_LOG_DIR).write_text(log_dir, "utf-8")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._run is not None:
-            self._run.core.give_verdict()
-        self._end_run()
+        self._end_run(with_verdict=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": _FORMAT_VERSION, "arguments": self._arguments, **self._memory.as_data()}
@@ -164,28 +158,27 @@ class FeatureKernelCallback(TrainerCallback):
             )
         self._trainer, self._writers = trainer, internals.SharedWriter(trainer)
         if trainer not in self._surrounded:
-            self._surrounded.add(trainer)
-            for method in _METHODS:
-                internals.surround(trainer, method, partial(self._call, trainer, method))
+            self._surround_evaluation(trainer)
 
-    def _call(
-        self, trainer: Trainer, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        """In place of the Trainer's `method`, for as long as this is one of its callbacks."""
-        call = partial(method, *args, **kwargs)
-        if self not in trainer.callback_handler.callbacks:
-            return call()
-        self._attach(trainer)
-        given = dict(zip(_METHODS[name], args, strict=False)) | kwargs
-        with self._ending_on_error():
-            if name == "training_step":
-                return self._current_run(is_training=True).train_step(call, given["inputs"])
-            if name == "prediction_step" and self._run is not None:
-                return self._run.prediction_step(call, given["inputs"])
-            if given.get("description") == "Evaluation":
+    def _surround_evaluation(self, trainer: Trainer) -> None:
+        """This wrapper stays between runs, since no callback is told that an evaluation begins."""
+
+        def evaluation_loop(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            loop = partial(method, *args, **kwargs)
+            given = dict(zip(_LOOP_PARAMETERS, args, strict=False)) | kwargs
+            if self not in trainer.callback_handler.callbacks:
+                surrounding.remove()
+                self._surrounded.discard(trainer)
+                self._trainer = None if self._trainer is trainer else self._trainer
+            elif given.get("description") == "Evaluation":
+                self._attach(trainer)
                 prefix = given.get("metric_key_prefix", "eval")
-                return self._evaluate(trainer, call, given["dataloader"], prefix)
-            return call()
+                with self._ending_on_error():
+                    return self._evaluate(trainer, loop, given["dataloader"], prefix)
+            return loop()
+
+        self._surrounded.add(trainer)
+        surrounding = internals.Surrounding(trainer, "evaluation_loop", evaluation_loop)
 
     def _evaluate(self, trainer: Trainer, loop: Callable[[], Any], loader: Any, prefix: str) -> Any:
         run = self._current_run(is_training=False)
@@ -197,7 +190,7 @@ class FeatureKernelCallback(TrainerCallback):
         self._new_metrics = {f"{stage}_{name}": value for name, value in values.items()}
         # The one that picks the best model goes to every logger and callback, whatever their order.
         best = f"eval_{str(trainer.args.metric_for_best_model).removeprefix('eval_')}"
-        if best.removeprefix("eval_").startswith(tuple(run.gaps.prefixes)):
+        if best.removeprefix("eval_").startswith(tuple(run.prefixes_with_gaps)):
             self._new_metrics.setdefault(best, math.nan)  # The Trainer would raise without it.
         if best in self._new_metrics:
             output.metrics[best] = self._new_metrics[best]
@@ -215,18 +208,18 @@ class FeatureKernelCallback(TrainerCallback):
     def _current_run(self, *, is_training: bool) -> CallbackRun:
         if self._run is None:
             assert self._trainer is not None
-            parts = self._trainer, self._options, self._memory, self._writers
+            parts = self._trainer, self._options, self._memory, self._writers, self._ending_on_error
             self._run = CallbackRun(*parts, is_training=is_training)
         return self._run
 
-    def _end_run(self) -> None:
+    def _end_run(self, *, with_verdict: bool = False) -> None:
         run, self._run = self._run, None
         if run is not None:
-            run.close()
+            run.end(with_verdict=with_verdict)
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:
-        """The Trainer tells no callback of an exception, which must leave no hook on the model."""
+        """The Trainer tells no callback of an exception, which must leave no wrapper on it."""
         try:
             yield
         except BaseException:

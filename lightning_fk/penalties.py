@@ -19,10 +19,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lightning_fk._ranks import ProcessGroup, Ranks
 from lightning_fk._shaping import formulas as _formulas
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._stats.head import Head
-from lightning_fk._stats.ranks import ProcessGroup, Ranks
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH, affordable, flat_rows
 
 __all__ = [

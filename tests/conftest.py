@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
 
-from lightning_fk._capture.compilation import UNCOMPILED
 from tests.support.launches import Launch
 
 
@@ -16,10 +15,9 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_survey_outlives_its_step():
+def _no_function_mode_outlives_a_test():
     yield
-    assert not any("FlowTracer" in repr(mode) for mode in _get_current_function_mode_stack())
-    assert not UNCOMPILED._holders
+    assert not any("lightning_fk" in repr(mode) for mode in _get_current_function_mode_stack())
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -40,7 +38,11 @@ def information():
     log.removeHandler(handler)
 
 
-@pytest.fixture(scope="session", params=[2, 3], ids=lambda ranks: f"{ranks} ranks")
+@pytest.fixture(
+    scope="session",
+    params=[2, pytest.param(3, marks=pytest.mark.slow)],
+    ids=lambda ranks: f"{ranks} ranks",
+)
 def launch(request, tmp_path_factory):
     return Launch.of("tests.support.ddp_scenarios", request.param, tmp_path_factory.mktemp("ddp"))
 

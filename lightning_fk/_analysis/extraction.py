@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
-from functools import partial
 from operator import length_hint
 from typing import Any
 
@@ -13,14 +12,18 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 from tqdm.auto import tqdm
 
-from lightning_fk._capture.heads import snapshot_head
-from lightning_fk._capture.host import Forward, Host
-from lightning_fk._capture.loaders import batches_of, draw_indices, forward_on_inputs, sampler_of
-from lightning_fk._capture.modules import WHOLE_MODEL
-from lightning_fk._capture.options import CaptureOptions, MaskOption, Pool, Transforms
-from lightning_fk._capture.reader import FeatureReader
-from lightning_fk._capture.tap import Tap
+from lightning_fk._features.batches import Batch, map_tensors
+from lightning_fk._features.capture import Capture
+from lightning_fk._features.choice import Stage
+from lightning_fk._features.heads import snapshot_head
+from lightning_fk._features.host import Forward, Host, ModelCall
+from lightning_fk._features.modules import WHOLE_MODEL
+from lightning_fk._features.options import CaptureOptions, MaskOption, Pool, Transforms
+from lightning_fk._features.repeats import sampler_of
+from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
+from lightning_fk._probe.drawing import Samples, indices_of
+from lightning_fk._probe.runner import Runner, call_on_inputs
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.decomposition import Decomposition, Location
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
@@ -91,20 +94,15 @@ def feature_kernel(
         max_rows=max_rows,
         max_width=max_width,
     )
-    host, accumulator = Host(model, False), Accumulator(normalize=normalize, keeps_raw=True)
-    with (
-        closing(FeatureReader(host, options, warn, Tap)) as reader,
-        closing(_rows(host, reader, loader, forward, progress)) as calls,
-    ):
-        for rows in calls:
-            accumulator.add([rows])
+    accumulator = Accumulator(normalize=normalize, keeps_raw=True)
+    capture = _read(model, options, warn, loader, forward, progress, lambda x: accumulator.add([x]))
     sample, unit, *_ = accumulator.totals()
     warn.nonfinite_rows(int(sample.nonfinite_rows), "`feature_kernel`")
 
     def explain(tap: Tap, reason: str) -> None:
         warn(f"The head {tap.location.name!r} {reason}. The kernel has a spectrum, but no norms.")
 
-    weights, location = snapshot_head(reader.head, explain), reader.reproducible(*reader.taps)
+    weights, location = snapshot_head(capture.head, explain), capture.reproducible(*capture.taps)
     return FeatureKernel(
         Decomposition(sample, weights, None, checked_ridge, centered, unit, location)
     )
@@ -158,12 +156,11 @@ def features_of(
         )
     location = location_of(kernel) if layer is None else Location(layer, reads_input=False)
     options = options_at(location, transform=transform, mask=mask, pool=pool, max_rows=max_rows)
-    host = Host(model, False)
-    with (
-        closing(FeatureReader(host, options, Warner(), Tap)) as reader,
-        closing(_rows(host, reader, loader, forward, progress)) as calls,
-    ):
-        features = torch.cat([rows.kept().cpu() for rows in calls])
+    parts: list[Tensor] = []
+    _read(
+        model, options, Warner(), loader, forward, progress, lambda x: parts.append(x.kept().cpu())
+    )
+    features = torch.cat(parts)
     check_width(features.shape[1], kernel.num_features)
     return features
 
@@ -173,42 +170,55 @@ def location_of(kernel: FeatureKernel) -> Location:
 
 
 def options_at(location: Location, **others: Any) -> CaptureOptions:
-    """For reading the features of an existing kernel again, whatever their width."""
+    """The options to read the features of an existing kernel again, whatever their width."""
     name, reads_input, _ = location
     head, layers = (name, []) if reads_input else (False, [name or WHOLE_MODEL])
     return CaptureOptions(head=head, layers=layers, max_width=None, **others)  # type: ignore[arg-type]
 
 
-def _rows(
-    host: Host,
-    reader: FeatureReader[Tap],
+def _read(
+    model: nn.Module,
+    options: CaptureOptions,
+    warn: Warner,
     loader: Iterable[Any],
     forward: Forward | None,
     progress: bool,
-) -> Generator[Rows, None, None]:
+    on_rows: Callable[[Rows], None],
+) -> Capture[Tap]:
+    """Give `on_rows` the rows of each call of one module. Returns the capture that read them."""
     if isinstance(loader, Tensor):
         raise TypeError("`loader` must give batches. For one batch of inputs, pass `[inputs]`.")
-    if len(reader.taps) > 1:
-        raise ValueError(
-            f"A kernel is of one module, but `layer` fits {[at.name for at in reader.taps]}. Name "
-            "one of them, or get a kernel for each from an `fk.Tracker` with `layers=`."
-        )
-    forward = forward or partial(forward_on_inputs, argument="forward")
-    with host.isolated():
-        indices = draw_indices(loader)
-        total = length_hint(loader, 0) if indices is None else len(indices)
-        batches = batches_of(loader, indices)
-        bar = tqdm(batches, "Features", total or None, disable=not progress, leave=False)
-        for index, batch in enumerate(bar):
-            for calls in reader.select(reader.run(forward, batch), (0, index)).values():
-                yield from calls
-    if not any(tap.width.value for tap in reader.taps.values()):
-        subject = next((repr(location.name) for location in reader.taps), "a head")
+    host = Host(model, False)
+    runner = Runner(host)
+    call = call_on_inputs("forward") if forward is None else ModelCall("forward", forward)
+    with closing(Capture(host, options, runner, warn, Tap)) as capture:
+        if len(capture.taps) > 1:
+            raise ValueError(
+                f"A kernel is of one module, but `layer` fits {[at.name for at in capture.taps]}. "
+                "Name one of them, or get a kernel for each from an `fk.Tracker` with `layers=`."
+            )
+        # The user's function may collect what it sees in a list of the model's.
+        with runner.isolated(call, Samples(loader).state, keeps_lists=forward is not None):
+            samples = Samples(loader, indices_of(loader))
+            total = length_hint(loader, 0) if samples.indices is None else len(samples.indices)
+            bar = tqdm(
+                samples.batches(), "Features", total or None, disable=not progress, leave=False
+            )
+            for index, batch in enumerate(bar):
+                batch = host.transfer(map_tensors(torch.clone, batch))
+                if not index:
+                    capture.finder.look(call, Batch.of(batch, options), Stage.PROBE)
+                for calls in capture.select(runner.run(capture, call, batch), (0, index)).values():
+                    for rows in calls:
+                        on_rows(rows)
+    if not any(tap.width.value for tap in capture.taps.values()):
+        subject = next((repr(location.name) for location in capture.taps), "a head")
         raise ValueError(
             f"There are no features: the loader is empty, or {subject} never ran. Name a "
             "module that runs with `head=` or `layer=`, or pass a `forward=` that reaches it."
-            + reader.those_that_ran()
+            + capture.those_that_ran()
         )
+    return capture
 
 
 def _shuffles(sampler: object) -> bool:

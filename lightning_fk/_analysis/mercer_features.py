@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._analysis.extraction import location_of, options_at
-from lightning_fk._capture.host import Host
-from lightning_fk._capture.isolation import left_untouched
-from lightning_fk._capture.reader import FeatureReader
-from lightning_fk._capture.tap import DifferentiableTap
+from lightning_fk._features.capture import Capture
+from lightning_fk._features.choice import Stage
+from lightning_fk._features.host import Host
+from lightning_fk._features.taps import DifferentiableTap
 from lightning_fk._messages import Warner
+from lightning_fk._probe.runner import Runner
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
-from lightning_fk._stats.rows import as_rows, check_width, float64_device, unit_length
+from lightning_fk._stats.rows import as_rows, check_width, unit_length
+from lightning_fk._torch import float64_device
 
 
 class MercerFeatures(nn.Module):
@@ -61,7 +63,7 @@ class MercerFeatures(nn.Module):
         self.model = model
         self._source: tuple[Any, ...] = location_of(kernel)[:2]
         if model is not None:
-            self._reader(model).close()  # for the error, if the model has no such module
+            self._capture(model)[0].close()  # for the error, if the model has no such module
         self._normalize = kernel.normalized
         # As buffers, these would be rounded by `.float()` or `.half()`, which the weakest features
         # do not survive. Copies are ordinary tensors even if the kernel is from inference mode.
@@ -89,10 +91,16 @@ class MercerFeatures(nn.Module):
     def _features(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.model is None:
             return (*args, *kwargs.values())[0]  # type: ignore[no-any-return]
-        with left_untouched(self.model), closing(self._reader(self.model)) as reader:
-            reader.listen()
+        has_gradients = torch.is_grad_enabled()
+        capture, runner = self._capture(self.model)
+        with (
+            closing(capture),
+            runner.isolated(None),
+            torch.set_grad_enabled(has_gradients),
+            capture.step(None, Stage.PROBE) as step,
+        ):
             self.model(*args, **kwargs)
-            ((location, calls),) = reader.take().items()
+            ((location, calls),) = step.rows().items()
         if len(calls) != 1:
             raise RuntimeError(
                 f"{location.name!r} ran {len(calls)} times in the model's `forward`, and must run "
@@ -100,10 +108,11 @@ class MercerFeatures(nn.Module):
             )
         return calls[0].features
 
-    def _reader(self, model: nn.Module) -> FeatureReader[DifferentiableTap]:
+    def _capture(self, model: nn.Module) -> tuple[Capture[DifferentiableTap], Runner]:
         # Any warning about these rows was given when the kernel was made.
         options, silent = options_at(Location(*self._source)), Warner(is_silent=True)
-        return FeatureReader(Host(model, False), options, silent, DifferentiableTap)
+        runner = Runner(host := Host(model, False))
+        return Capture(host, options, runner, silent, DifferentiableTap), runner
 
 
 class Extremes(NamedTuple):

@@ -17,7 +17,8 @@ from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import Ridge
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
 from lightning_fk._stats.norms import head_energy
-from lightning_fk._stats.rows import as_rows, check_width, float64_device
+from lightning_fk._stats.rows import as_rows, check_width
+from lightning_fk._torch import float64_device
 
 
 def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:

@@ -1,64 +1,54 @@
 """Read one step of a Trainer, with the mask and the labels of each call of the model."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._capture.choice import Stage
-from lightning_fk._capture.hooks import Hook, hooks_paused
-from lightning_fk._capture.reader import FeatureReader
-from lightning_fk._capture.tap import Tap
+from lightning_fk._features.capture import Step
+from lightning_fk._features.hooks import Hook
 
 
-class StepReader(Hook):
-    """A hook before the whole model. A step may call it several times, on different inputs."""
+class ModelInputs(Hook):
+    """A hook before the whole model, which one step on `inputs` may call several times."""
 
-    def __init__(self, model: nn.Module, reader: FeatureReader[Tap]) -> None:
-        super().__init__(model, before=True)
-        self._reader = reader
-        self._argument_names = list(inspect.signature(model.forward).parameters)
-        self._model = model
-        self._step_inputs: Mapping[str, Any] = {}
+    def __init__(self, model: nn.Module, inputs: Any) -> None:
+        super().__init__()
+        self._model, self._step_inputs = model, dict(inputs) if isinstance(inputs, Mapping) else {}
+        self._can_generate = callable(getattr(model, "generate", None))
+        self._is_generating = False
 
-    @contextmanager
-    def reading(self, inputs: Any, stage: Stage) -> Iterator[None]:
-        """Around a step on `inputs`, and the taking of its calls."""
-        self._step_inputs = dict(inputs) if isinstance(inputs, Mapping) else {}
-        try:
-            self.is_listening = True
-            self._reader.look_at(inputs, stage)
-            self._reader.listen()
-            with _unseen_generation(self._model):
-                yield
-        finally:
-            self._step_inputs, self.is_listening = {}, False
-            self._reader.discard()
+    def feed(self, step: Step) -> None:
+        """Give `step` the inputs of each call as its batch, until this hook is detached."""
+        self._step, self.is_listening = step, True
+        self.attach(self._model, before=True)
+
+    def are_data(self) -> bool:
+        """Whether the call that is running is on data, unlike one on generated tokens."""
+        if torch.compiler.is_compiling() or not self._can_generate:
+            return not self._is_generating
+        return not _is_within_generate()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self.is_listening:
+        self._is_generating = self._can_generate and _is_within_generate()
+        if self._is_generating or not self.is_listening:
             return
-        inputs = dict(zip(self._argument_names, args, strict=False)) | kwargs
+        names = inspect.signature(model.forward).parameters if args else ()
+        inputs = dict(zip(names, args, strict=False)) | kwargs
         # A loss function of the Trainer's own keeps the labels from the model.
         of_step = self._step_inputs
         shared = [key for key in inputs if isinstance(of_step.get(key), Tensor)]
         is_steps = shared and all(inputs[key] is of_step[key] for key in shared)
-        self._reader.next_batch({**of_step, **inputs} if is_steps else inputs)
+        self._step.next_batch({**of_step, **inputs} if is_steps else inputs)
 
 
-@contextmanager
-def _unseen_generation(model: nn.Module) -> Iterator[None]:
-    """Keep `model.generate` from our hooks, since its tokens are no part of the data."""
-    generate, attributes = getattr(model, "generate", None), vars(model)
-    own = {"generate": generate} if "generate" in attributes else {}
-    if callable(generate):
-        attributes["generate"] = hooks_paused(model)(generate)
-    try:
-        yield
-    finally:
-        attributes.pop("generate", None)
-        attributes.update(own)
+def _is_within_generate() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "generate" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False

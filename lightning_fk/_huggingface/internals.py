@@ -1,9 +1,9 @@
 """All that leans on how `transformers.Trainer` is built, so that it is checked in one file."""
 
-import functools
 import inspect
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer
 
-from lightning_fk._capture.accelerate import is_prepared, repeats_in_last_batch
-from lightning_fk._capture.repeats import Repeats
+from lightning_fk._features.host import Host, ModelCall, host_of, with_attributes
+from lightning_fk._features.repeats import Repeats, is_prepared, repeats_in_last_batch
+from lightning_fk._ranks import ProcessGroup
 
 
 def caller() -> Mapping[str, Any]:
@@ -28,9 +29,77 @@ def caller() -> Mapping[str, Any]:
     return frame.f_locals
 
 
-def surround(trainer: Trainer, method: str, function: Callable[..., Any]) -> None:
-    """Have this Trainer call `function(method, *args, **kwargs)` in place of `method`."""
-    vars(trainer)[method] = functools.partial(function, getattr(trainer, method))
+class Surrounding:
+    """Has one Trainer call `function(method, *args, **kwargs)` in place of its method `name`."""
+
+    def __init__(self, trainer: Trainer, name: str, function: Callable[..., Any]) -> None:
+        self._trainer, self._name = trainer, name
+        self._function: Callable[..., Any] | None = function
+        self._method, self._is_own = getattr(trainer, name), name in vars(trainer)
+        vars(trainer)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._function is None:
+            return self._method(*args, **kwargs)
+        return self._function(self._method, *args, **kwargs)
+
+    def remove(self) -> None:
+        """Come off the Trainer. Under a later wrapper, only pass calls on until that has gone."""
+        self._function, attributes = None, vars(self._trainer)
+        while isinstance(top := attributes.get(self._name), Surrounding) and not top._function:
+            del attributes[self._name]
+            if top._is_own:
+                attributes[self._name] = top._method
+
+
+class TrainerHost(Host):
+    """Runs the model by the Trainer's own `prediction_step` and `compute_loss`."""
+
+    has_one_form = True
+
+    def __init__(self, trainer: Trainer) -> None:
+        group: ProcessGroup = None if trainer.args.world_size > 1 else False
+        plain = host_of(trainer.model, group)
+        super().__init__(plain.model, group, plain.wrapper, plain.outermost)
+        self._trainer, kind = trainer, type(trainer)
+        self._evaluation_loader: Any = None
+        is_custom = kind.compute_loss is not Trainer.compute_loss
+        self._calls = {
+            False: ModelCall("prediction_step", self._predict, kind.prediction_step),
+            True: ModelCall("compute_loss", self._compute_loss, kind.compute_loss, is_custom),
+        }
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._trainer.args.torch_compile or super().is_compiled
+
+    def call_of(self, is_training: bool) -> ModelCall:
+        return self._calls[is_training]
+
+    def loaders(self, is_training: bool) -> list[Any]:
+        loader = self._trainer.callback_handler.train_dataloader
+        if loader is not None:
+            return [_unsharded(loader, self._trainer._train_batch_size)]
+        return [_unsharded(self._evaluation_loader, self._trainer.args.eval_batch_size)]
+
+    def note_evaluation_loader(self, loader: Any) -> None:
+        """Without training, only this loader shows what a batch is like."""
+        self._evaluation_loader = loader
+
+    def state_of_loop(self) -> list[Any]:
+        return [vars(self._trainer), vars(self._trainer.state), vars(self._trainer.control)]
+
+    def muted(self) -> AbstractContextManager[object]:
+        return with_attributes(self._trainer, {"log": lambda *args, **kwargs: None})
+
+    def _predict(self, model: Any, batch: Any) -> Any:
+        # By the class, since the Trainer's own attribute may be a callback's wrapper.
+        return type(self._trainer).prediction_step(self._trainer, model, batch, True)
+
+    def _compute_loss(self, model: Any, batch: Any) -> Any:
+        with self._trainer.compute_loss_context_manager():
+            inputs: Any = self._trainer._prepare_input(batch)
+            return self._trainer.compute_loss(model, inputs)
 
 
 def check_parallelism(trainer: Trainer) -> None:
@@ -58,12 +127,11 @@ def train_loader(trainer: Trainer) -> Any:
     return active if active is not None and active.dataset is given.dataset else given
 
 
-def unsharded_train_loader(trainer: Trainer) -> Any:
-    """One on the training set that collates as the Trainer's does, and is the same on all ranks."""
-    given: Any = trainer.callback_handler.train_dataloader
-    if not isinstance(given, DataLoader):
-        return given
-    return DataLoader(given.dataset, trainer._train_batch_size, collate_fn=given.collate_fn)
+def _unsharded(loader: Any, batch_size: int) -> Any:
+    """A loader that collates as the Trainer's `loader` does, and is the same on all ranks."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    return DataLoader(loader.dataset, batch_size, collate_fn=loader.collate_fn)
 
 
 def has_ended(loader: Any) -> bool:

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytorch_lightning as pl
 
-from lightning_fk import _old_pickles
+from lightning_fk import _stored
 from lightning_fk._arguments import kept_arguments
-from lightning_fk._messages import Warner, check_format_version
+from lightning_fk._messages import Warner
+from lightning_fk._stored import check_format_version
 
 _FORMAT_VERSION = 1
 # What `_configure` rebuilds, and the model's logging methods, which Lightning attaches.
@@ -42,14 +43,14 @@ else:
 
 
 class Callback(_EitherCallback):
-    """A pickle holds the arguments, what `_stored` gives, and any other attributes."""
+    """A pickle holds the arguments, what `_state_to_pickle` gives, and any other attributes."""
 
     def _configure(self, arguments: dict[str, Any]) -> None:
         """Set up from the constructor's `arguments`, by name."""
         self._arguments = kept_arguments(arguments)
         self._warn = Warner(log="pytorch_lightning")
 
-    def _stored(self) -> dict[str, Any]:
+    def _state_to_pickle(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def _restore(self, stored: dict[str, Any]) -> None:
@@ -77,11 +78,11 @@ class Callback(_EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         others = {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}
-        ours = {"arguments": self._arguments, "version": _FORMAT_VERSION, **self._stored()}
+        ours = {"arguments": self._arguments, "version": _FORMAT_VERSION, **self._state_to_pickle()}
         return {"lightning_fk": ours, **others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        others = dict(state) if "lightning_fk" in state else _old_pickles.callback_state(state)
+        others = dict(state) if "lightning_fk" in state else _stored.callback_state(state)
         ours = others.pop("lightning_fk")
         check_format_version(f"This {type(self).__name__}", ours["version"], _FORMAT_VERSION)
         self._configure(ours["arguments"])

@@ -1,12 +1,11 @@
-"""Give a reader the batch of each step, also where the step fetches its own."""
+"""Find the batch of each step, also where the step fetches its own."""
 
 from typing import Any
 
 import pytorch_lightning as pl
 
-from lightning_fk._capture.capture import Step
-from lightning_fk._capture.choice import Stage
-from lightning_fk._capture.reader import FeatureReader
+from lightning_fk._features.capture import Step
+from lightning_fk._features.choice import Stage
 from lightning_fk._lightning import internals
 from lightning_fk._messages import Warner
 
@@ -50,36 +49,3 @@ class FetchedBatches:
                 "pass `mask=False`, and to a monitor also `targets=False`."
             )
         step.replace_batch(None)
-
-
-class StepBatches:
-    """A step that takes `dataloader_iter` gets its batch after the hooks have got the last one."""
-
-    def __init__(self, trainer: pl.Trainer, reader: FeatureReader[Any], warn: Warner) -> None:
-        self._trainer, self._reader = trainer, reader
-        self._warn = warn.only_if(trainer.is_global_zero)
-        self._fetched_before: int | None = None
-        # Once a step has fetched ahead, the one batch that a later step fetches is not its own.
-        self._unpaired: set[Stage] = set()
-
-    def before_step(self, batch: Any, stage: Stage) -> None:
-        self._stage, fetches = stage, internals.fetches_by_step(self._trainer)
-        self._fetched_before = None if fetches is None else fetches.count_so_far
-        self._reader.look_at(batch if fetches is None else None, stage)
-
-    def after_step(self) -> None:
-        before = self._fetched_before
-        if before is None or (fetches := internals.fetches_by_step(self._trainer)) is None:
-            return
-        count = fetches.count_so_far - before
-        if count > 1 or not (count or fetches.has_ended):
-            self._unpaired.add(self._stage)
-        self._reader.replace_batch(fetches.latest if count else None)
-        if self._stage in self._unpaired and self._reader.batch.has_mask_or_targets:
-            self._warn(
-                "A step took more or less than one batch from `dataloader_iter`, so its rows "
-                "get no mask and no labels. Take one batch in each step, or "
-                "pass `mask=False`, and to a monitor also `targets=False`."
-            )
-        if self._stage in self._unpaired:
-            self._reader.replace_batch(None)

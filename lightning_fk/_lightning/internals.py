@@ -4,69 +4,33 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
 
-from lightning_fk._capture.host import Host
 from lightning_fk._messages import Warner
+from lightning_fk._output import board
+from lightning_fk._ranks import ProcessGroup, Ranks
 from lightning_fk._shaping.measurement import as_floats
 from lightning_fk._shaping.rule import Progress
-from lightning_fk._stats.ranks import ProcessGroup
-from lightning_fk._writers import sheltered
 
 
-class LightningHost(Host):
-    """Takes a batch through the conversions, hooks and precision that Lightning's loops apply."""
+def ranks_of(trainer: pl.Trainer) -> tuple[ProcessGroup, Any]:
+    """The group of ranks to pool over, and under tensor parallelism that of this rank's peers."""
+    mesh = getattr(trainer.strategy, "device_mesh", None)
+    if mesh is not None and mesh["tensor_parallel"].size() > 1:
+        return mesh.get_group("data_parallel"), mesh.get_group("tensor_parallel")
+    # A process group can outlive its Trainer, so its mere existence is no reason to pool.
+    return None if trainer.world_size > 1 else False, None
 
-    def __init__(self, trainer: pl.Trainer) -> None:
-        # A process group can outlive its Trainer, so its mere existence is no reason to pool.
-        group: ProcessGroup = None if trainer.world_size > 1 else False
-        mesh = getattr(trainer.strategy, "device_mesh", None)
-        if mesh is not None and mesh["tensor_parallel"].size() > 1:
-            group, self.peer_group = map(mesh.get_group, ("data_parallel", "tensor_parallel"))
-        super().__init__(trainer.lightning_module, group)
-        self._trainer = trainer
-        self.is_trial = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
-    @property
-    def device(self) -> torch.device:
-        return self._trainer.strategy.root_device
-
-    @property
-    def wrapper(self) -> object:
-        return self._trainer.strategy.model
-
-    @property
-    def is_ending(self) -> bool:
-        return self._trainer.received_sigterm
-
-    def transfer(self, batch: Any) -> Any:
-        batch = self._trainer.precision_plugin.convert_input(batch)
-        batch = self._trainer.lightning_module._on_before_batch_transfer(batch)
-        return self._trainer.strategy.batch_to_device(batch)
-
-    def precision(self) -> AbstractContextManager[object]:
-        return self._trainer.precision_plugin.val_step_context()
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Also set the stage, and drop what the module logs, which checkpoints would read."""
-        trainer, attributes = self._trainer, vars(self.model)
-        stage, own_log = trainer.state.stage, attributes.get("log")
-        try:
-            trainer.validating = True
-            attributes["log"] = lambda *args, **kwargs: None
-            with super().isolated():
-                yield
-        finally:
-            trainer.state.stage = stage
-            del attributes["log"]
-            if own_log is not None:
-                attributes["log"] = own_log
+def transferred(trainer: pl.Trainer, batch: Any) -> Any:
+    """`batch` after the conversions and hooks that Lightning's loops apply."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch)
+    return trainer.strategy.batch_to_device(batch)
 
 
 def check_strategy(trainer: pl.Trainer) -> None:
@@ -111,7 +75,9 @@ def train_loaders(trainer: pl.Trainer) -> list[Any]:
 def evaluation_loaders(trainer: pl.Trainer) -> list[list[Any]]:
     """For each `dataloader_idx`, the loaders that its batches are put together from."""
     loop = trainer._evaluation_loop
-    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    if loop._combined_loader is None:
+        return []
+    loaders = loop._combined_loader.flattened
     return [[loader] for loader in loaders] if loop._is_sequential else [loaders]
 
 
@@ -194,7 +160,8 @@ def _set_up_and_compare(kind: str, loop: Any) -> None:
 
 def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
     """Raise on all ranks if the `kind` loader is empty on only some of them."""
-    (flags,) = LightningHost(trainer).ranks.gather(int(is_empty))
+    ranks = Ranks.of(ranks_of(trainer)[0], trainer.strategy.root_device)
+    (flags,) = ranks.gather(int(is_empty))
     if any(flags) and not all(flags):
         empty = [rank for rank, flag in enumerate(flags) if flag]
         raise RuntimeError(
@@ -202,12 +169,6 @@ def compare_emptiness(trainer: pl.Trainer, kind: str, is_empty: bool) -> None:
             "on the others, which would wait for ever. Give every rank at least one batch, "
             "as Lightning's DistributedSampler does; its padding is not counted."
         )
-
-
-def pause_early_stopping(stopper: Any, *, is_paused: bool) -> None:
-    vars(stopper).pop("_should_skip_check", None)
-    if is_paused:
-        vars(stopper)["_should_skip_check"] = bool  # It is given the Trainer.
 
 
 def skips_overflow(trainer: pl.Trainer) -> bool:
@@ -273,7 +234,7 @@ def write_to_loggers(
     for logger in trainer.loggers:
         with (
             warn.instead_of_failing(f"Writing to {type(logger).__name__}"),
-            sheltered(summary_writers([logger] if trainer.is_global_zero else [])),
+            board.flushing(summary_writers([logger] if trainer.is_global_zero else [])),
         ):
             logger.log_metrics(dict(scalars), step)
             logger.save()

@@ -6,19 +6,19 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader
 
-from lightning_fk._capture.host import Forward
-from lightning_fk._capture.options import BatchFunction, HeadName, MaskOption, Pool, Transforms
+from lightning_fk._features.host import Forward
+from lightning_fk._features.options import BatchFunction, HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.base import Callback
-from lightning_fk._lightning.loggers import writers_of
 from lightning_fk._lightning.monitor_run import MonitorRun
+from lightning_fk._lightning.outputs import writers_of
+from lightning_fk._output.board import log_dir_of
+from lightning_fk._output.history import History
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._stats.summaries import Metrics
-from lightning_fk._tracking.board import log_dir_of
-from lightning_fk._tracking.history import History
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import DEFAULT_MAX_DRIFT_ROWS, TrackingOptions
 
@@ -64,7 +64,7 @@ class FeatureKernelMonitor(Callback):
             A number draws that many from the training set. A DataLoader or a list of batches must
             be the same on every rank.
         probe_forward: A function (module, batch) that runs the model on a batch of the probe. None
-            calls `forward` on the batch's inputs, or repeats how a training step ran its modules.
+            runs it as the module's own steps do, by `validation_step` if that takes such batches.
         drift: Logs `cka_to_start`, which says how like the probe's features are to those at the
             start of training. It needs a `probe`.
         max_drift_rows: How many of the probe's first rows are kept for that, also in checkpoints.
@@ -193,9 +193,6 @@ class FeatureKernelMonitor(Callback):
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer)
 
-    def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer).core.probe.try_early()
-
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.global_step == 0:
             self._memory.baseline = None
@@ -203,8 +200,9 @@ class FeatureKernelMonitor(Callback):
         self._current_run(trainer).start_training(earlier_log)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._run is not None:
-            self._run.core.give_verdict()
+        run, self._run = self._run, None
+        if run is not None:
+            run.end(with_verdict=True)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -214,12 +212,11 @@ class FeatureKernelMonitor(Callback):
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Any
     ) -> None:
-        # LBFGS runs the same rows again in its later closures, and so may a compiled backward.
-        self._current_run(trainer).core.reader.pause()
+        self._current_run(trainer).before_backward(loss)
 
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not pl_module.automatic_optimization:
-            self._current_run(trainer).listen_after_manual_backward()
+            self._current_run(trainer).after_manual_backward()
 
     def on_train_batch_end(
         self,
@@ -245,7 +242,7 @@ class FeatureKernelMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._current_run(trainer).start_evaluation_batch(batch)
+        self._current_run(trainer).start_evaluation_batch(batch, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -262,7 +259,7 @@ class FeatureKernelMonitor(Callback):
         self._current_run(trainer).end_evaluation()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer).sink.flush()
+        self._current_run(trainer).outputs.flush()
 
     on_train_epoch_start = on_train_end = on_test_end = on_validation_end
     on_test_epoch_start = on_validation_epoch_start
@@ -270,7 +267,7 @@ class FeatureKernelMonitor(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _stored(self) -> dict[str, Any]:
+    def _state_to_pickle(self) -> dict[str, Any]:
         return self._memory.as_data()
 
     def _restore(self, stored: dict[str, Any]) -> None:
@@ -286,4 +283,4 @@ class FeatureKernelMonitor(Callback):
         internals.restore_loops(trainer)
         run, self._run = self._run, None
         if run is not None:
-            run.core.close()
+            run.end(with_verdict=False)

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from lightning_fk._capture.choice import Stage
+from lightning_fk._features.choice import Stage
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.batches import FetchedBatches
+from lightning_fk._lightning.host import LightningHost
 from lightning_fk._shaping.formulas import as_loss
 from lightning_fk._shaping.gradient_tap import choosing_calls
 from lightning_fk._shaping.optimizers import (
@@ -191,7 +192,7 @@ class _AutomaticLoop(ShapedLoop):
         if not terms:
             return output
         loss = self._with_terms(loss, terms)
-        internals.LightningHost(self._trainer).show_to_ddp(loss)
+        LightningHost(self._trainer).show_to_ddp(loss)
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
     def after_backward(self, step: ShapingStep) -> None:

@@ -10,10 +10,11 @@ import pytorch_lightning as pl
 from torch import Tensor
 
 from lightning_fk._arguments import kept_arguments
-from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
+from lightning_fk._features.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._lightning import internals
 from lightning_fk._lightning.base import Callback
 from lightning_fk._lightning.batches import FetchedBatches
+from lightning_fk._lightning.host import LightningHost
 from lightning_fk._lightning.shaped_loop import ShapedLoop, shaped_loop_of
 from lightning_fk._shaping.rule import Rule, check_state_version, versioned_state
 from lightning_fk._shaping.setpoint import HoldSetpoint
@@ -92,7 +93,7 @@ class ShapingCallback(Callback):
         if self._run is not None:
             self._run.loop.end_training(self._run.step)
 
-    def _stored(self) -> dict[str, Any]:
+    def _state_to_pickle(self) -> dict[str, Any]:
         return {"warned": sorted(self._warn.said), "modules": self._rule.as_data()}
 
     def _restore(self, stored: dict[str, Any]) -> None:
@@ -127,7 +128,7 @@ class ShapingCallback(Callback):
     def _current_run(self, trainer: pl.Trainer) -> _Run:
         """Start the run at whichever hook comes first. In `setup` the model may not exist yet."""
         if self._run is None:
-            host = internals.LightningHost(trainer)
+            host = LightningHost(trainer)
             step = ShapingStep(host, self._rule, self._options, self._warn)
             loop, batches = shaped_loop_of(trainer), FetchedBatches(trainer, self._warn)
             prefix = f"{self._arguments['name']}_shaping/{self._rule.label}"

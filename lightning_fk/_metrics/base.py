@@ -12,22 +12,23 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_fk import _old_pickles
+from lightning_fk import _stored
 from lightning_fk._arguments import plain
-from lightning_fk._messages import Warner, check_format_version
+from lightning_fk._messages import Warner
+from lightning_fk._ranks import Ranks
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge, share_head
 from lightning_fk._stats.moments import Moments, rows_per_chunk
-from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
     affordable,
     check_affordable,
     check_width,
     flat_rows,
-    float64_device,
     unit_length,
 )
+from lightning_fk._stored import check_format_version
+from lightning_fk._torch import float64_device
 
 _FORMAT_VERSION = 1
 # Each update goes through the list of those that wait.
@@ -114,7 +115,7 @@ class MomentMetric(Metric):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "_warned" in state else _old_pickles.metric_state(state))
+        super().__setstate__(state if "_warned" in state else _stored.metric_state(state))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         version = int(state_dict.pop(f"{prefix}format_version", _FORMAT_VERSION))

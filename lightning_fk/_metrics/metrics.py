@@ -12,7 +12,9 @@ from lightning_fk._messages import Warner
 from lightning_fk._metrics.base import HeadMetric, SpectrumMetric
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.kernel import FeatureKernel
-from lightning_fk._stats.summaries import OF_FEATURES, Metrics, Selection
+from lightning_fk._stats.summaries import Metrics, Need, Selection, curves_that_need
+
+_CURVES = curves_that_need(Need.FEATURES)
 
 
 class FeatureKernelSpectrum(SpectrumMetric):
@@ -87,7 +89,7 @@ class FeatureKernelSummary(SpectrumMetric):
 
     def __init__(self, metrics: Metrics = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        Selection.of(metrics, OF_FEATURES)  # for the error, if there is one
+        Selection.of(metrics, _CURVES)  # for the error, if there is one
         self._chosen = plain(metrics)
 
     def compute(self) -> dict[str, Tensor]:
@@ -96,7 +98,7 @@ class FeatureKernelSummary(SpectrumMetric):
         Returns:
             A float64 scalar for each name.
         """
-        found, selection = self._decomposition(), Selection.of(self._chosen, OF_FEATURES)
+        found, selection = self._decomposition(), Selection.of(self._chosen, _CURVES)
         if found is None:
             return {name: _undefined() for name in (*selection.names, *selection.functions)}
         kernel = FeatureKernel(found)

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from lightning_fk._ranks import Ranks, common_width
 from lightning_fk._stats.head import Head
 from lightning_fk._stats.moments import Moments, refined_mean
-from lightning_fk._stats.pieces import pieces
-from lightning_fk._stats.ranks import Ranks, common_width
+from lightning_fk._stats.rows import pieces
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils import _pytree as pytree
 
-from lightning_fk._capture import features as found
-from lightning_fk._capture.features import Packing, with_replaced
-from lightning_fk._capture.tap import Tap
+from lightning_fk._features import values
+from lightning_fk._features.taps import Tap
+from lightning_fk._features.values import Packing, with_replaced
 from lightning_fk._shaping.gradients import GradientMeter, GradientNorm, compiled_graph_is_freed
 from lightning_fk._stats.rows import Rows
+from lightning_fk._torch import is_in_backward, is_inside_transform
 
 Copy = tuple[Any, Packing]  # the features, or all that a transform gets
 # Given the nodes that made the features of each call, whether to take that call.
@@ -62,6 +63,7 @@ class GradientTap(Tap):
 
     keeps_graph = _runs_before_a_head = True
     meter: GradientMeter
+    _peers: list[GradientTap]  # all of this kind at the same place, in the order in which they run
     _kept_back: tuple[GradientMeter, list[_Call]] | None = None
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
@@ -70,15 +72,17 @@ class GradientTap(Tap):
         self._kept_back = None
         self._eager_calls = {call.norms: call for call in calls if call.norms}
         self._compiled_calls = [call for call in calls if not call.norms]
-        self._peers = [hook for hook in self.neighbours() if isinstance(hook, GradientTap)]
+        peers = [hook for hook in self.neighbours() if isinstance(hook, GradientTap)]
+        for peer in peers:  # Those that came first did not see this one.
+            peer._peers = peers
 
     def __call__(
         self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any = None
     ) -> Any:
-        if not self.is_listening or found.is_inside_transform():
+        if not self.is_listening or is_inside_transform():
             return None
         is_compiling = torch.compiler.is_compiling()
-        if not is_compiling and self._is_taken and not found.is_in_backward():
+        if not is_compiling and self._is_taken and not is_in_backward():
             return None
         if not (is_compiling or self.location.reads_input):
             # An in-place activation would bypass the node of a view.
@@ -101,7 +105,7 @@ class GradientTap(Tap):
         self.meter.has_graph = True
         if self.transform is None:
             parts = [self._averaged(tensors[0]).clone()]
-            copy: Copy = parts[0], found.packing_of(value)
+            copy: Copy = parts[0], values.packing_of(value)
         else:
             parts = [tensor.clone() for tensor in tensors]
             for tensor, part in zip(tensors, parts, strict=True):
@@ -160,5 +164,5 @@ class GradientTap(Tap):
         if self.transform is not None:
             tensors = [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor) and x.ndim]
         else:
-            tensors = [found.tensor_of(value)]
+            tensors = [values.tensor_of(value)]
         return [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_fk._capture.features import dense, is_in_backward
-from lightning_fk._capture.layers import Axes
-from lightning_fk._capture.sharding import whole
-from lightning_fk._stats.pieces import squared_norm
-from lightning_fk._stats.rows import float64_device
+from lightning_fk._features.layers import Axes
+from lightning_fk._features.sharding import whole
+from lightning_fk._features.values import dense
+from lightning_fk._stats.rows import squared_norm
+from lightning_fk._torch import float64_device, is_in_backward
 
 
 class GradientMeter:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from lightning_fk._capture.sharding import whole
+from lightning_fk._features.sharding import whole
 from lightning_fk._messages import Warner
+from lightning_fk._ranks import Ranks
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.gradients import GradientMeter
 from lightning_fk._shaping.rule import Reading, Rule, Streaks, Term
-from lightning_fk._stats.pieces import squared_norm
-from lightning_fk._stats.ranks import Ranks
+from lightning_fk._stats.rows import squared_norm
 
 # Features have died when their total variance stays under this share of its peak, and of 1, for a
 # few batches. Adam's jitter keeps it from reaching 0.

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from lightning_fk._capture.tap import Tap
-from lightning_fk._messages import Warner, check_format_version
+from lightning_fk._features.taps import Tap
+from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
+from lightning_fk._stored import check_format_version
 
 _FORMAT_VERSION = 2
 State = TypeVar("State")

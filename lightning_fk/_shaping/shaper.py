@@ -15,9 +15,11 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from lightning_fk._arguments import check_count, check_writer, kept_arguments
-from lightning_fk._capture.options import HeadName, MaskOption, Pool, Transforms
-from lightning_fk._capture.wrappers import host_of
+from lightning_fk._features.host import host_of
+from lightning_fk._features.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._messages import Warner
+from lightning_fk._output import board
+from lightning_fk._ranks import ProcessGroup
 from lightning_fk._shaping.formulas import as_loss
 from lightning_fk._shaping.measurement import as_floats
 from lightning_fk._shaping.optimizers import (
@@ -29,9 +31,7 @@ from lightning_fk._shaping.rule import Progress, Rule, check_state_version, vers
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._shaping.step import USED_UP, Pass, ShapingStep, shaping_options
 from lightning_fk._shaping.weighted import WeightedPenalty
-from lightning_fk._stats.ranks import ProcessGroup
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
-from lightning_fk._writers import sheltered
 
 # Several forward passes may share one backward pass, but not this many.
 _BATCHES_WITHOUT_BACKWARD = 20
@@ -306,7 +306,10 @@ class Shaper:
         self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
         if self._writer is None:
             return
-        with self._warn.instead_of_failing("Writing to TensorBoard"), sheltered([self._writer]):
+        with (
+            self._warn.instead_of_failing("Writing to TensorBoard"),
+            board.flushing([self._writer]),
+        ):
             for name, value in self.latest.items():
                 self._writer.add_scalar(name, value, step)
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_fk._capture.capture import Capture, Step
-from lightning_fk._capture.choice import Stage
-from lightning_fk._capture.host import Host
-from lightning_fk._capture.options import CaptureOptions
-from lightning_fk._capture.shaped import note_shaping
+from lightning_fk._features.capture import Capture, Step
+from lightning_fk._features.choice import Stage
+from lightning_fk._features.host import Host
+from lightning_fk._features.options import CaptureOptions
+from lightning_fk._features.watchlist import note_shaping
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
+from lightning_fk._probe.runner import Runner
+from lightning_fk._ranks import Ranks
 from lightning_fk._shaping.batch import Batch, with_slope
 from lightning_fk._shaping.gradient_tap import GradientTap
 from lightning_fk._shaping.gradients import GradientMeter
@@ -24,7 +26,6 @@ from lightning_fk._shaping.measurement import Measurement, Readings
 from lightning_fk._shaping.optimizers import GradientWatch, parameter_ids_of, parameters_behind
 from lightning_fk._shaping.rule import Context, Progress, Rule, Term
 from lightning_fk._stats.decomposition import Location
-from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import Rows, flat_rows
 
 Constants = dict[str, dict[str, Tensor]]  # by module, those of its `Context`
@@ -64,7 +65,7 @@ class ShapingStep:
     def __init__(self, host: Host, rule: Rule, options: CaptureOptions, warn: Warner) -> None:
         self._host, self._rule = host, rule
         self._warn = warn.only_if(host.ranks.is_first)
-        self._capture = Capture(host, options, warn, GradientTap)
+        self._capture = Capture(host, options, Runner(host), warn, GradientTap)
         self._readings = Readings(rule, self._warn)
         self._stack = ExitStack()
         self.scope: Step | None = None  # from `begin` to `end`

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lightning_fk._arguments import is_finite_number
-from lightning_fk._capture.heads import NotAffineError, attached_head
-from lightning_fk._capture.tap import Tap
+from lightning_fk._features.heads import NotAffineError, attached_head
+from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law

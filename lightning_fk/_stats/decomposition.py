@@ -16,7 +16,7 @@ from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.norms import head_norms
 from lightning_fk._stats.span import eigenpairs_of_sum
-from lightning_fk._stats.summaries import OF_FEATURES, OF_HEAD, OF_HOLDOUT
+from lightning_fk._stats.summaries import CURVES, Need, curves_that_need
 
 
 class Location(NamedTuple):
@@ -89,13 +89,15 @@ class Decomposition:
     def available(self) -> tuple[str, ...]:
         """The names of the scalars that it has."""
         if self.head is None:
-            return OF_FEATURES
+            return curves_that_need(Need.FEATURES)
         has_holdout = self.holdout is not None and self.holdout.num_samples > 0
-        return OF_FEATURES + OF_HEAD + (OF_HOLDOUT if has_holdout else ())
+        return curves_that_need(Need.FEATURES | (Need.NORMS if has_holdout else Need.HEAD))
 
     def scalars(self, names: Sequence[str]) -> dict[str, float]:
         """Those of `names` that are `available`."""
-        return {name: float(self._scalar(name)) for name in names if name in self.available}
+        available = self.available
+        functions = {name: CURVES[name].function for name in names if name in available}
+        return {name: float(function(self)) for name, function in functions.items() if function}
 
     def adopt(self, eigenvalues: Tensor, norms: dict[str, float] | None) -> None:
         """Take these, which another rank may have computed, in place of computing them."""
@@ -128,6 +130,12 @@ class Decomposition:
         """The (d,) eigenvalues λⱼ of C, descending."""
         return spectrum.eigenvalues(self.moments.second_moment(centered=self.centered))
 
+    @property
+    def centred_eigenvalues(self) -> Tensor:
+        """The (d,) eigenvalues of the covariance, descending."""
+        centred = self if self.centered else Decomposition(self.moments, centered=True)
+        return centred.eigenvalues
+
     @cached_property
     def directions(self) -> Tensor:
         """The eigenvectors vⱼ of C with λⱼ > 0, (d, rank)."""
@@ -157,13 +165,3 @@ class Decomposition:
     def norms(self) -> dict[str, Tensor]:
         """Those of the head, by their logged names."""
         return head_norms(self.sample, self.required_head, self.ridge, self.holdout)
-
-    def _scalar(self, name: str) -> Tensor:
-        if name in OF_HEAD + OF_HOLDOUT:
-            return self.norms[name]
-        if name == "dead_units":
-            return spectrum.dead_units(self.moments.variances())
-        if name == "saturation":
-            centred = self if self.centered else Decomposition(self.moments, centered=True)
-            return spectrum.saturation(centred.eigenvalues)
-        return spectrum.SUMMARIES[name](self.eigenvalues)

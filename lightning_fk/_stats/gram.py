@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_fk._stats.head import Ridge
-from lightning_fk._stats.rows import float64_device
 from lightning_fk._stats.spectrum import signed, zero_noise
+from lightning_fk._torch import float64_device
 
 KernelFunction = Callable[[Tensor, Tensor], Tensor]
 DEFAULT_MAX_POINTS = 10_000

@@ -11,8 +11,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from lightning_fk._ranks import Ranks
 from lightning_fk._stats import spectrum, triangle
-from lightning_fk._stats.ranks import Ranks
 
 DEFAULT_RELATIVE_RIDGE = 1e-6
 _OUTPUTS_PER_BLOCK = 1024

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fk import _old_pickles
+from lightning_fk import _stored
 from lightning_fk._figures import new_axes, plot_spectra
-from lightning_fk._messages import Warner, check_format_version
-from lightning_fk._stats import storage, summaries
+from lightning_fk._messages import Warner
+from lightning_fk._stats import summaries
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
 from lightning_fk._stats.moments import Moments
@@ -24,6 +24,7 @@ from lightning_fk._stats.rows import (
     check_width,
     unit_length,
 )
+from lightning_fk._stored import check_format_version
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +112,7 @@ class FeatureKernel:
         Args:
             path: The file to write.
         """
-        storage.write(path, self._decomposition.as_data())
+        _stored.write_kernel(path, self._decomposition.as_data())
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> FeatureKernel:
@@ -123,11 +124,11 @@ class FeatureKernel:
         Returns:
             The kernel, on the CPU.
         """
-        stored = storage.read(path)
+        stored = _stored.read_kernel(path)
         try:
             return cls(Decomposition.from_data(stored))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise storage.damaged(path, error) from error
+            raise _stored.damaged(path, error) from error
 
     @property
     def centered(self) -> bool:
@@ -199,11 +200,11 @@ class FeatureKernel:
         return inside.scalars(selection.names) | selection.call_functions(self) | inside.counts
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._decomposition.as_data() | {"version": storage.FORMAT_VERSION}
+        return self._decomposition.as_data() | {"version": _stored.KERNEL_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = state if "version" in state else _old_pickles.kernel_state(state)
-        check_format_version("This FeatureKernel", state["version"], storage.FORMAT_VERSION)
+        state = state if "version" in state else _stored.kernel_state(state)
+        check_format_version("This FeatureKernel", state["version"], _stored.KERNEL_VERSION)
         vars(self)["_decomposition"] = Decomposition.from_data(state)
 
     def __repr__(self) -> str:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._ranks import Ranks
 from lightning_fk._stats.moments import Moments, Workspace
-from lightning_fk._stats.neighbours import Neighbours
-from lightning_fk._stats.ranks import Ranks
-from lightning_fk._stats.supervised import LinearProbe, Paired
+from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired
 
 DEFAULT_MAX_CLASSES = 1000
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_fk._ranks import Ranks, common_width
 from lightning_fk._stats import triangle as triangles
-from lightning_fk._stats.ranks import Ranks, common_width
-from lightning_fk._stats.rows import check_width, finite_rows, flat_rows, float64_device
+from lightning_fk._stats.rows import check_width, finite_rows, flat_rows
+from lightning_fk._torch import float64_device
 
 # More numbers than this are taken in pieces, which bounds the float64 copy.
 PIECE_SIZE = 2**22

@@ -1,4 +1,4 @@
-"""Rows of features: their shapes, their dtype and device, and the limits on their width."""
+"""Rows of features: their shapes, the limits on their width, and float64 work on them in pieces."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._torch import float64_device
+
 DEFAULT_MAX_WIDTH = 16_384
-DEVICES_WITHOUT_FLOAT64 = {"mps"}
 
 
 class Rows(NamedTuple):
@@ -75,11 +76,6 @@ def unit_length(features: Tensor) -> Tensor:
     return (rows / torch.where(lengths == 0, 1.0, lengths)).reshape(features.shape)
 
 
-def float64_device(device: torch.device) -> torch.device:
-    """`device`, or the CPU if it has no float64."""
-    return torch.device("cpu") if device.type in DEVICES_WITHOUT_FLOAT64 else device
-
-
 def check_affordable(width: int, max_width: int | None, where: str = "The features") -> None:
     if max_width is not None and width > max_width:
         raise ValueError(
@@ -102,3 +98,21 @@ def check_width(found: int, expected: int) -> None:
             f"The feature width changed from {expected} to {found}. A kernel has one width: "
             "measure each layer on its own, or call `reset()` on a Metric between models."
         )
+
+
+_NUMBERS_IN_A_PIECE = 2**20
+
+
+def pieces(tensor: Tensor) -> list[slice]:
+    """Slices that cover the first axis of `tensor`. There is at least one."""
+    step = max(1, _NUMBERS_IN_A_PIECE // max(1, tensor.shape[1:].numel()))
+    return [slice(start, start + step) for start in range(0, max(1, len(tensor)), step)]
+
+
+def squared_norm(tensor: Tensor, less: Tensor | None = None) -> Tensor:
+    """‖tensor − less‖² in float64, with no gradient. The two have one shape."""
+    longest, device = tensor.shape.index(max(tensor.shape)), float64_device(tensor.device)
+    tensor = tensor.detach().movedim(longest, 0)
+    less = None if less is None else less.movedim(longest, 0)
+    parts = (tensor[at] if less is None else tensor[at] - less[at] for at in pieces(tensor))
+    return torch.stack([part.to(device).double().square().sum() for part in parts]).sum()

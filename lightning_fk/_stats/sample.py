@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._stats.ranks import Ranks
+from lightning_fk._ranks import Ranks
 from lightning_fk._stats.rows import Rows
 
 MOST_KEPT_ROWS = 8192

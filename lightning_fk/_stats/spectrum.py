@@ -1,7 +1,5 @@
 """Eigendecomposition with the one cutoff for zero, and summaries of a spectrum."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -111,17 +109,3 @@ def _count_holding_most(descending: Tensor) -> Tensor:
     # Rounding must not decide where a flat spectrum meets 99% exactly.
     count = (sums < (0.99 - 1e-12) * sums[-1]).sum() + 1
     return torch.where(sums[-1] > 0, count.double(), sums[-1]).to(descending.device)
-
-
-# By logged name. A function added here can be picked with `metrics=` wherever that is taken.
-SUMMARIES: dict[str, Callable[[Tensor], Tensor]] = {
-    "op_norm": torch.max,
-    "trace": torch.sum,
-    "effective_rank": effective_rank,
-    "rankme": rankme,
-    "stable_rank": stable_rank,
-    "participation_ratio": participation_ratio,
-    "srank": srank,
-    "power_law_alpha": lambda spectrum: power_law_fit(spectrum)[0],
-    "power_law_r2": lambda spectrum: power_law_fit(spectrum)[1],
-}

@@ -1,58 +1,115 @@
-"""The named scalars: which there are, and a user's choice among them."""
+"""The table of curves, and a user's choice among them."""
 
 from __future__ import annotations
 
 import difflib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from enum import Flag, auto
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
 
 from lightning_fk._messages import Warner
-from lightning_fk._stats.spectrum import SUMMARIES
+from lightning_fk._stats import spectrum
 
-OF_FEATURES = (*SUMMARIES, "saturation", "dead_units")
-OF_HEAD = (
-    "rkhs_norm",
-    "rademacher",
-    "norm_gap",
-    "norm_residual",
-    "norm_bound",
-    "gram_op_norm",
-    "head_outside_span",
-)
-OF_HOLDOUT = ("steady_gap", "steady_residual", "steady_bound")
-OF_ROWS = ("effective_rows",)
-OF_RECALLS = ("linear_probe_balanced_accuracy", "linear_probe_worst_recall")
-OF_LINEAR_PROBE = ("linear_probe_accuracy", "linear_probe_r2", *OF_RECALLS)
-OF_CLASSIFIERS = (*OF_LINEAR_PROBE, "knn_accuracy")
-OF_CLASSES = ("nc1", "linear_probe_accuracy", *OF_RECALLS, "min_class_spread")
-OF_LABELS = (
-    "alignment",
-    "nc1",
-    *OF_LINEAR_PROBE,
-    "min_class_spread",
-    "knn_accuracy",
-    "class_table",
-)
-OF_MONITOR = (*OF_FEATURES, *OF_ROWS, *OF_HEAD, *OF_HOLDOUT, *OF_LABELS, "lidar")
+if TYPE_CHECKING:
+    from lightning_fk._stats.decomposition import Decomposition
 
-_ON_REQUEST = ("knn_accuracy", "lidar", "class_table")  # and not by "all"
-_DEFAULT = (
-    *("op_norm", "trace", "effective_rank", "rankme", "dead_units"),
-    *(*OF_ROWS, *OF_HEAD, *OF_HOLDOUT, *OF_LABELS),
-)
-# The names of the first release. A user's function may have a later one, and then replaces ours.
-_RESERVED = (*OF_FEATURES, *OF_HEAD, "alignment", "nc1", "linear_probe_accuracy", "linear_probe_r2")
-_RANKS = (
-    "effective_rank",
-    "rankme",
-    "stable_rank",
-    "participation_ratio",
-    "srank",
-    "saturation",
-    "power_law_alpha",
-)
+
+class Need(Flag):
+    """What a curve is computed from."""
+
+    FEATURES = auto()  # the moments of the rows, which every kernel has
+    HEAD = auto()  # the head's weights
+    HOLDOUT = auto()  # the head's weights and the moments of other rows
+    ROW_ENERGY = auto()  # the length of each row
+    VIEWS = auto()  # several views of each sample
+    TARGETS = auto()  # classes or floats
+    CLASSES = auto()
+    FLOATS = auto()
+    LINEAR_PROBE = auto()
+    NEIGHBOURS = auto()  # the probe's own rows
+
+    NORMS = HEAD | HOLDOUT
+    LABELS = TARGETS | CLASSES | FLOATS
+    CLASSIFIER = LINEAR_PROBE | NEIGHBOURS
+
+
+class Curve(NamedTuple):
+    """`group` is the first word of `metrics=` that picks it, where "all" includes "default".
+
+    A curve that needs more than a kernel has no `function`. It is computed together with the
+    others that need the same sums.
+    """
+
+    needs: Need
+    group: Literal["default", "all", "on request"]
+    function: Callable[[Decomposition], Tensor] | None = None
+    is_rank: bool = False  # whether it reads low on few rows
+
+
+def _of_spectrum(function: Callable[[Tensor], Tensor]) -> Callable[[Decomposition], Tensor]:
+    return lambda kernel: function(kernel.eigenvalues)
+
+
+def _of_power_law(index: int) -> Callable[[Decomposition], Tensor]:
+    return lambda kernel: spectrum.power_law_fit(kernel.eigenvalues)[index]
+
+
+def _norm(name: str) -> Callable[[Decomposition], Tensor]:
+    return lambda kernel: kernel.norms[name]
+
+
+def _saturation(kernel: Decomposition) -> Tensor:
+    return spectrum.saturation(kernel.centred_eigenvalues)
+
+
+def _dead_units(kernel: Decomposition) -> Tensor:
+    return spectrum.dead_units(kernel.moments.variances())
+
+
+def _rank(group: Literal["default", "all"], function: Callable[[Decomposition], Tensor]) -> Curve:
+    return Curve(Need.FEATURES, group, function, is_rank=True)
+
+
+# By logged name, in the order of logging.
+CURVES = {
+    "op_norm": Curve(Need.FEATURES, "default", _of_spectrum(torch.max)),
+    "trace": Curve(Need.FEATURES, "default", _of_spectrum(torch.sum)),
+    "effective_rank": _rank("default", _of_spectrum(spectrum.effective_rank)),
+    "rankme": _rank("default", _of_spectrum(spectrum.rankme)),
+    "stable_rank": _rank("all", _of_spectrum(spectrum.stable_rank)),
+    "participation_ratio": _rank("all", _of_spectrum(spectrum.participation_ratio)),
+    "srank": _rank("all", _of_spectrum(spectrum.srank)),
+    "power_law_alpha": _rank("all", _of_power_law(0)),
+    "power_law_r2": Curve(Need.FEATURES, "all", _of_power_law(1)),
+    "saturation": _rank("all", _saturation),
+    "dead_units": Curve(Need.FEATURES, "default", _dead_units),
+    "effective_rows": Curve(Need.ROW_ENERGY, "default"),
+    "rkhs_norm": Curve(Need.HEAD, "default", _norm("rkhs_norm")),
+    "rademacher": Curve(Need.HEAD, "default", _norm("rademacher")),
+    "norm_gap": Curve(Need.HEAD, "default", _norm("norm_gap")),
+    "norm_residual": Curve(Need.HEAD, "default", _norm("norm_residual")),
+    "norm_bound": Curve(Need.HEAD, "default", _norm("norm_bound")),
+    "gram_op_norm": Curve(Need.HEAD, "default", _norm("gram_op_norm")),
+    "head_outside_span": Curve(Need.HEAD, "default", _norm("head_outside_span")),
+    "steady_gap": Curve(Need.HOLDOUT, "default", _norm("steady_gap")),
+    "steady_residual": Curve(Need.HOLDOUT, "default", _norm("steady_residual")),
+    "steady_bound": Curve(Need.HOLDOUT, "default", _norm("steady_bound")),
+    "alignment": Curve(Need.TARGETS, "default"),
+    "nc1": Curve(Need.CLASSES, "default"),
+    "linear_probe_accuracy": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),
+    "linear_probe_r2": Curve(Need.FLOATS | Need.LINEAR_PROBE, "default"),
+    "linear_probe_balanced_accuracy": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),
+    "linear_probe_worst_recall": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),
+    "min_class_spread": Curve(Need.CLASSES, "default"),
+    "knn_accuracy": Curve(Need.CLASSES | Need.NEIGHBOURS, "on request"),
+    "class_table": Curve(Need.CLASSES, "on request"),
+    "lidar": Curve(Need.VIEWS, "on request"),
+}
 _ALWAYS_LOGGED = ("num_samples", "nonfinite_rows", "holdout_samples", "partial", "cka_to_start")
 # A flat spectrum's effective rank reads low by about exp(−d/2n), which is 12% here.
 _TRUSTED_ROWS_PER_FEATURE = 4
@@ -60,6 +117,11 @@ _TRUSTED_ROWS_PER_FEATURE = 4
 Function = Callable[..., Any]
 Item = str | Function | Mapping[str, Function]
 Metrics = Sequence[Item] | Item | None
+
+
+def curves_that_need(needs: Need) -> tuple[str, ...]:
+    """The names of the curves that need any of `needs`."""
+    return tuple(name for name, curve in CURVES.items() if curve.needs & needs)
 
 
 class Selection(NamedTuple):
@@ -72,14 +134,16 @@ class Selection(NamedTuple):
         """Names pick, and functions add. With no name, the default ones are kept."""
         is_one = isinstance(metrics, str) or not isinstance(metrics, Sequence)
         items: Any = [] if metrics is None else [metrics] if is_one else metrics
-        usual = [name for name in available if name not in _ON_REQUEST]
-        groups = {"default": [name for name in _DEFAULT if name in usual], "all": usual}
+        groups = {
+            "default": [name for name in available if CURVES[name].group == "default"],
+            "all": [name for name in available if CURVES[name].group != "on request"],
+        }
         words = [item for item in items if isinstance(item, str)]
         for word in words:
             _check_name(word, [*available, *groups])
         picked = {name for word in words or ["default"] for name in groups.get(word, [word])}
         functions = [pair for item in items if not isinstance(item, str) for pair in _named(item)]
-        taken = Counter([*_RESERVED, *_ALWAYS_LOGGED])
+        taken = Counter([*picked, *_ALWAYS_LOGGED])
         taken.update(name for name, _ in functions)
         for name, _ in functions:
             if taken[name] > 1 or name.removeprefix("eigenvalue_").isdigit():
@@ -87,18 +151,23 @@ class Selection(NamedTuple):
                     f"`metrics` has a function called {name!r}, but that name is taken. "
                     "Give it another, as in `{'my_name': function}`."
                 )
-        names = tuple(name for name in available if name in picked - dict(functions).keys())
+        names = tuple(name for name in available if name in picked)
         return cls(names, dict(functions), frozenset(words) - set(groups))
 
-    def has_any(self, names: Sequence[str]) -> bool:
-        return any(name in self.names for name in names)
+    def needs(self, needs: Need) -> bool:
+        """Whether a chosen curve needs any of `needs`."""
+        return any(CURVES[name].needs & needs for name in self.names)
+
+    def asked_for(self, needs: Need) -> list[str]:
+        """The curves that the user spelled out and that need any of `needs`."""
+        return sorted(name for name in self.spelled_out if CURVES[name].needs & needs)
 
     def call_functions(self, kernel: object) -> dict[str, float]:
         return {name: call(name, function, kernel) for name, function in self.functions.items()}
 
     def warn_of_few_rows(self, rows: int, width: int, where: str, warn: Warner) -> None:
         enough = _TRUSTED_ROWS_PER_FEATURE * width
-        if 0 < rows < enough and self.has_any(_RANKS):
+        if 0 < rows < enough and any(CURVES[name].is_rank for name in self.names):
             warn(
                 f"Too few rows to trust a rank: {where} has {rows:,} for {width:,} features, so "
                 f"its ranks may read low. Use at least {enough:,} rows, or compare ranks only at "
@@ -119,13 +188,15 @@ def call(name: str, function: Function, kernel: object) -> float:
 def _check_name(name: str, known: list[str]) -> None:
     if name in known:
         return
-    if name in (*OF_HEAD, *OF_LABELS):
-        needs = "a kernel with a head" if name in OF_HEAD else "labels, which only the monitor has"
-        raise ValueError(f"{name!r} needs {needs}. Here, `metrics` can name {known}.")
-    if name in OF_HOLDOUT:
-        raise ValueError(f"{name!r} needs a head and a holdout. Here, `metrics` can name {known}.")
-    if name in OF_MONITOR:
-        raise ValueError(f"Only the monitor has {name!r}. Here, `metrics` can name {known}.")
+    if name in CURVES:
+        reasons = {
+            Need.HEAD: f"{name!r} needs a kernel with a head",
+            Need.HOLDOUT: f"{name!r} needs a head and a holdout",
+            Need.LABELS: f"{name!r} needs labels, which only the monitor has",
+        }
+        lacking = (reason for needs, reason in reasons.items() if CURVES[name].needs & needs)
+        reason = next(lacking, f"Only the monitor has {name!r}")
+        raise ValueError(f"{reason}. Here, `metrics` can name {known}.")
     if name in _ALWAYS_LOGGED:
         how = "`drift=True` logs it" if name == "cka_to_start" else "it is always logged"
         raise ValueError(f"{name!r} is not chosen by `metrics`: {how}. Leave it out of the list.")

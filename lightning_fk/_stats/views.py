@@ -2,9 +2,9 @@
 
 import torch
 
+from lightning_fk._ranks import Ranks
 from lightning_fk._stats import spectrum
 from lightning_fk._stats.accumulator import Accumulator
-from lightning_fk._stats.ranks import Ranks
 from lightning_fk._stats.rows import Rows, as_rows, unit_length
 
 

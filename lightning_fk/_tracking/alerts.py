@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from torch import nn
-
-from lightning_fk._capture.heads import count_outputs
-from lightning_fk._capture.reader import FeatureReader
-from lightning_fk._capture.shaped import shaping_of
-from lightning_fk._capture.tap import Tap
+from lightning_fk._features.capture import Calls, Capture
+from lightning_fk._features.heads import count_outputs
+from lightning_fk._features.host import Host
+from lightning_fk._features.taps import Tap
+from lightning_fk._features.watchlist import shaping_of
+from lightning_fk._messages import Warner
+from lightning_fk._output.curves import Scalars, tag
 from lightning_fk._stats import spectrum, supervised
 from lightning_fk._stats.decomposition import Decomposition, Location
 from lightning_fk._stats.moments import Moments
-from lightning_fk._tracking.collector import Found
-from lightning_fk._tracking.report import Scalars, tag
-from lightning_fk._tracking.scores import LEAST_ROWS_OF_A_CLASS, ByClass
+from lightning_fk._tracking.analysis import Analysis, PooledModule
+from lightning_fk._tracking.labels import LEAST_ROWS_OF_A_CLASS, ByClass
+from lightning_fk._tracking.options import TrackingOptions
+from lightning_fk._tracking.sources import Found
 
 _LEAST_ROWS = 32
 # Early training can pass through such a state, so it has to last for this many reports.
@@ -67,17 +70,49 @@ class Alerts:
     Dropout and augmentation change a kernel, so one source says nothing of another.
     """
 
-    def __init__(self, model: nn.Module, reader: FeatureReader[Tap], *, has_targets: bool) -> None:
-        self._model, self._reader, self._has_targets = model, reader, has_targets
+    def __init__(
+        self, host: Host, capture: Capture[Tap], options: TrackingOptions, warn: Warner
+    ) -> None:
+        self.is_on = options.alerts and host.ranks.is_first
+        self.given: list[str] = []
+        self._model, self._capture, self._warn = host.model, capture, warn
+        self._name, self._has_targets = options.name, bool(options.targets)
         # Training on several views is not about the labels, so they excuse no collapse.
-        self.trains_on_views = False
+        self._trains_on_views = False
         self._alerted: set[tuple[Location, str]] = set()
         self._best: dict[tuple[str, Location], Vitals] = {}
         self._highest: dict[str, float] = {}  # by logged name
         self._labels: dict[tuple[str, str], set[int]] = {}  # of the classes last found wanting
         self._streaks: Counter[tuple[str, object]] = Counter()
 
-    def note_first_batch(self, prefix: str, found: Found) -> None:
+    def note_training_calls(self, calls: Calls) -> None:
+        self._trains_on_views |= any(len(rows) > 1 for rows in calls.values())
+
+    def note_first_batch(self, source: str, totals: Callable[[], Found]) -> None:
+        """Start from a source's first batch, as the features may collapse before its report."""
+        if self.is_on:
+            with self._warn.instead_of_failing("Looking for a collapse"):
+                self._note_start(f"{self._name}_{source}", totals())
+
+    def check(
+        self, modules: Mapping[Location, PooledModule], analyses: Mapping[Location, Analysis]
+    ) -> list[str]:
+        """The new alerts for one report. Each curve that one quotes joins its module's scalars."""
+        alerts: list[str] = []
+        for location, module in modules.items() if self.is_on else ():
+            scalars, kernel, labels, _ = analyses[location]
+            of_labels, by_class = labels or ({}, None)
+            by_class = by_class if location == list(modules)[-1] else None
+            if kernel is not None:
+                with self._warn.instead_of_failing("Looking for a collapse"):
+                    parts = module.decomposition, of_labels, by_class, scalars
+                    alerts += self._check_module(module.prefix, location, *parts)
+        if alerts:
+            self.given += alerts
+            self._warn("\n".join(alerts))
+        return alerts
+
+    def _note_start(self, prefix: str, found: Found) -> None:
         for module, (sample, unit, labelled, *_) in found.items():
             alignment = 0.0
             if labelled is not None:
@@ -88,7 +123,7 @@ class Alerts:
             if math.isfinite(sum(vitals := Vitals.of(unit or sample, alignment))):
                 self._best.setdefault((tag(prefix, module.layer), module), vitals)
 
-    def check(
+    def _check_module(
         self,
         prefix: str,
         module: Location,
@@ -103,7 +138,7 @@ class Alerts:
         for name in logged.keys() & {"effective_rank", "trace"}:
             curve = tag(prefix, name)
             self._highest[curve] = max(self._highest.get(curve, 0), logged[name])
-        alignment = 0.0 if self.trains_on_views else of_labels.get("alignment", 0.0)
+        alignment = 0.0 if self._trains_on_views else of_labels.get("alignment", 0.0)
         findings = {"all": self._of_features(prefix, module, Vitals.of(inside.moments, alignment))}
         # Where all features collapse, the classes fail with them, and that is no news.
         is_sick = self._streaks[prefix, "sick"] or self._streaks[prefix, "low"]
@@ -124,7 +159,7 @@ class Alerts:
         if not math.isfinite(sum(now)):
             return None
         best = self._best[prefix, module] = self._best.get((prefix, module), now).or_better(now)
-        outputs = count_outputs(self._model, self._reader.head) or math.inf
+        outputs = count_outputs(self._model, self._capture.head) or math.inf
         is_useful = now.alignment > _ALIGNMENT_KEPT * best.alignment
         may_be_enough = is_useful or outputs <= _FEW_OUTPUTS
         has_collapsed = now.rank < min(_LOW_RANK, best.rank / _RANK_FALL) and not may_be_enough
@@ -142,19 +177,19 @@ class Alerts:
             is_new = shaping.keys() <= {module.unlabelled}
             more = f", or try {penalty} before their activation" if is_new else ""
             return _Finding("units have died", ("dead_units",), f"Lower the learning rate{more}.")
-        if self.trains_on_views and self._reader.head is not None:
+        if self._trains_on_views and self._capture.head is not None:
             # The loss compares the head's outputs, which could collapse behind any earlier cure.
-            module = Location(self._reader.head.location.name, reads_input=False)
+            module = Location(self._capture.head.location.name, reads_input=False)
         place = f"head={module.name!r}" if module.reads_input else f"layers={[module.name]!r}"
         # This weight measured best against a loss between views, but would drown a supervised one.
-        weight = "weight=9, " * self.trains_on_views
+        weight = "weight=9, " if self._trains_on_views else ""
         advice = f"Try fk.SpectralRegularizer('isotropy', {weight}{place}, centered=True)."
         if rule := shaping.get(module.unlabelled):
             advice = f"{rule} acts there already. Change its strength, or lower the learning rate."
         if _has_shrunk(now, best):
             symptom = f"the scale has collapsed, to a total variance of {now.variance:.2g}"
             return _Finding(symptom, ("trace", "effective_rank"), advice)
-        if not (now.alignment or self._has_targets or self.trains_on_views):
+        if not (now.alignment or self._has_targets or self._trains_on_views):
             advice += " If your task needs so few directions, pass the monitor its `targets=`."
         symptom = f"the rank has {'collapsed' if has_collapsed else 'fallen and stayed low'}"
         return _Finding(symptom, ("effective_rank",), advice)
@@ -187,7 +222,8 @@ class Alerts:
 
     def _quote(self, curve: str, value: float) -> str:
         highest = self._highest.get(curve, 0)
-        return f"{curve} is {value:.3g}" + f" (it was {highest:.3g})" * (highest > 1.5 * value)
+        before = f" (it was {highest:.3g})" if highest > 1.5 * value else ""
+        return f"{curve} is {value:.3g}{before}"
 
 
 def _has_died(now: Vitals, best: Vitals) -> bool:

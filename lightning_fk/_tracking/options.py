@@ -9,19 +9,13 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lightning_fk._arguments import check_count
-from lightning_fk._capture.host import Forward
-from lightning_fk._capture.loaders import check_probe
-from lightning_fk._capture.options import BatchFunction, CaptureOptions
+from lightning_fk._features.host import Forward
+from lightning_fk._features.options import BatchFunction, CaptureOptions
+from lightning_fk._output.pictures import PictureOptions
+from lightning_fk._probe.drawing import check_probe
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
-from lightning_fk._stats.summaries import (
-    OF_HEAD,
-    OF_HOLDOUT,
-    OF_LABELS,
-    OF_MONITOR,
-    Metrics,
-    Selection,
-)
+from lightning_fk._stats.summaries import CURVES, Metrics, Need, Selection
 
 DEFAULT_MAX_DRIFT_ROWS = 2048
 
@@ -62,10 +56,15 @@ class TrackingOptions(CaptureOptions):
         return cls(**options)
 
     def without_probe(self) -> TrackingOptions:
-        """For a run that has none, whatever `metrics` names."""
+        """These options for a run that has no probe, whatever `metrics` names."""
         options = copy.copy(self)
         options.probe, options.probe_forward, options.drift = None, None, False
         return options
+
+    def pictures(self, *, will_evaluate: bool) -> PictureOptions | None:
+        """What to draw in a run, or None. A validation or test pass is drawn if one will come."""
+        source = "val" if will_evaluate else "train" if self.probe is None else "probe"
+        return PictureOptions(source, self.selection.needs(Need.HEAD)) if self.figures else None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,15 +80,15 @@ class TrackingOptions(CaptureOptions):
         if self.every_n_steps is not None:
             check_count("every_n_steps", self.every_n_steps, least=1)
         self.projection = Ridge(self.ridge, self.relative_ridge)
-        self.selection = Selection.of(self.metrics, OF_MONITOR)
-        for names, argument in ((OF_HEAD + OF_HOLDOUT, "head"), (OF_LABELS, "targets")):
-            asked = sorted(self.selection.spelled_out & {*names})
+        self.selection = Selection.of(self.metrics, tuple(CURVES))
+        for needs, argument in ((Need.NORMS, "head"), (Need.LABELS, "targets")):
+            asked = self.selection.asked_for(needs)
             if asked and getattr(self, argument) is False:
                 raise ValueError(
                     f"`metrics` names {asked}, which `{argument}=False` rules out. Drop one."
                 )
-        asked = sorted(self.selection.spelled_out & {*OF_HOLDOUT, "knn_accuracy"})
+        asked = self.selection.asked_for(Need.HOLDOUT | Need.NEIGHBOURS)
         if asked and self.probe is None:
             raise ValueError(f"`metrics` names {asked}, which needs a probe. Pass `probe=` too.")
-        if not self.selection.has_any(OF_LABELS):
+        if not self.selection.needs(Need.LABELS):
             self.targets = False

@@ -1,237 +1,178 @@
-"""The probe over a run: its opening report, and its later ones with their holdout and drift."""
+"""The probe over a run: where its samples come from, its passes, and its drift."""
 
-from contextlib import nullcontext, suppress
-from functools import reduce
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_fk._capture.fingerprints import overlap
-from lightning_fk._capture.host import Host
-from lightning_fk._capture.isolation import (
-    Weights,
-    copy_of_weights,
-    fixed_randomness,
-    has_lazy_weights,
-    is_cheap_to_copy,
-    using_weights,
-    weights_checksum,
-)
-from lightning_fk._capture.loaders import NoForwardError
-from lightning_fk._capture.reader import FeatureReader
-from lightning_fk._capture.tap import Tap
-from lightning_fk._capture.training_set import probe_from
-from lightning_fk._stats.moments import Moments
-from lightning_fk._tracking.drift import DriftBaseline
-from lightning_fk._tracking.heads import HeadCopies
+from lightning_fk._features.capture import Capture
+from lightning_fk._features.host import Host
+from lightning_fk._features.layers import has_lazy_weights
+from lightning_fk._features.taps import Tap
+from lightning_fk._messages import Warner
+from lightning_fk._output.curves import Scalars
+from lightning_fk._probe.drawing import Samples, StreamStart, drawn_from, is_indexed
+from lightning_fk._probe.drift import DriftBaseline, NotComparableError
+from lightning_fk._probe.fingerprints import weights_checksum
+from lightning_fk._probe.isolation import TraceLeftError, fixed_randomness
+from lightning_fk._probe.probe import Probe
+from lightning_fk._probe.runner import Runner
+from lightning_fk._ranks import Ranks
+from lightning_fk._stats.decomposition import Location
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
-from lightning_fk._tracking.probe import Probe, ProbePass
-from lightning_fk._tracking.publisher import Publisher
-from lightning_fk._tracking.report import Scalars
+from lightning_fk._tracking.sources import Found, Source, is_validation
 
 
-class Holdout(NamedTuple):
-    """The rows of a validation source at the head."""
-
-    moments: Moments
-    checksum: int | None  # of the weights
-    fingerprints: list[Tensor]
+class ProbePass(NamedTuple):
+    found: Found  # over all ranks
+    checksum: int | None  # of this rank's weights
+    locations: list[Location]  # that were watched
 
 
 class ProbeSource:
-    """Without a probe, its methods do nothing. All ranks must call each.
-
-    Only the first training step shows which modules to watch, and how to run a model that has no
-    `forward`. So the weights before that step are copied, and measured after it.
-    """
+    """The `probe` of a run's options, if it has one. All ranks must call each method."""
 
     def __init__(
         self,
         host: Host,
         options: TrackingOptions,
         memory: Memory,
-        reader: FeatureReader[Tap],
-        publisher: Publisher,
-        heads: HeadCopies,
+        capture: Capture[Tap],
+        runner: Runner,
+        warn: Warner,
     ) -> None:
         self._host, self._options, self._memory = host, options, memory
-        self._reader, self._publisher, self._heads = reader, publisher, heads
-        self._warn = memory.warn.only_if(host.ranks.is_first)
-        self._probe = self._new_probe()
-        self._start: tuple[int, Weights] | None = None  # its step, until it has been measured
-        self._was_tried = self._baseline_has_spares = False
-        # These two hold until the next training batch.
-        self._pass: ProbePass | None = None
-        self.holdouts: dict[str, Holdout] = {}
+        self._capture, self._runner, self._warn = capture, runner, warn
+        self._probe: Probe | None = None
+        self._stream: StreamStart | None = None  # while its batches are still coming
+        self._has_run = False
+        if isinstance(options.probe, int):
+            self._take(memory.drawn_probe)
+        elif options.probe is not None:
+            with fixed_randomness(host.device):
+                self._take(Samples.of(options.probe, host.ranks))
 
     @property
-    def probe(self) -> Probe | None:
-        """None also while it waits for the first training step."""
-        return None if self._reader.finder.wants_a_recording else self._probe
+    def call_name(self) -> str | None:
+        """What runs the probe, such as "validation_step", once that is known."""
+        return self._probe.call.name if self._probe and self._probe.call else None
 
-    def start_training(self, step: int, loaders: list[Any]) -> None:
-        """Before the first step. `loaders` are those of the training batches."""
-        host, options, memory = self._host, self._options, self._memory
-        if options.probe is None:
+    @property
+    def is_filling(self) -> bool:
+        """Whether the probe waits for the first batches of a stream."""
+        return self._stream is not None
+
+    def draw(self, loaders: list[Any]) -> None:
+        """If `probe` is a number, draw that many samples from the `loaders` of the training set."""
+        size, host = self._options.probe, self._host
+        if not isinstance(size, int):
             return
-        memory.recipe = None
-        with host.all_or_none():
-            if isinstance(options.probe, int):
-                with fixed_randomness(host.device):
-                    memory.drawn_probe = probe_from(loaders, options.probe)
-            probe = self._probe = self._new_probe(self._probe)
-        assert probe is not None
-        # A step that is recorded runs uncompiled, which a model with a `forward` is spared.
-        may_need_it = isinstance(options.probe, int) and not self._reader.finder.compiles()
-        records = options.probe_forward is None and (probe.forward is None or may_need_it)
-        self._reader.finder.wants_a_recording = records
-        if step and (memory.baseline or not options.drift):
-            return
-        if not host.ranks.any(not is_cheap_to_copy(host.model)):
-            self._start = step, copy_of_weights(host.model)
-        elif probe.forward is not None and not has_lazy_weights(host.model):
-            self.start_drift(step)
-            with suppress(NoForwardError):
-                self._open(step)
-        elif options.drift:
-            self.start_drift(step)
+        self._probe = None
+        if len(loaders) == 1 and is_indexed(loaders[0]):
+            with host.all_or_none(), self._runner.isolated(None, Samples(loaders[0]).state):
+                samples = drawn_from(loaders[0], size, host.ranks)
+            self._take(samples)
         else:
-            self._warn.inform(
-                "The probe has no report before the first step, since the model's weights are "
-                "lazy, or it has no `forward` and is too large to copy."
+            self._stream = StreamStart(size, host.ranks)
+
+    def note_batch(self, source: str, batch: Any) -> None:
+        """See a batch before the step can change it. The ranks need not call this together."""
+        if source == "train" and self._stream is not None:
+            self._stream.add(batch)
+        elif is_validation(source) and self._probe is not None:
+            self._probe.note_evaluation_batch(batch)
+
+    def finish_filling(self, *, has_stream_ended: bool) -> None:
+        """Take a stream's batches as the probe, if there are enough or no more will come."""
+        if (stream := self._stream) is not None and (has_stream_ended or stream.is_full()):
+            self._stream = None
+            self._take(stream.samples())
+
+    def is_ready(self) -> bool:
+        """Whether the probe can run now. Raises if no safe way to run it will ever be known."""
+        if self._probe is None:
+            return False
+        if self._has_run or has_lazy_weights(self._host.model):
+            return not self._host.ranks.any(not self._probe.prepare())
+        checksum = weights_checksum(self._host.model)
+        self._has_run = not self._host.ranks.any(not self._probe.prepare())
+        if self._has_run:
+            self._probe.run_first_batch()
+        if weights_checksum(self._host.model) != checksum:
+            raise TraceLeftError(
+                "The model changed its own weights while the probe ran, as one does that "
+                "initialises them from its first batch. Run that batch before training."
             )
+        return self._has_run
+
+    def first_batch(self) -> Found:
+        """The totals of the first batch on this rank alone."""
+        assert self._probe is not None
+        source = Source(self._capture, self._options, self._warn)
+        source.add(self._probe.run_first_batch(), (0,))
+        return source.totals(Ranks())
+
+    def run(self, *, with_checksum: bool) -> ProbePass:
+        """A pass over all samples, of which each rank runs its share."""
+        assert self._probe is not None
+        source = Source(self._capture, self._options, self._warn, keeps_rows=True)
+        self._probe.run(lambda calls, number: source.add(calls, (number,)))
+        found = source.totals(self._host.ranks)
+        checksum = self._probe.weights_checksum() if with_checksum else None
+        return ProbePass(found, checksum, list(self._capture.taps))
+
+    def fingerprints(self) -> Tensor | None:
+        """A hash of each sample, or None if there is no probe yet."""
+        return self._probe.fingerprints() if self._probe else None
 
     def start_drift(self, step: int) -> None:
-        """Keep the features as they are, unless training goes on from an earlier start."""
-        if self._options.drift and self._probe is not None and self._memory.baseline is None:
-            arguments = self._host.model, self._probe, self._options.max_drift_rows, step
-            with self._host.all_or_none():
-                self._memory.baseline = DriftBaseline.take(*arguments, self._warn)
-            self._baseline_has_spares = self._reader.finder.may_choose_again
-
-    def try_early(self) -> None:
-        """After a sanity check, bring out any error of a probe that needs no training step."""
-        if self._probe and self._probe.forward and not isinstance(self._options.probe, int):
-            self._try()
-
-    def end_step(self) -> None:
-        """After a training step. Only the first leaves anything to do."""
-        start, self._start = self._start, None
-        if self._probe is None or (self._was_tried and start is None):
+        """Keep the features as they are at `step`, unless drift has a start or none is possible."""
+        options, memory = self._options, self._memory
+        if not options.drift or memory.baseline is not None:
             return
-        with nullcontext() if start is None else using_weights(self._host.model, start[1]):
-            self._settle_forward(self._probe)
-            self._try()
-            if start is not None:
-                self.start_drift(start[0])
-                self._open(start[0])
-
-    def note_training_batch(self) -> None:
-        baseline = self._memory.baseline
-        if baseline and self._baseline_has_spares and not self._reader.finder.may_choose_again:
-            self._memory.baseline = baseline.only_of(self._reader.taps)
-            self._baseline_has_spares = False
-        self._pass, self.holdouts = None, {}
-
-    def labelled_pass(self) -> ProbePass | None:
-        """A pass to fit linear probes on, which the next report then reuses."""
-        probe = self.probe
-        if probe is None or not probe.may_have_labels or has_lazy_weights(self._host.model):
-            return None
-        self._pass = probe.run(self._heads.shared, with_checksum=True)
-        return self._pass
-
-    def report(
-        self, step: int, *, weights_may_have_moved: bool = False, is_opening: bool = False
-    ) -> Scalars:
-        """By the pass that the linear probe needed, or by a new one.
-
-        The validation rows that were just reported are its holdout, if the weights are the same.
-        """
-        earlier, holdouts, guard = self._pass, self.holdouts, self._publisher.guard
-        self._pass, self.holdouts, probe = None, {}, self._probe if is_opening else self.probe
-        if probe is None:
-            if self._probe is None and self._options.probe is not None:
-                self._warn.inform(
-                    f"`probe={self._options.probe}` is drawn when training starts, so this run has "
-                    "no probe. To have one without training, pass a DataLoader."
-                )
-            return {}
-
-        def run() -> tuple[ProbePass, Moments]:
-            ranks, model = self._host.ranks, self._host.model
-            done = earlier if earlier and earlier.locations == list(self._reader.taps) else None
-            if done and weights_may_have_moved:
-                done = None if ranks.any(weights_checksum(model) != done.checksum) else done
-            done = done or probe.run(self._heads.shared, with_checksum=bool(holdouts))
-            valid = [
-                moments
-                for source, (moments, checksum, samples) in holdouts.items()
-                if not ranks.any(checksum not in (None, done.checksum))
-                and not self.overlaps(source, done.fingerprints, samples)
-            ]
-            return done, reduce(Moments.merge, valid, Moments.empty())
-
-        if (outcome := guard.attempt("Running the probe", run)) is None:
-            return self._publisher.publish_gap("probe", step)
-        (found, head, *_), holdout = outcome
-        drift = guard.attempt("Computing `cka_to_start`", lambda: self._measure_drift(probe))
-        flags = {"has_gap": drift is None, "is_opening": is_opening}
-        return self._publisher.publish(
-            "probe", step, found, head, drift or {}, to_score=None, holdout=holdout, **flags
-        )
-
-    def overlaps(self, source: str, of_probe: Tensor, own: list[Tensor]) -> bool:
-        if count := overlap(of_probe, own, self._host.ranks):
-            self._warn(
-                f"The probe holds {count:,} of the samples of {source!r}, so those are no test of "
-                "it. The linear probe's score and the holdout are left out. Draw the probe from "
-                "the training set.",
-                topic=f"the probe overlaps {source}",
+        if has_lazy_weights(self._host.model):
+            raise ValueError(
+                "`drift=True` needs the features before training, but the model has lazy weights "
+                "that do not exist yet. Run one batch through it before training."
             )
-        return count > 0
+        if not self.is_ready():
+            return
+        assert self._probe is not None
+        taps, most_rows = self._capture.taps.values(), options.max_drift_rows
+        memory.baseline = DriftBaseline.take(self._probe, taps, options.pool, most_rows, step)
+        if step:
+            self._warn(
+                f"`cka_to_start` is measured from step {step}. The probe could not run before "
+                "that, and no checkpoint holds earlier features."
+            )
 
-    def _new_probe(self, made_before: Probe | None = None) -> Probe | None:
-        given, memory = self._options.probe, self._memory
-        loader = memory.drawn_probe if isinstance(given, int) else given
-        if loader is None:
-            return None
-        if made_before is not None and loader is given:
-            return made_before
-        probe = Probe(loader, self._host, self._reader, self._options, self._warn)
-        probe.forward = memory.recipe or probe.forward
-        return probe
+    def drop_unwatched_drift(self) -> None:
+        """Forget the first features of modules that training has shown to be the wrong ones."""
+        if (baseline := self._memory.baseline) and baseline.step == 0 and self._options.drift:
+            self._memory.baseline = baseline.only_of(self._capture.taps)
 
-    def _open(self, step: int) -> None:
-        if step == 0:
-            self.report(step, is_opening=True)
-
-    def _settle_forward(self, probe: Probe) -> None:
-        finder = self._reader.finder
-        recorder, finder.recorder, finder.wants_a_recording = finder.recorder, None, False
-        if recorder is not None:
-            recipe = recorder.recipe(tap.place.path for tap in self._reader.taps.values())
-            if not self._host.ranks.any(recipe is None) and recipe and probe.needs(recipe):
-                probe.forward = self._memory.recipe = recipe
-
-    def _try(self) -> None:
-        """Once, and only after the model has run: a first call may initialise its weights."""
-        if self._probe is not None and not self._was_tried:
-            self._was_tried = True
-            with self._host.all_or_none():
-                found = self._probe.run_first_batch()
-            self._publisher.explain_missing("probe", found)
-            self._publisher.note_first_batch("probe", lambda: found)
-
-    def _measure_drift(self, probe: Probe) -> dict[str, Scalars]:
-        """`cka_to_start` by layer, for those that can be compared."""
-        baseline, ranks, scalars = self._memory.baseline, self._host.ranks, {}
-        if baseline is None or not self._options.drift:
+    def drift(self) -> dict[str, Scalars]:
+        """`cka_to_start` by layer, for the modules whose rows can be compared."""
+        baseline, options, probe = self._memory.baseline, self._options, self._probe
+        if baseline is None or probe is None or not options.drift:
             return {}
-        now = baseline.rows_now(probe)
-        for location, tap in self._reader.taps.items() if ranks.is_first else ():
-            value = baseline.similarity(now, tap, self._options.normalize, self._warn)
+        now, ranks, scalars = baseline.rows_now(probe), self._host.ranks, {}
+        for location, tap in self._capture.taps.items() if ranks.is_first else ():
+            is_matched = location.unlabelled not in probe.unmatched
+            try:
+                value = baseline.similarity(
+                    now, tap, options.pool, normalize=options.normalize, is_matched=is_matched
+                )
+            except NotComparableError as reason:
+                self._warn(f"`cka_to_start` is left out{reason}.")
+                continue
             if value is not None:
                 scalars[location.layer] = {"cka_to_start": value}
         return ranks.from_first(scalars)
+
+    def _take(self, samples: Samples | None) -> None:
+        if isinstance(self._options.probe, int):
+            self._memory.drawn_probe = samples
+        if samples is not None:
+            forward = self._options.probe_forward
+            self._probe = Probe(samples, forward, self._capture, self._runner, self._warn)

@@ -11,21 +11,18 @@ from typing import Any, NoReturn
 from torch import nn
 
 from lightning_fk._arguments import check_writer, kept_arguments
-from lightning_fk._capture.accelerate import is_prepared, repeats_in_last_batch
-from lightning_fk._capture.choice import Stage
-from lightning_fk._capture.optimizers import OptimizerHook
-from lightning_fk._capture.options import HeadName
-from lightning_fk._capture.repeats import Repeats, find_repeats
-from lightning_fk._capture.wrappers import host_of
+from lightning_fk._features.host import host_of
+from lightning_fk._features.options import HeadName
+from lightning_fk._features.repeats import Repeats, find_repeats, is_prepared, repeats_in_last_batch
 from lightning_fk._messages import NEVER_RAN_REMEDY
+from lightning_fk._output.history import History
+from lightning_fk._output.outputs import Outputs
+from lightning_fk._ranks import ProcessGroup
 from lightning_fk._stats.kernel import FeatureKernel
-from lightning_fk._stats.ranks import ProcessGroup
-from lightning_fk._tracking.core import TrackerCore, is_validation
-from lightning_fk._tracking.history import History
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
-from lightning_fk._tracking.scalars import ScalarSink
-from lightning_fk._tracking.sinks import standard_sinks
+from lightning_fk._tracking.run import TrackedRun
+from lightning_fk._tracking.sources import is_validation
 
 
 class Tracker:
@@ -43,8 +40,9 @@ class Tracker:
             Only rank 0 writes. Close it yourself, after you have closed the Tracker.
         process_group: The ranks to pool over. None takes those of DDP, or else all that there
             are, and False takes this process alone.
-        **options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. The `probe` cannot
-            be a number. With `drift=True`, the start is the model as it is now.
+        loader: The training loader, from which a `probe` that is a number is drawn.
+        **options: Any arguments of `FeatureKernelMonitor` but `every_n_steps`. With `drift=True`,
+            the start is the model as it is now.
 
     Examples:
         >>> import torch, lightning_fk as fk
@@ -66,6 +64,7 @@ class Tracker:
         *,
         writer: Any = None,
         process_group: ProcessGroup = None,
+        loader: Any = None,
         **options: Any,
     ) -> None:
         self._options = TrackingOptions.of("Tracker", **kept_arguments({"head": head, **options}))
@@ -73,27 +72,24 @@ class Tracker:
             raise ValueError(
                 "A Tracker has no `every_n_steps`. Call `report` as often as you like."
             )
-        if isinstance(self._options.probe, int):
+        if isinstance(self._options.probe, int) != (loader is not None):
             raise TypeError(
-                "A Tracker has no training set to draw a probe from. Pass a DataLoader, such as "
-                "`DataLoader(Subset(train_set, range(1024)), batch_size=256)`."
+                "A Tracker draws a probe of a given size from its `loader`. Pass both, as in "
+                "`probe=1024, loader=train_loader`, or pass the batches themselves as `probe=`."
             )
         self._host, self._memory = host_of(model, process_group), Memory()
         check_writer(writer)
-        warn, is_writing = self._memory.warn, writer is not None and self._host.ranks.is_first
-
-        def writers() -> list[Any]:
-            return [writer] if is_writing else []
-
-        sinks = standard_sinks(writers, self._options, self._memory, will_evaluate=False)
-        sinks.insert(0, ScalarSink(writers, warn))
-        self._core = core = TrackerCore("Tracker", self._host, self._options, self._memory, sinks)
+        writers = [writer] if writer is not None and self._host.ranks.is_first else []
+        pictures = self._options.pictures(will_evaluate=False)
+        name, memory = self._options.name, self._memory
+        outputs = Outputs(name, memory.record, writers.copy, pictures, memory.warn)
+        self._run = TrackedRun(
+            "Tracker", self._host, self._options, memory, outputs, sees_updates=False
+        )
         with ExitStack() as on_failure:
-            on_failure.callback(core.close)
-            core.probe.start_drift(step=0)
+            on_failure.callback(self._run.end, with_verdict=False)
+            self._run.begin(0, [loader])
             on_failure.pop_all()
-        # A step comes after the `watch` block, so only the optimiser can tell of the new weights.
-        self._step_hook = OptimizerHook(core.trained_weights.note)
         self._last_batches: dict[str, int] = {}  # the `batch_idx` that last had repeats
         self._batches: Counter[str] = Counter()  # of each source, since its last report
         self._have_run: set[str] = set()  # the sources with a call since then
@@ -125,21 +121,19 @@ class Tracker:
         """
         self._check_is_idle("watch")
         _check_source(source)
-        core, repeats = self._core, self._repeats(source, loader, batch_idx)
+        repeats = self._repeats(source, loader, batch_idx)
         self._open(source)
-        core.reader.look_at(batch, Stage.TRAINING if source == "train" else Stage.EVALUATION)
-        core.reader.listen()
         self._is_watching = True
         try:
-            yield
-            # Under `max_rows`, each epoch draws other training rows, and the same validation rows.
-            epoch = self._reports[source] if source == "train" else 0
-            if core.add(source, (epoch, self._batches[source]), repeats):
-                self._have_run.add(source)
+            with self._run.step(source, batch) as step:
+                yield
+                # Under `max_rows`, each epoch draws other training rows, but the same other ones.
+                epoch = self._reports[source] if source == "train" else 0
+                if self._run.count(step, source, (epoch, self._batches[source]), repeats):
+                    self._have_run.add(source)
             self._batches[source] += 1
         finally:
             self._is_watching = False
-            core.reader.discard()
 
     def report(self, source: str, step: int | None = None) -> dict[str, float]:
         """Compute the values for the rows of `source`, write them, and start that source afresh.
@@ -187,13 +181,11 @@ class Tracker:
             )
 
     def close(self) -> None:
-        """Unhook the model, draw the last pictures and print the verdict. The results stay."""
+        """Draw the last pictures and print the verdict. The results stay."""
         if self._is_closed:
             return
         self._is_closed = True
-        self._step_hook.remove()
-        self._core.give_verdict()
-        self._core.close()
+        self._run.end(with_verdict=True)
         if self._options.probe is not None and self._reports and not self._reports["probe"]:
             self._memory.warn.only_if(self._host.ranks.is_first).inform(
                 "The probe's own curves were never reported. For those, call `report('probe')`."
@@ -208,8 +200,7 @@ class Tracker:
     def _open(self, source: str) -> None:
         """Each source gets a fit of its own, since the user may change the weights between two."""
         if is_validation(source) and source not in self._batches:
-            self._core.end_validation()
-            self._core.start_validation()
+            self._run.begin_validation()
 
     def _repeats(self, source: str, loader: Any, batch_idx: int | None) -> Repeats | None:
         if loader is None and batch_idx is None:
@@ -239,19 +230,19 @@ class Tracker:
         was_watched, has_run = map(any, self._host.ranks.gather(*state))
         self._have_run.discard(source)
         if has_run:
-            return self._core.report(source, step)
-        self._core.discard(source)
+            return self._run.report(source, step).values
+        self._run.discard(source)
         cause = "none of the watched modules ran" if was_watched else "no batch was watched"
         raise RuntimeError(
             f"There is nothing to report for {source!r}: since its last report, {cause}. Write "
             f"`with tracker.watch({source!r}, batch):`, and run the model inside the block."
-            + (f" {NEVER_RAN_REMEDY}{self._core.reader.those_that_ran()}" if was_watched else "")
+            + (f" {NEVER_RAN_REMEDY}{self._run.those_that_ran()}" if was_watched else "")
         )
 
     def _report_probe(self, step: int) -> dict[str, float]:
         if self._options.probe is None:
-            raise ValueError("This Tracker has no probe to report. Give it a loader as `probe=`.")
-        return self._core.probe.report(step, weights_may_have_moved=True)
+            raise ValueError("This Tracker has no probe to report. Give it a `probe=`.")
+        return self._run.report("probe", step).values
 
     def _check_is_idle(self, method: str) -> None:
         if self._is_closed:
@@ -264,7 +255,9 @@ class Tracker:
 def _check_source(source: object) -> None:
     kind, slash, name = source.partition("/") if isinstance(source, str) else ("", "", "")
     if source != "train" and (kind not in ("val", "test") or bool(slash) != bool(name)):
-        hint = " The Tracker runs the probe itself, in `report('probe')`." * (source == "probe")
+        hint = (
+            " The Tracker runs the probe itself, in `report('probe')`." if source == "probe" else ""
+        )
         raise ValueError(
             "The source must be 'train', 'val' or 'test', or for a further loader 'val/NAME' or "
             f"'test/NAME', but got {source!r:.60}.{hint}"

@@ -47,7 +47,7 @@ def test_a_layer_a_forward_function_and_a_mask():
         (X, {}, r"pass `\[inputs\]`"),
         ([X], {"head": "head", "layer": "body"}, "not both"),
         ([X], {"layer": "bodi"}, "Did you mean 'body'"),
-        ([{"tokens": X}], {}, "Pass `forward=`"),
+        ([{"tokens": X}], {}, "starting from `forward=lambda module, batch: module"),
         ([X], {"max_width": 4}, "over the limit of 4"),
     ],
 )

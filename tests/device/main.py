@@ -16,7 +16,8 @@ from pytorch_lightning.strategies import DDPStrategy
 from torch.utils import _pytree as pytree
 
 import lightning_fk as fk
-from lightning_fk._stats import rows
+from lightning_fk import _torch
+from lightning_fk._probe import isolation
 from tests.device import shaping, simulation
 from tests.device.monitor_costs import waits_within_batches, work_for_each_number
 from tests.device.scenarios import IMPOSSIBLE, SCENARIOS, Place, all_shaping, fitted
@@ -62,11 +63,12 @@ def main(mode):
     if mode == "one rank":
         scenarios |= {"failing solver": with_a_failing_solver, "waits": waits_within_batches}
         scenarios |= {"work": work_for_each_number}
+    isolation.PLAIN_TYPES.add(simulation.Simulated)  # It stands for a plain tensor on a GPU.
     if mode == "shaping":
         scenarios = shaping.SCENARIOS
     if mode == "no float64":
         dtype, RULES.has_float64 = torch.float32, False
-        rows.DEVICES_WITHOUT_FLOAT64.add(DEVICE.type)
+        _torch.DEVICES_WITHOUT_FLOAT64.add(DEVICE.type)
     if mode == "two ranks":
         store, timeout = dist.FileStore("store", 2), timedelta(seconds=60)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from transformers import PreTrainedModel
 
 import lightning_fk as fk
-from lightning_fk._stats.rows import float64_device
+from lightning_fk._torch import float64_device
 from scripts.pages import blocks, read
 from tests.support.handwritten import NAMES, weights
 from tests.support.manual import WITH_CODE

@@ -7,7 +7,11 @@ from tests.device.shaping import LOG_EVERY, STEPS
 from tests.support.launches import needs_a_backend_in_python
 from tests.support.processes import run_python
 
-pytestmark = [needs_a_backend_in_python, pytest.mark.xdist_group("shaping on a device")]
+pytestmark = [
+    pytest.mark.slow,
+    needs_a_backend_in_python,
+    pytest.mark.xdist_group("shaping on a device"),
+]
 # These steps are counted from 1, and the last one logs since it ends the epoch.
 LOGS = [step % LOG_EVERY == 0 or step == STEPS for step in range(2, STEPS + 1)]
 

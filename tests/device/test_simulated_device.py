@@ -7,7 +7,7 @@ from tests.device.scenarios import IMPOSSIBLE, SCENARIOS
 from tests.support.launches import needs_a_backend_in_python
 from tests.support.processes import run_python
 
-pytestmark = needs_a_backend_in_python
+pytestmark = [pytest.mark.slow, needs_a_backend_in_python]
 MODES = "one rank", "two ranks", "no float64"
 
 

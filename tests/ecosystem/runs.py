@@ -223,7 +223,7 @@ def forecaster(name, callbacks):
     )
     model = getattr(pytorch_forecasting, name).from_dataset(data, log_interval=-1)
     trainer = lightning.pytorch.Trainer(max_epochs=1, callbacks=callbacks, **QUIET)
-    trainer.fit(model, data.to_dataloader(batch_size=16))
+    trainer.fit(model, data.to_dataloader(batch_size=16, drop_last=False))
 
 
 def graph_network(name, callbacks):
@@ -250,3 +250,45 @@ def segmenter(name, callbacks):
         "mobilenet_v2", encoder_weights=None, classes=3
     )
     train(callbacks, lambda: (images()[0], torch.randint(3, (6, 32, 32))), loss, net=net)
+
+
+def diffusion_model(name, callbacks):
+    import diffusers
+
+    def loss(task, batch):
+        noise, times = torch.randn_like(batch[0]), torch.randint(1000, (len(batch[0]),))
+        return mse_loss(task.net(schedule.add_noise(batch[0], noise, times), times).sample, noise)
+
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    net = getattr(diffusers, name)(8, block_out_channels=(16, 16), norm_num_groups=4, **blocks)
+    schedule = diffusers.DDPMScheduler()
+    train(callbacks, lambda: images(8), loss, net=net)
+
+
+def monai_model(name, callbacks):
+    """Its transform has a generator of its own, and its batches are dicts of MetaTensors."""
+    from monai import data, transforms
+    from monai.networks import nets
+
+    def loss(task, batch):
+        return cross_entropy(task.net(batch["image"]), batch["label"])
+
+    noise = transforms.RandGaussianNoised("image", prob=1, std=0.01)
+    augment = transforms.Compose([noise]).set_random_state(0)
+    samples = [{"image": torch.randn(1, 16, 16), "label": i % 3} for i in range(18)]
+    batches = data.DataLoader(data.Dataset(samples, augment), batch_size=6)
+    net = getattr(nets, name)(2, 1, 3, init_features=8, growth_rate=4, block_config=(2, 2))
+    make_trainer(*callbacks, max_epochs=1).fit(Task(loss, net=net), batches, batches)
+
+
+def slicing_gpt(name, callbacks):
+    """A sample has one token more than the model has positions."""
+    import transformers
+
+    def loss(task, ids):
+        return cross_entropy(task.net(ids[:, :-1]).logits.mT, ids[:, 1:])
+
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)
+    train(
+        callbacks, lambda: torch.randint(50, (6, 9)), loss, net=getattr(transformers, name)(config)
+    )

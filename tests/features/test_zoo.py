@@ -230,7 +230,7 @@ def test_a_mask_that_is_not_for_the_backbone(information):
     monitor = fk.FeatureKernelMonitor(mask=lambda batch: batch[:, 0] > 0)
     model = fitted(Frames(), monitor)
     assert_kernel_of(monitor.latest["train"], torch.cat(model.seen[True, ""])[zoo.INPUTS[:, 0] > 0])
-    assert sum("'encoder.encode' is not watched" in line for line in information) == 1
+    assert sum("is not watched from here on" in line for line in information) == 1
 
 
 def test_each_repeated_block():
@@ -302,12 +302,8 @@ class Projecting(nn.Module):
         return self.projector(self.trunk(x))
 
 
-@pytest.mark.parametrize(
-    ("sanity_steps", "has_spare", "uncompiled"), [(0, False, 1), (2, False, 0), (2, True, 1)]
-)
-def test_a_compiled_model_trains_uncompiled_for_one_step_at_most(
-    sanity_steps, has_spare, uncompiled
-):
+@pytest.mark.parametrize(("sanity_steps", "has_spare"), [(0, False), (2, False), (2, True)])
+def test_a_compiled_model_trains_compiled_in_every_step(sanity_steps, has_spare):
     class Compiled(zoo.Specimen):
         def build(self):
             self.net, self.spare = Projecting(), nn.Linear(2, 2) if has_spare else None
@@ -330,7 +326,7 @@ def test_a_compiled_model_trains_uncompiled_for_one_step_at_most(
     torch.compiler.reset()
     runs, monitor = [], fk.FeatureKernelMonitor()
     model = fitted(Compiled(), monitor, num_sanity_val_steps=sanity_steps)
-    assert sum(runs) == len(BATCHES) - uncompiled
+    assert sum(runs) == len(BATCHES)
     assert_found(monitor.latest, model, "train")
 
 

@@ -90,6 +90,7 @@ def ranks(tmp_path_factory):
     return zero
 
 
+@pytest.mark.slow
 @two_ranks
 @pytest.mark.parametrize("case", CASES)
 def test_on_two_ranks_all_three_give_the_values_of_one(ranks, case):
@@ -98,6 +99,7 @@ def test_on_two_ranks_all_three_give_the_values_of_one(ranks, case):
         assert_same_values(ranks[way.__name__, case], alone)
 
 
+@pytest.mark.slow
 @two_ranks
 @pytest.mark.parametrize("dealing", [*three_ways.DEALINGS, "streams"])
 def test_repeated_samples_are_left_out_however_batches_are_dealt(ranks, dealing):
@@ -106,11 +108,13 @@ def test_repeated_samples_are_left_out_however_batches_are_dealt(ranks, dealing)
         assert_matches(ranks[dealing], by_hand(bert(), UNEVEN), "fk_train/")
 
 
+@pytest.mark.slow
 @two_ranks
 def test_as_many_tokens_as_samples_in_a_batch(ranks):
     assert_matches(ranks["square"], by_hand(bert(), sentences(13, 0, 4)), "fk_val/")
 
 
+@pytest.mark.slow
 @two_ranks
 @pytest.mark.skipif(not three_ways.CAN_RESUME, reason="transformers needs torch 2.6 to resume.")
 def test_a_resumed_epoch_counts_its_new_rows_and_keeps_the_first_features(ranks):

@@ -12,6 +12,7 @@ from tests.support.processes import free_port, run_python
 from tests.support.reference import assert_matches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["ddp_spawn", "ddp_fork", "torchrun"])
 def test_launchers(launcher, tmp_path):
     if launcher == "torchrun":

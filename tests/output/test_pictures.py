@@ -14,7 +14,7 @@ from PIL import Image
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 import lightning_fk as fk
-from lightning_fk._tracking.gallery import Gallery, SpectrumHistory
+from lightning_fk._output.pictures import Gallery, SpectrumHistory
 from tests.support.models import (
     PROBE,
     VAL,

@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.data import SubsetRandomSampler, TensorDataset
 
 import lightning_fk as fk
-from lightning_fk._tracking import probe_source
 from tests.support import reference
 from tests.support.handwritten import weights
 from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, expected, fit, loader, make_trainer
@@ -83,11 +82,16 @@ def test_training_is_bit_identical():
     assert all(torch.equal(*pair) for pair in pairs)
 
 
-def test_a_stream_is_refused_before_training():
-    trainer = make_trainer(fk.FeatureKernelMonitor(probe=8))
-    with pytest.raises(TypeError, match=r"draws samples by index.*Pass the probe as a DataLoader"):
-        trainer.fit(Net(), loader(Stream(TRAIN)), loader(VAL))
-    assert trainer.global_step == 0
+def test_of_a_stream_it_is_the_first_batches():
+    def train(*callbacks):
+        trainer = make_trainer(*callbacks)
+        trainer.fit(model := Net(noisy=True), loader(Stream(TRAIN)), loader(VAL))
+        return trainer.callback_metrics, model
+
+    size = 2 * loader(TRAIN).batch_size
+    logged, model = train(fk.FeatureKernelMonitor(probe=size))
+    assert_matches(logged, expected(model, TensorDataset(*TRAIN[:size]), VAL), "fk_probe/")
+    assert torch.equal(weights(model), weights(train()[1]))
 
 
 def test_validate_has_the_probe_only_after_a_fit(information):
@@ -100,15 +104,15 @@ def test_validate_has_the_probe_only_after_a_fit(information):
     assert_matches(logged, expected(model, TRAIN, VAL), "fk_probe/")
 
 
-def test_a_tracker_has_no_training_set():
-    with pytest.raises(TypeError, match="no training set"):
+def test_a_tracker_draws_from_the_loader_that_it_is_given():
+    tracker = fk.Tracker(model := Net(), probe=1024, loader=loader(TRAIN, shuffle=True))
+    assert_matches(tracker.report("probe"), expected(model, TRAIN), "fk_probe/")
+    with pytest.raises(TypeError, match="loader=train_loader"):
         fk.Tracker(Net(), probe=8)
 
 
-@pytest.mark.parametrize("is_cheap", [True, False])
 @pytest.mark.parametrize("sanity_steps", [0, 2])
-def test_the_first_report_is_of_the_weights_before_training(is_cheap, sanity_steps, monkeypatch):
-    monkeypatch.setattr(probe_source, "is_cheap_to_copy", lambda model: is_cheap)
+def test_the_first_report_is_of_the_weights_before_training(sanity_steps):
     monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), drift=True)
     fit(Net(lr=1, noisy=True), monitor, num_sanity_val_steps=sanity_steps)
     assert_matches(first_report(monitor), expected(Net(noisy=True), PROBE) | {"cka_to_start": 1})
@@ -165,14 +169,15 @@ def test_a_forward_that_stops_short_of_the_head():
     assert_matches(trainer.callback_metrics, expected(model, TRAIN), "fk_probe/")
 
 
-def test_a_step_that_cannot_be_repeated_safely_asks_for_probe_forward():
+def test_a_step_that_counts_is_run_and_its_count_put_back():
     class Counting(WithTeacher):
         def training_step(self, batch):
             return self.head(self.body(batch[0] * self.steps.add_(1))).sum()
 
-    with pytest.raises(TypeError, match=r"has none.*probe_forward="):
-        make_trainer(fk.FeatureKernelMonitor(probe=8)).fit(model := Counting(), loader(TRAIN))
-    assert model.steps == 1
+    trainer = make_trainer(monitor := fk.FeatureKernelMonitor(probe=1024))
+    trainer.fit(model := Counting(), loader(TRAIN, len(TRAIN)))
+    assert model.steps == trainer.global_step
+    assert_matches(first_report(monitor), expected(Counting(), TRAIN))
 
 
 def changing(change):
@@ -183,9 +188,22 @@ def changing(change):
     return Changing()
 
 
-def test_a_step_that_scales_its_inputs_is_warned_of_and_one_that_adds_noise_is_not():
-    with pytest.warns(UserWarning, match="changes its inputs.*probe_forward="):
-        fit(changing(lambda x: x / 255), fk.FeatureKernelMonitor(probe=8))
+@pytest.mark.parametrize("validates", [False, True], ids=["alone", "prepared validation rows"])
+def test_a_step_that_scales_its_inputs_scales_the_probes(validates):
+    raw = loader(TensorDataset(255 * TRAIN.tensors[0], TRAIN.tensors[1]))
+    model, monitor = changing(lambda x: x / 255), fk.FeatureKernelMonitor(probe=1024)
+    logged = fit(model, monitor, train=raw, limit_val_batches=float(validates)).callback_metrics
+    assert logged["fk_probe/trace"] == close(expected(model, TRAIN)["trace"])
+
+
+def test_a_probe_that_was_scaled_beforehand_is_not_scaled_again():
+    raw = loader(TensorDataset(255 * TRAIN.tensors[0], TRAIN.tensors[1]))
+    model, monitor = changing(lambda x: x / 255), fk.FeatureKernelMonitor(probe=loader(PROBE))
+    logged = fit(model, monitor, train=raw, limit_val_batches=0).callback_metrics
+    assert logged["fk_probe/trace"] == close(expected(model, PROBE)["trace"])
+
+
+def test_the_noise_of_a_training_step_is_left_out():
     model = changing(lambda x: x + torch.randn_like(x))
     logged = fit(model, fk.FeatureKernelMonitor(probe=1024)).callback_metrics
     assert logged["fk_probe/trace"] == close(expected(model, TRAIN)["trace"])

@@ -9,7 +9,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
 import lightning_fk as fk
-from lightning_fk._capture.isolation import checksum_of
+from lightning_fk._probe.fingerprints import checksum_of
 from tests.support.drift import truth
 from tests.support.handwritten import weights
 from tests.support.models import PROBE, TRAIN, VAL, Net, data, fit, loader, make_trainer
@@ -117,9 +117,20 @@ def test_the_stored_state_of_format_1_opens_whole():
     fit(model := Net(lr=1))
     (logged,) = make_trainer(loaded).validate(model, loader(VAL), verbose=False)
     assert logged["fk_probe/cka_to_start"] == truth(model)
+    modules = [module | {"recipe": None} for module in stored["features"]]
+    assert repr(loaded.state_dict()) == repr(stored | {"features": modules, "version": 2})
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        loaded.load_state_dict(stored | {"version": 3})
+
+
+def test_the_stored_state_of_format_2_opens_whole():
+    """It holds the features of PROBE under the weights of a new Net."""
+    stored = torch.load(ROOT / "tests/formats/monitor-2.pt", weights_only=True)
+    (loaded := monitor()).load_state_dict(stored)
+    fit(model := Net(lr=1))
+    (logged,) = make_trainer(loaded).validate(model, loader(VAL), verbose=False)
+    assert logged["fk_probe/cka_to_start"] == truth(model)
     assert repr(loaded.state_dict()) == repr(stored)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        loaded.load_state_dict(stored | {"version": 2})
 
 
 @pytest.mark.parametrize(

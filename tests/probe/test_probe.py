@@ -86,8 +86,13 @@ def test_probe_forward_runs_other_models():
     logged = fit(model, monitor, limit_val_batches=0).callback_metrics
     assert_matches(logged, expected(model, PROBE), "fk_probe/")
 
+    monitor = fk.FeatureKernelMonitor("head", probe=loader(PROBE))
+    logged = fit(model := Encoder(), monitor, limit_val_batches=0).callback_metrics
+    assert_matches(logged, expected(model, PROBE), "fk_probe/")
+
+    inputs_alone = [batch[0] for batch in loader(PROBE)]
     with pytest.raises(RuntimeError, match=r"'head' never ran.*probe_forward="):
-        fit(Encoder(), fk.FeatureKernelMonitor("head", probe=loader(PROBE)))
+        fit(Encoder(), fk.FeatureKernelMonitor("head", probe=inputs_alone))
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])

@@ -36,6 +36,7 @@ def test_the_code_runs(page):
     assert pages.run(page, **({} if page.name == "huggingface.md" else given))["fk"] is fk
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_readmes_example_outside_the_checkout(tmp_path):
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
     shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
@@ -57,6 +58,7 @@ def wording(text):
     return " ".join(re.sub(r"(?<![\w.])\d[\d.e-]*(?<![.])", "0", text).split())
 
 
+@pytest.mark.slow
 def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
     with pytest.warns(UserWarning, match="the scale has collapsed") as alerts:
         variables = pages.run(TUTORIAL)

@@ -20,6 +20,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_the_installed_package_runs_the_digits_example(package, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
@@ -42,6 +43,7 @@ def test_the_installed_package_runs_the_digits_example(package, tmp_path):
     assert printed == f"{curve[-1].value:.4g}"
 
 
+@pytest.mark.slow
 def test_the_fashion_mnist_example_on_two_devices(tmp_path):
     """On made-up files in the data set's format, of lengths that two ranks do not divide."""
     random = np.random.default_rng(0)
@@ -56,6 +58,7 @@ def test_the_fashion_mnist_example_on_two_devices(tmp_path):
         assert line in output
 
 
+@pytest.mark.slow
 def test_the_collapse_example_shows_a_collapse_and_its_cure(tmp_path):
     output = run_python(ROOT / "examples" / "collapse.py", cwd=tmp_path)
     collapsed, cured = (
@@ -70,6 +73,7 @@ def test_the_collapse_example_shows_a_collapse_and_its_cure(tmp_path):
     assert cured[2] > collapsed[2] + 20
 
 
+@pytest.mark.slow
 def test_the_plasticity_example_shows_a_run_that_stops_learning_and_its_cure(tmp_path):
     output = run_python(ROOT / "examples" / "plasticity.py", cwd=tmp_path)
     (first, last, dead), (_, cured_last, cured_dead) = (
@@ -81,6 +85,7 @@ def test_the_plasticity_example_shows_a_run_that_stops_learning_and_its_cure(tmp
     assert cured_dead < 10 < 50 < dead
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_plain_loop_holds_its_rank_and_counts_each_row_once(ranks, tmp_path):
     port = "--master-addr=127.0.0.1", f"--master-port={free_port()}"

@@ -11,21 +11,24 @@ from tests.support.processes import ROOT, run_python
 
 PACKAGE = ROOT / "lightning_fk"
 LIGHTNING, HUGGING_FACE = {"pytorch_lightning", "lightning"}, {"transformers", "accelerate"}
-LEAVES = {"_arguments", "_figures", "_messages", "_old_pickles", "_writers"}
+LEAVES = {"_arguments", "_figures", "_messages", "_ranks", "_stored", "_torch"}
 STATS = LEAVES | {"_stats"}
-CAPTURE = STATS | {"_capture"}
-CORE = CAPTURE | {"_tracking", "_shaping"}
+FEATURES = STATS | {"_features"}
+PROBE = FEATURES | {"_probe"}
+CORE = PROBE | {"_output", "_tracking", "_shaping"}
 # For each part of the package, the parts and the libraries beyond torch and NumPy that it may use.
 MAY_IMPORT = {
     "__init__": CORE | {"_analysis", "_metrics", "_lightning"},
     "_lightning": CORE | LIGHTNING,
     "huggingface": CORE | HUGGING_FACE | {"_huggingface"},
     "_huggingface": CORE | HUGGING_FACE,
-    "_tracking": CAPTURE | {"matplotlib", "pandas", "tensorboard"},
-    "_shaping": CAPTURE,
-    "_analysis": CAPTURE | {"tqdm"},
+    "_tracking": PROBE | {"_output"},
+    "_output": STATS | {"matplotlib", "pandas", "tensorboard"},
+    "_shaping": PROBE | {"_output"},
+    "_analysis": PROBE | {"tqdm"},
     "_metrics": STATS | {"torchmetrics"},
-    "_capture": STATS,
+    "_probe": FEATURES,
+    "_features": STATS,
     "_stats": LEAVES,
     "analysis": {"_analysis"},
     "guarantees": STATS,
@@ -33,6 +36,7 @@ MAY_IMPORT = {
     "penalties": STATS | {"_shaping"},
     **{leaf: set() for leaf in LEAVES},
     "_figures": {"matplotlib"},
+    "_ranks": {"_torch"},
 }
 MAY_IMPORT["__init__"] |= {"analysis", "guarantees", "kernels", "penalties"}
 TREES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
@@ -125,6 +129,7 @@ assert {"pytorch_lightning", "lightning"} <= loaded()
 """
 
 
+@pytest.mark.slow
 def test_no_framework_is_loaded_until_it_is_asked_for(tmp_path):
     run_python("-c", LAZILY, cwd=tmp_path)
 
@@ -148,6 +153,7 @@ print([type(callback).__name__ for callback in cli.trainer.callbacks])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "name"),
     [(1, "lightning_fk.FeatureKernelMonitor"), (-1, "FeatureKernelMonitor")],
@@ -170,6 +176,7 @@ print(fit(Net(), fk.FeatureKernelMonitor()).callback_metrics["fk_val/num_samples
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["lightning.py", "lightning/__init__.py"])
 def test_a_users_own_package_called_lightning(file, tmp_path):
     (tmp_path / file).parent.mkdir(exist_ok=True)

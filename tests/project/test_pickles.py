@@ -47,6 +47,8 @@ def test_a_monitor_keeps_its_results_and_its_state(loaded, fresh):
     old, new = (objects["full"].state_dict() for objects in (loaded, fresh))
     for state in (old, new):
         state["features"] = {module.pop("name"): module for module in state["features"]}
+    for name, module in old["features"].items():  # Older states do not say how rows were made.
+        module["recipe"] = module["recipe"] or new["features"][name]["recipe"]
     assert_same(old, new)
     assert loaded["own"].note == "a"
 
@@ -127,6 +129,7 @@ def test_results_and_tools(loaded, fresh):
     assert loaded["functions"] == fresh["functions"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 def test_an_old_pickle_loads_in_a_process_that_has_imported_nothing(file, tmp_path):
     code = f"from tests.support import stored; print(stored.unpickled({str(file)!r})['rank'])"

@@ -98,6 +98,7 @@ print([type(pickle.loads(stored)).__name__ for stored in pickles.values()])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_the_pickles_load_in_a_process_that_has_imported_nothing(folder, tmp_path):
     printed = run_python("-c", IN_A_NEW_PROCESS, folder / "pickles.pkl.gz", cwd=tmp_path)

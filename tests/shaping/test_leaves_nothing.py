@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import optimizer as torch_optimizer
 
 import lightning_fk as fk
-from lightning_fk._capture.shaped import shaping_of
+from lightning_fk._features.watchlist import shaping_of
 from tests.support.handwritten import adding, assert_same_weights
 from tests.support.loops import sgd, task_loss
 from tests.support.models import TRAIN, Net, loader, make_trainer, trained

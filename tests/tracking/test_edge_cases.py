@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import lightning_fk as fk
-from lightning_fk._capture.fingerprints import fingerprints
+from lightning_fk._probe.fingerprints import fingerprints
 from tests.support import dense, zoo
 from tests.support.models import (
     PROBE,

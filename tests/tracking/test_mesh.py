@@ -8,7 +8,7 @@ from tests.support.launches import Launch, assert_like, needs_fsdp2_on_the_cpu
 from tests.support.models import TRAIN, expected, first
 from tests.support.reference import assert_matches
 
-pytestmark = [pytest.mark.xdist_group("mesh"), needs_fsdp2_on_the_cpu]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mesh"), needs_fsdp2_on_the_cpu]
 
 
 @pytest.fixture(scope="module")

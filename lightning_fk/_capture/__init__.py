@@ -1,1 +1,0 @@
-"""Finding modules, reading their rows, and running a model in isolation."""

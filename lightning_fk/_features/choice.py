@@ -1,0 +1,290 @@
+"""Choose the head and the backbone, from what a step did."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_fk._features import layers
+from lightning_fk._features.calls import Call, Sample
+from lightning_fk._features.flow import union
+from lightning_fk._features.host import Host
+from lightning_fk._features.inputs import DirectCall, Form
+from lightning_fk._features.modules import WHOLE_MODEL, find_place, is_within
+from lightning_fk._features.trace import Trace
+from lightning_fk._features.values import Key
+from lightning_fk._messages import listed
+from lightning_fk._stats.decomposition import Location
+
+# How timm and transformers models name their own head.
+_HEAD_GETTERS = ("get_classifier", "get_output_embeddings")
+_TEACHER = re.compile(r"teacher|target|momentum|(\b|_)ema(\b|_)")
+_NAMED_AS_BACKBONE = re.compile(r"backbone|encoder")
+
+Declared = dict[Any, list[nn.Module]]  # for each module of the model, the heads that it names
+
+
+class Stage(IntEnum):
+    """A kind of step. The higher it is, the more it tells of a model."""
+
+    REHEARSAL = 1  # a sanity check, which is not reported
+    PROBE = 2
+    EVALUATION = 3
+    UNCONFIRMED = 4  # a training step that was not seen to reach its loss
+    EARLIER_TRAINING = 5
+    TRAINING = 6
+
+
+class Choice(NamedTuple):
+    location: Location
+    reason: str
+
+
+class Plan(NamedTuple):
+    """What to watch beyond the modules that the user named."""
+
+    chosen: tuple[Choice, ...]
+    rivals: tuple[str, ...]  # other modules that could be the head
+    stage: Stage
+    is_conclusive: bool  # whether the step had one end, and used every layer that trains
+    has_idle_layers: bool  # whether a layer that trains did not run at all
+    form: Form  # of the step's batch
+    direct_call: DirectCall | None  # by which the step gave that batch to the model, if it did
+    keeps_order: bool = False  # whether training showed all watched rows in the batch's order
+
+
+def choose(trace: Trace, host: Host, head: str | bool, backbone: bool, stage: Stage) -> Plan | None:
+    """`head` is True to find it, False for none, or a name. None if no weighted layer was used."""
+    model, outcome = host.model, trace.outcome()
+    if not (used := trace.calls_in(outcome.live or outcome.behind)):
+        return None
+    # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
+    with torch.random.fork_rng([]):
+        declared = {module: _declared_heads(module) for module in model.modules()}
+    last_calls = {call.module or call: call for call in _ends(trace, model, used)}
+    ends = _ranked(trace, list(last_calls.values()), declared)
+    chosen, rivals = [], []
+    has_loss = bool(outcome.live) and stage is Stage.TRAINING
+    if head is True and (main := _main_choice(trace, ends[0], declared, has_loss=has_loss)):
+        rivals = [call.path for call in ends[1:] if _is_head(trace, call, declared)]
+        more = f"; others: {listed(rivals, 4)}" if rivals else ""
+        chosen.append(main._replace(reason=main.reason + more))
+    place = find_place(model, head) if isinstance(head, str) else None
+    heads = [call for call in trace.calls if call.module is place.module] if place else ends[:1]
+    if backbone and heads and (place or not _is_inner(trace, heads[-1], declared)):
+        found = _backbone(trace, model, heads[-1])
+        # A hook within a checkpointed region would break a compiled graph.
+        checkpointed = {call.path for call in trace.calls if call.is_checkpointed}
+        is_inside = found and found.location.name.partition("[")[0] in checkpointed
+        if found and not (is_inside and host.is_compiled):
+            chosen.append(found)
+    unused = filter(layers.has_matrix, trace.layers - {call.module for call in used})
+    is_conclusive = len(ends) == 1 and not any(map(layers.trains, unused))
+    about_step = not trace.has_run_all_layers, trace.form, trace.direct_call
+    return Plan(tuple(chosen), tuple(rivals), stage, is_conclusive, *about_step)
+
+
+def _ends(trace: Trace, model: nn.Module, used: list[Call]) -> list[Call]:
+    """The calls that no other follows, passing over a frozen network that only judges the output.
+
+    Such a network, as in a perceptual loss, also runs on the targets, or has several layers.
+    """
+    learned = union(call.bit for call in trace.weighted if _trains(call))
+    judges = {call.module for call in trace.weighted if not call.behind & learned}
+    # Where adapters train, what trains says nothing of where the model ends.
+    if not any(map(layers.has_adapter, model.modules())):
+        owners = [
+            next((c for c in call.enclosing() if c.module is not model), call) for call in used
+        ]
+        sizes = Counter(owners)
+        judges |= {
+            call.module
+            for call, owner in zip(used, owners, strict=True)
+            if sizes[owner] > 1 and not _trains(owner)
+        }
+    own = [call for call in used if _trains(call) or call.module not in judges] or used
+    followed = union(call.behind for call in own)
+    return [call for call in own if not call.bit & followed]
+
+
+def _ranked(trace: Trace, ends: list[Call], declared: Declared) -> list[Call]:
+    """`ends` with the likeliest head first."""
+    positions = {module: index for index, module in enumerate(declared)}
+    declared_heads = {head for heads in declared.values() for head in heads}
+
+    def likelihood(call: Call) -> tuple[int, ...]:
+        behind = trace.calls_in(call.behind)
+        # The graph cannot say which of two separate networks learns, so only there a name counts.
+        is_apart = not any(call.behind & other.behind for other in ends if other is not call)
+        return (
+            bool(behind),
+            not _is_inner(trace, call, declared),
+            any(map(_trains, [call, *behind])),
+            call.module in declared_heads,
+            not (is_apart and _TEACHER.search(call.path)),
+            _count_parameters(behind),
+            positions[call.module] if call.module else -1,
+        )
+
+    return sorted(ends, key=likelihood, reverse=True)
+
+
+def _main_choice(trace: Trace, end: Call, declared: Declared, *, has_loss: bool) -> Choice | None:
+    if _is_head(trace, end, declared):
+        outcome = "the loss" if has_loss else "the step's result"
+        caveat = "" if end.behind else ", though its input is not learned"
+        return Choice(Location(end.path, True), f"the last weighted layer before {outcome}{caveat}")
+    if end.module is None and end.input is not None:
+        last, width = end.input.flow.last, end.input.shape[-1:]
+        for call in reversed(trace.calls):
+            for key, sample in call.outputs.items():
+                feeds = sample.flow.last and not sample.flow.last & ~last
+                if feeds and len(sample.shape) > 1 and sample.shape[-1:] == width:
+                    return _output(call, key, "", "it feeds the last weights, which are no module")
+    for call in end.enclosing():
+        for key, sample in call.outputs.items():
+            if sample.flow.last & end.bit and len(sample.shape) > 1:
+                return _output(call, key, "", "there is no head, and the model returns this")
+    return None
+
+
+def _is_head(trace: Trace, call: Call, declared: Declared) -> bool:
+    return call.module is not None and not _is_inner(trace, call, declared)
+
+
+def _is_inner(trace: Trace, call: Call, declared: Declared) -> bool:
+    """Whether `call` only makes features, even if no weighted layer follows it."""
+    module = call.module
+    if isinstance(module, layers.FUSED + layers.RECURRENT) or not (
+        call.input and call.input.is_real
+    ):
+        return True
+    if module is None or not call.outputs:
+        return False
+    outers = call.enclosing()[:-1]
+    if any(isinstance(head, nn.Identity) for c in outers for head in declared[c.module]):
+        return True
+    return _is_a_branch(trace, call) or _makes_a_backbones_map(trace, call)
+
+
+def _is_a_branch(trace: Trace, call: Call) -> bool:
+    """Whether the result of `call` is added to a residual stream, which a module then returns."""
+    axis = 1 if isinstance(call.module, layers.CONVOLUTIONS) else -1
+
+    def width(sample: Sample | None) -> int | None:
+        return sample.shape[axis] if sample and len(sample.shape) > 1 else None
+
+    own = width(next(iter(call.outputs.values())))
+    for outer, sample in _returned(call):
+        earlier = trace.calls_in(sample.flow.last & call.behind)
+        stream = [c for c in earlier if own in map(width, c.outputs.values())]
+        # One earlier term alone may be a first guess at the output, which this call refines.
+        if width(sample) == own and len(stream) > (width(outer.input) != own):
+            return True
+    return False
+
+
+def _makes_a_backbones_map(trace: Trace, call: Call) -> bool:
+    """Whether `call` is a convolution whose result is normalised, or unless 1×1, pooled."""
+    if not isinstance(call.module, layers.CONVOLUTIONS):
+        return False
+    norms = (other.input for other in trace.calls if isinstance(other.module, layers.MAP_NORMS))
+    if any(sample and sample.flow.last & call.bit for sample in norms):
+        return True
+    own = next(iter(call.outputs.values())).shape
+    shapes = (sample.shape for _, sample in _returned(call))
+    # A map of one channel is a prediction, whatever shape it is returned in.
+    is_pooled = any(x[1] >= own[1] > 1 and x[2:].numel() == 1 < own[2:].numel() for x in shapes)
+    return is_pooled and not layers.is_pointwise_convolution(call.module)
+
+
+def _returned(call: Call) -> Iterator[tuple[Call, Sample]]:
+    """The enclosing calls' outputs that no later weights have touched."""
+    for outer in call.enclosing()[:-1]:
+        for sample in outer.outputs.values():
+            if sample.flow.last & call.bit and len(sample.shape) > 1:
+                yield outer, sample
+
+
+def _backbone(trace: Trace, model: nn.Module, head: Call) -> Choice | None:
+    """The child that has most of the weights behind `head`, if other weights come between them."""
+    behind = trace.calls_in(head.behind)
+    parent, prefix = model, ""
+    while True:
+        children = {prefix + name: child for name, child in parent.named_children()}
+        holder = next((path for path in children if is_within(head.path, path)), None)
+        sizes = {
+            path: _count_parameters(call for call in behind if is_within(call.path, path))
+            for path in children
+            if path != holder
+        }
+        path = max(sizes, key=sizes.__getitem__, default="")
+        # A masked autoencoder's decoder can be the larger.
+        if named := [name for name in sizes if sizes[name] and name.endswith("backbone")]:
+            return _features_of(trace, max(named, key=sizes.__getitem__), head)
+        # A projector can be far larger than its backbone, and so can a model than its stem.
+        is_large = 10 * sizes.get(path, 0) > _count_parameters(behind)
+        has_most = 2 * sizes.get(path, 0) > sum(sizes.values())
+        is_one_of_a_row = isinstance(parent, nn.ModuleList)
+        if has_most and not is_one_of_a_row and (is_large or _NAMED_AS_BACKBONE.search(path)):
+            return _features_of(trace, path, head)
+        if holder is None:
+            return None
+        parent, prefix = children[holder], f"{holder}."
+
+
+def _features_of(trace: Trace, path: str, head: Call) -> Choice | None:
+    """The output of the module `path` that has most of the network behind it.
+
+    If only a method of that module was called, such as `encode`, its last part stands in for it.
+    """
+    own = [call for call in trace.calls if call.path == path]
+    own = [
+        x for x in own if not x.is_layer or isinstance(x.module, layers.FUSED + layers.RECURRENT)
+    ]
+    if not any(call.path == path for call in trace.calls):
+        own = [call for call in reversed(trace.calls) if is_within(call.path, path)]
+    found = [
+        (sample.flow.behind.bit_count(), call, key, sample.flow.last)
+        for call in own
+        for key, sample in call.outputs.items()
+        if sample.flow.last and not sample.flow.behind & ~head.behind and len(sample.shape) > 1
+    ]
+    if not found or head.input is None:
+        return None
+    _, call, key, last = max(found, key=lambda candidate: candidate[0])
+    if last & head.input.flow.last:
+        return None
+    return _output(call, key, path, "the backbone")
+
+
+def _output(call: Call, key: Key, label: str, reason: str) -> Choice:
+    name = call.path if key == next(iter(call.outputs)) else f"{call.path}[{key}]"
+    label = label.removeprefix(WHOLE_MODEL)
+    return Choice(Location(name, False, None if label == name else label), reason)
+
+
+def _count_parameters(calls: Iterable[Call]) -> int:
+    return sum(map(layers.count_parameters, {call.module for call in calls if call.module}))
+
+
+def _trains(call: Call) -> bool:
+    return call.module is None or layers.trains(call.module)
+
+
+def _declared_heads(module: nn.Module) -> list[nn.Module]:
+    heads: list[object] = []
+    for getter in _HEAD_GETTERS:
+        # A backbone may inherit the method and have no head to return.
+        with suppress(AttributeError, NotImplementedError, TypeError):
+            head = getattr(module, getter)()
+            # A distilled model returns its own head, and then the one that mimics a teacher.
+            heads.extend(head[:1] if isinstance(head, tuple) else [head])
+    return [head for head in heads if isinstance(head, nn.Module)]

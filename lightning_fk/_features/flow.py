@@ -1,0 +1,135 @@
+"""Read from autograd's graph which weighted calls a tensor was computed from.
+
+A weighted call is one that multiplies by learned weights. Each has a bit of its own, so a set of
+them is an integer.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from lightning_fk._features.order import Order, order_after
+from lightning_fk._torch import Node, next_node_number, node_number, result_shape
+
+Edge = tuple[Node, int]  # a node, and which of its operation's results
+
+_PRODUCT = re.compile(r"Addmm|Mm|Bmm|Baddbmm|Addmv|Mv|Linear|Trilinear|Convolution|Cdist|Euclidean")
+
+
+class Flow(NamedTuple):
+    """What a tensor was computed from."""
+
+    behind: int = 0  # all weighted calls
+    last: int = 0  # those with no other between them and the tensor
+    live: int = 0  # those that its gradient would reach
+    is_weight: bool = False  # whether it is made of parameters, and of no weighted call
+    order: Order = Order()
+
+    def after(self, bit: int, *, is_live: bool = True) -> Flow:
+        """The flow after passing through the weighted call `bit`."""
+        live = self.live | bit if is_live else 0
+        return Flow(self.behind | bit, bit, live, False, self.order)
+
+
+def joined(flows: Iterable[Flow]) -> Flow:
+    """The flow of a tensor that is computed from all of `flows`. It has no order."""
+    behind = last = live = 0
+    has_weights = False
+    for flow in flows:
+        behind, last, live = behind | flow.behind, last | flow.last, live | flow.live
+        has_weights |= flow.is_weight
+    return Flow(behind, last, live, has_weights and not behind)
+
+
+def union(sets: Iterable[int]) -> int:
+    return reduce(or_, sets, 0)
+
+
+class GraphReader:
+    """Visits each node of one step's graph once. It knows nodes by number, and so holds none.
+
+    For a product with weights that no layer made, it calls `on_product(flow, shape)` with the other
+    operand. That returns the bit of the product, or 0 if it is no call of its own.
+    """
+
+    def __init__(self, on_product: Callable[[Flow, torch.Size], int]) -> None:
+        self._on_product, self._first_number = on_product, next_node_number()
+        self._by_edge: dict[tuple[int, int], Flow] = {}
+        self._by_node: dict[int, Flow] = {}  # for all results of the nodes within a layer
+        self._within_functions: dict[int, Flow] = {}
+
+    def flow_of(self, tensor: Tensor) -> Flow:
+        """The flow of a tensor that has a `grad_fn`."""
+        root = tensor.grad_fn, tensor.output_nr
+        stack = [root]
+        while stack:
+            if self._known(*stack[-1]) is not None:
+                stack.pop()
+                continue
+            node, output = stack[-1]
+            assert node is not None
+            edges = [edge for edge in node.next_functions if edge[0] is not None]
+            if unknown := [edge for edge in edges if self._known(*edge) is None]:
+                stack += unknown
+            else:
+                self._by_edge[node_number(node), output] = self._read(node, output, edges)
+        return self._known(*root) or Flow()
+
+    def set_flow(self, tensor: Tensor, flow: Flow) -> None:
+        self._by_edge[node_number(tensor.grad_fn), tensor.output_nr] = flow
+
+    def set_flow_since(self, first_number: int, flow: Flow) -> None:
+        """Give `flow` to all nodes from that number on, which are the inside of one layer."""
+        self._by_node |= dict.fromkeys(range(first_number, next_node_number()), flow)
+
+    def note_within_function(self, flow: Flow) -> None:
+        """Note the latest result within an autograd.Function, whose inside makes no nodes."""
+        self._within_functions[next_node_number() - 1] = flow
+
+    def _known(self, node: Node, output: int) -> Flow | None:
+        if (leaf := getattr(node, "variable", None)) is not None:
+            return Flow(is_weight=isinstance(leaf, nn.Parameter))
+        if (number := node_number(node)) < self._first_number:
+            return Flow()
+        return self._by_edge.get((number, output), self._by_node.get(number))
+
+    def _read(self, node: Node, output: int, edges: list[Edge]) -> Flow:
+        flows = [self._known(*edge) or Flow() for edge in edges]
+        flow, is_custom = joined(flows), isinstance(node, BackwardCFunction)
+        if is_custom and (inside := self._within_functions.get(node_number(node))):
+            return inside._replace(live=flow.live | inside.behind & ~flow.behind)
+        if not flow.behind:
+            return flow
+        data = [(edge, part) for edge, part in zip(edges, flows, strict=True) if part.behind]
+        shape, order = torch.Size(), Order(has_lost_places=True)
+        # The node of a nested tensor has no one shape, and a backward pass frees saved indices.
+        with suppress(RuntimeError):
+            inputs = [(result_shape(*edge), part.order) for edge, part in data]
+            shape, order = (
+                inputs[0][0],
+                order_after(node, output, result_shape(node, output), inputs),
+            )
+        flow = flow._replace(order=order)
+        # The bias of a product comes first, and may be all that the product has of weights.
+        factors = flows if is_custom or len(flows) < 3 or "Conv" in node.name() else flows[1:]
+        if any(part.is_weight for part in factors) and _multiplies(node, edges):
+            bit = self._on_product(data[0][1], shape)
+            flow = flow.after(bit) if bit else flow
+        return flow
+
+
+def _multiplies(node: Node, edges: list[Edge]) -> bool:
+    """Whether `node` is a product. An autograd.Function is taken for one if it gets a matrix."""
+    if not isinstance(node, BackwardCFunction):
+        return _PRODUCT.match(node.name()) is not None
+    leaves = (getattr(earlier, "variable", None) for earlier, _ in edges)
+    return any(leaf is not None and leaf.ndim > 1 for leaf in leaves)

@@ -1,0 +1,154 @@
+"""The modules that are watched or shaped, by name, and the table that tells the user of them."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from lightning_fk._features.batches import Batch
+from lightning_fk._features.choice import Choice
+from lightning_fk._features.host import Host
+from lightning_fk._features.modules import (
+    Place,
+    find_place,
+    layer_names,
+    matches,
+    module_at,
+    named_place,
+    repeated_blocks,
+)
+from lightning_fk._features.options import CaptureOptions
+from lightning_fk._features.taps import Tap
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.rows import Rows
+
+T = TypeVar("T", bound=Tap)
+_EACH_BLOCK = "auto"
+
+
+class WatchList(Generic[T]):
+    """Has a tap of the given `kind` on each module, in the same order on every rank.
+
+    If it `forgives`, the taps on modules that the user did not name are optional.
+    """
+
+    def __init__(self, host: Host, options: CaptureOptions, kind: type[T], forgives: bool) -> None:
+        self._host, self._kind, self._forgives = host, kind, forgives
+        self._is_pooled = options.pool is not None
+        model, patterns = host.model, list(options.layers or ())
+        blocks = []
+        if _EACH_BLOCK in patterns and module_at(model, _EACH_BLOCK) is None:
+            patterns.remove(_EACH_BLOCK)
+            blocks = repeated_blocks(model)
+        self.lacks_blocks = len(patterns) < len(options.layers or ()) and not blocks
+        named = [Location(name, False) for name in layer_names(model, patterns)]
+        if options.head:
+            named_place(model, options.head, "head")
+            named.append(Location(options.head, True))
+        self._named = set(named)
+        self._fixed = [Choice(Location(name, False), "a repeated block") for name in blocks]
+        self._fixed += [Choice(location, "you named it") for location in named]
+        layers = [choice.location.name for choice in self._fixed if not choice.location.reads_input]
+        self._transforms = _transforms_by_layer(options, layers)
+        self.taps: dict[Location, T] = {}
+        self.reasons: dict[Location, str] = {}
+        self._parents: dict[Location, object] = {}
+
+    def watch(self, chosen: Iterable[Choice]) -> None:
+        """Watch `chosen`, in place of the modules that were chosen before."""
+        in_order = sorted([*chosen, *self._fixed], key=lambda choice: not choice.location.layer)
+        reasons, before = dict(in_order), self.taps
+        places = {at: find_place(self._host.model, at.name) for at in reasons if at not in before}
+        new = {at: self._tap(at, place) for at, place in places.items() if place}
+        self.taps = {at: tap for at in reasons if (tap := before.get(at) or new.get(at))}
+        self.reasons = reasons
+
+    def is_chosen(self, location: Location) -> bool:
+        return all(location != choice.location for choice in self._fixed)
+
+    def follow_names(self) -> list[Location]:
+        """Move each tap whose name now stands for another module.
+
+        Returns the locations at which more has changed than one module for another of its class.
+        """
+        model, changed = self._host.model, []
+        for location, tap in self.taps.items():
+            if module_at(model, tap.place.path) is tap.place.module:
+                continue
+            old_parent, place = self._parents[location], find_place(model, location.name)
+            if place is not None:
+                self.taps[location] = self._tap(location, place)
+            is_alike = place is not None and type(place.module) is type(tap.place.module)
+            changed += [] if is_alike and self._parents[location] is old_parent else [location]
+        return changed
+
+    def _tap(self, location: Location, place: Place) -> T:
+        self._parents[location] = module_at(self._host.model, place.path.rpartition(".")[0])
+        transform = self._transforms.get(location.layer)
+        is_optional = self._forgives and location not in self._named and transform is None
+        flags = {"is_optional": is_optional, "is_pooled": self._is_pooled}
+        return self._kind(self._host, location, place, transform, **flags)
+
+
+def _transforms_by_layer(options: CaptureOptions, layers: list[str]) -> dict[str, Any]:
+    """For each layer that has one, the function of the first pattern that fits."""
+    found: dict[str, Any] = {}
+    for pattern, function in options.transforms.items():
+        if not (fitting := [name for name in layers if matches(pattern, name)]):
+            raise ValueError(
+                f"`transform` names {pattern!r}, which is none of the layers {layers}. "
+                "Add it to `layers=`."
+            )
+        found = dict.fromkeys(fitting, function) | found
+    return found
+
+
+_COLUMNS = "module", "reads", "width", "a row is", "mask", "labels", "why"
+_MOST_LINES = 24
+
+
+def table_line(
+    tap: Tap, reason: str, pool: str | None, batch: Batch, call: tuple[Rows, Rows] | None
+) -> tuple[str, ...]:
+    """`call` has the rows of one call as the tap gave them and as they were paired."""
+    start = tap.location.name, "input" if tap.location.reads_input else "output"
+    if call is None:
+        return (*start, "", "(no rows yet)", "", "", reason)
+    raw, paired = call
+    if tap.is_averaged:
+        row = "a map's mean"
+    elif tap.spatial_axes and not pool:
+        row = "a position"
+    elif paired.features.ndim > 2:
+        row = "a token"
+    elif raw.features.ndim > 2 or (pool and paired.keep is not None):
+        row = f"a sequence's {pool}"
+    else:
+        row = "a sample" if len(raw.features) == batch.count_samples() else "a row of the tensor"
+    mask = "none" if paired.keep is None else batch.mask.name if batch.mask else "as packed"
+    labels = "none" if paired.targets is None or batch.targets is None else batch.targets.name
+    return (*start, f"{tap.width.value:,}", row, mask, labels, reason)
+
+
+def table_of(lines: list[tuple[str, ...]]) -> str:
+    """The table of `lines`, as plain text with aligned columns."""
+    shown = [_COLUMNS, *lines[:_MOST_LINES]]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in shown]
+    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    return "\n".join(text + more)
+
+
+_BY_OWNER: WeakKeyDictionary[object, tuple[nn.Module, dict[Location, str]]] = WeakKeyDictionary()
+
+
+def note_shaping(owner: object, model: nn.Module, rule: str, locations: Iterable[Location]) -> None:
+    """Record where `rule` acts, until `owner` notes other locations or is freed."""
+    _BY_OWNER[owner] = model, {location.unlabelled: rule for location in locations}
+
+
+def shaping_of(model: nn.Module) -> dict[Location, str]:
+    """The rule that acts on each of the features of `model` that are being shaped."""
+    noted = (rules for shaped, rules in _BY_OWNER.values() if shaped is model)
+    return {location: rule for rules in noted for location, rule in rules.items()}

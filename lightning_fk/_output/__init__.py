@@ -1,0 +1,1 @@
+"""Where reports go: the history, TensorBoard, pictures and the verdict. None needs a model."""

@@ -1,0 +1,175 @@
+"""Write to TensorBoard: scalars, spectra, text, and the charts of the Custom Scalars tab."""
+
+import math
+import os
+import re
+import tempfile
+import textwrap
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from lightning_fk._output.curves import SOURCES, Report, tag, thinned
+
+# The tag PREFIX/eigenvalues/LAYER also tells where a source's name ends and a layer's begins.
+EIGENVALUES = "eigenvalues"
+RESUMED_FROM = "resumed_from"  # a text, at the first step of a run: the folder of the earlier one
+
+Line = tuple[str, str, str]  # the source, layer and name of a scalar
+Layout = dict[str, dict[str, tuple[str, list[str]]]]
+
+_BINS_PER_DECADE = 4
+_MOST_LAYERS = 4
+_SCORES = "linear_probe_accuracy", "linear_probe_r2"
+_QUESTIONS = {
+    "Is it collapsing?": ("dead_units", "op_norm", "lidar"),
+    "Are the features useful?": ("knn_accuracy", "alignment", "nc1"),
+    "Is a class failing?": (
+        "linear_probe_worst_recall",
+        "linear_probe_balanced_accuracy",
+        "min_class_spread",
+    ),
+}
+
+# A run has one layout, the last written. So for each writer, this keeps the lines that each monitor
+# has logged, in `fit` and since.
+_CHARTED: WeakKeyDictionary[Any, dict[str, dict[Line, None]]] = WeakKeyDictionary()
+
+
+@contextmanager
+def flushing(writers: Sequence[Any]) -> Iterator[None]:
+    """Wait for the block's writes to these SummaryWriters, and raise any error of theirs here.
+
+    A writer works in a thread that dies of its first error, after which the user's own calls would
+    raise too. So the block does not start if a folder is gone, and a writer that fails is closed.
+    It opens a new event file at its next call, so half a record hides no later event either.
+    """
+    with ExitStack() as stack:
+        for writer in writers:
+            _check_folder(writer)
+            stack.callback(_flush_or_close, writer)
+        yield
+
+
+def _check_folder(writer: Any) -> None:
+    if (folder := log_dir_of([writer])) is None:
+        return
+    Path(folder).stat()
+    if getattr(writer, "all_writers", True) is None:
+        # On a full disk, each attempt to open the writer again would leave an empty event file.
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(b"0")
+
+
+def _flush_or_close(writer: Any) -> None:
+    try:
+        writer.flush()
+    except Exception:
+        # This is the state that `close` leaves. That method flushes first, and so would raise.
+        writer.file_writer = writer.all_writers = None
+        raise
+
+
+def log_dir_of(writers: Sequence[Any]) -> str | None:
+    """The folder of the first of these SummaryWriters, if it is on this machine."""
+    folder = getattr(writers[0], "log_dir", None) if writers else None
+    return None if folder is None or "://" in str(folder) else os.path.realpath(folder)
+
+
+def write_text(writer: Any, name: str, text: str, step: int) -> None:
+    """Write `text` as a block of code, since the tab renders Markdown and HTML."""
+    writer.add_text(name, textwrap.indent(text, "    "), step)
+
+
+def write_scalars(writer: Any, report: Report) -> None:
+    for name, value in report.values.items():
+        writer.add_scalar(name, value, report.step)
+
+
+def write_spectra(writer: Any, report: Report) -> None:
+    """Write each spectrum as a histogram of log₁₀ λ, and as numbers for `History.load`."""
+    for layer, kernel in report.kernels.items():
+        eigenvalues = kernel.eigenvalues.cpu().numpy()
+        if hasattr(writer, "add_tensor"):  # That of tensorboardX has none.
+            points = torch.from_numpy(thinned(eigenvalues))
+            writer.add_tensor(tag(report.prefix, EIGENVALUES, layer), points, report.step)
+        if len(logs := np.log10(eigenvalues[eigenvalues > 0])):
+            # TensorBoard's own bins crowd around 0, which on a log scale is no special value.
+            first, last = np.floor(_BINS_PER_DECADE * np.array([logs.min(), logs.max()]))
+            bins = np.arange(first, last + 2) / _BINS_PER_DECADE
+            writer.add_histogram(
+                tag(report.prefix, layer, "spectrum"), logs, report.step, bins=bins
+            )
+
+
+def write_layout(writer: Any, report: Report) -> None:
+    """Write the Custom Scalars layout again, if the report changes it."""
+    source, scalars, monitors = report.source, report.scalars, _CHARTED.setdefault(writer, {})
+    if source not in SOURCES:  # A further loader has no chart.
+        return
+    if (bound := scalars.get("", {}).get("norm_bound", 0)) > 0:
+        writer.add_scalar(_log_bound_tag(report.name, source), math.log10(bound), report.step)
+    lines = dict.fromkeys((source, layer, name) for layer in scalars for name in scalars[layer])
+    if not lines.keys() <= (known := monitors.setdefault(report.name, {})).keys():
+        before = _layout_of(report.name, known)
+        known |= lines
+        if _layout_of(report.name, known) != before:
+            layouts = (_layout_of(*monitor).items() for monitor in monitors.items())
+            writer.add_custom_scalars(dict(item for items in layouts for item in items))
+
+
+def _log_bound_tag(monitor: str, source: str) -> str:
+    """`norm_bound` spans many decades, and a layout cannot ask for a log axis."""
+    return f"{monitor}_dashboard/{source}/log10_norm_bound"
+
+
+def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
+    """Charts for the lines that a monitor has logged. Most show the most telling source alone."""
+    sections: Layout = {}
+
+    def chart(section: str, title: str, tags: list[str]) -> None:
+        if tags:
+            # TensorBoard reads these as patterns, which a layer's name must not be.
+            patterns = [f"^{re.escape(name)}$" for name in tags]
+            sections.setdefault(f"{monitor}: {section}", {})[title] = "Multiline", patterns
+
+    def tags(*lines: Line) -> list[str]:
+        return [f"{monitor}_{tag(*line)}" for line in lines if line in logged]
+
+    def best_of(layer: str, name: str) -> list[str]:
+        return tags(*((source, layer, name) for source in SOURCES))[:1]
+
+    watched = dict.fromkeys(layer for _, layer, name in logged if name == "num_samples")
+    layers = sorted(watched, key=lambda layer: not layer)
+    if not layers:
+        return {}
+    main = layers[0] if layers[1:] == [""] else layers[-1]
+    place = f" of {main}" if main else ""
+    for name in ("effective_rank", "rankme", "trace"):
+        chart("At a glance", name + place, best_of(main, name))
+    chart("At a glance", "rkhs_norm", best_of("", "rkhs_norm"))
+    chart("At a glance", "steady_bound", steady := best_of("", "steady_bound"))
+    if not steady:
+        sources = [source for source in SOURCES if (source, "", "norm_bound") in logged]
+        chart(
+            "At a glance", "log10 of norm_bound", [_log_bound_tag(monitor, s) for s in sources[:1]]
+        )
+    for name in _SCORES:
+        chart("At a glance", name + place, tags(("probe", main, name), ("val", main, name)))
+    for question, names in _QUESTIONS.items():
+        for name in names:
+            chart(question, name + place, best_of(main, name))
+    for name in ("steady_gap", "steady_residual"):
+        chart("The chain: gap ≤ residual ≤ bound", name, best_of("", name))
+    last = len(layers) - 1
+    chosen = dict.fromkeys(
+        layers[round(i * last / (_MOST_LAYERS - 1))] for i in range(_MOST_LAYERS)
+    )
+    for name in ("cka_to_start", *(("effective_rank", *_SCORES) if last else ())):
+        chart("By layer", name, [line for layer in chosen for line in best_of(layer, name)])
+    return sections

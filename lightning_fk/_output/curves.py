@@ -1,0 +1,147 @@
+"""One report, and all that a run has reported, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_fk._stats.kernel import FeatureKernel
+
+K = TypeVar("K")
+V = TypeVar("V")
+Scalars = dict[str, float]
+Spectrum = NDArray[np.float64]  # (m, 2): the index of an eigenvalue, from 1, and its value
+
+_MOST_POINTS = 128
+# The probe has fixed rows and weights, and training has neither.
+SOURCES = "probe", "val", "train", "test"
+
+
+class Report(NamedTuple):
+    """The results of one source, by layer. The head's layer is ""."""
+
+    name: str  # of the monitor, such as "fk"
+    source: str  # such as "val"
+    step: int
+    scalars: dict[str, Scalars]
+    kernels: dict[str, FeatureKernel]  # those whose spectrum could be computed
+    alerts: list[str]
+    texts: dict[str, str]  # by title
+    has_gap: bool = False  # whether a failure has left out some or all of it
+    is_opening: bool = False  # whether it is of the weights before the first step
+
+    @property
+    def prefix(self) -> str:
+        """Such as "fk_val"."""
+        return f"{self.name}_{self.source}"
+
+    @property
+    def values(self) -> Scalars:
+        """All scalars by their logged names, such as "fk_val/body/trace"."""
+        return {
+            tag(self.prefix, layer, name): value
+            for layer, named in self.scalars.items()
+            for name, value in named.items()
+        }
+
+
+def tag(*parts: str) -> str:
+    """A logged name, or its start, from a prefix, a layer and a name. Empty parts are left out."""
+    return "/".join(filter(None, parts))
+
+
+def thinned(eigenvalues: NDArray[np.float64]) -> Spectrum:
+    """The positive ones of descending `eigenvalues`, or at most 128 of them, even on a log axis."""
+    count = int((eigenvalues > 0).sum())
+    indices = np.arange(1, count + 1)
+    if count > _MOST_POINTS:
+        indices = np.unique(np.geomspace(1, count, _MOST_POINTS).round().astype(int))
+    return np.column_stack([indices, eigenvalues[indices - 1]])
+
+
+@dataclass
+class Curves:
+    """Lists of (step, value), in the order of reporting."""
+
+    # By source, layer and name.
+    scalars: dict[tuple[str, str, str], list[tuple[int, float]]] = field(default_factory=dict)
+    # By source and layer.
+    spectra: dict[tuple[str, str], list[tuple[int, Spectrum]]] = field(default_factory=dict)
+
+    def add(self, report: Report) -> None:
+        for layer, named in report.scalars.items():
+            for name, value in named.items():
+                points = self.scalars.setdefault((report.source, layer, name), [])
+                points.append((report.step, value))
+        for layer, kernel in report.kernels.items():
+            spectra = self.spectra.setdefault((report.source, layer), [])
+            spectra.append((report.step, thinned(kernel.eigenvalues.cpu().numpy())))
+
+    def steps(self, source: str | None = None) -> set[int]:
+        curves = (points for key, points in self.scalars.items() if source in (None, key[0]))
+        return {step for points in curves for step, _ in points}
+
+    def before(self, step: int) -> Curves:
+        return Curves(_before(self.scalars, step), _before(self.spectra, step))
+
+    def followed_by(self, later: Curves) -> Curves:
+        """Both as one run. Steps that were trained twice have the later values.
+
+        An evaluation by a new trainer counts from 0, so it is moved behind the last step.
+        """
+        earlier, least = self, 0
+        if not later.steps("train"):
+            least = max(self.steps("train"), default=-1) + 1
+        elif min(later.steps()) <= max(self.steps("train"), default=-1):
+            earlier = self.before(min(later.steps()))
+        return Curves(
+            _joined(earlier.scalars, later.scalars, least),
+            _joined(earlier.spectra, later.spectra, least),
+        )
+
+    def main_source(self) -> str:
+        """The source that tells most about a run."""
+        logged = [source for source, _, _ in self.scalars]
+        return next((source for source in [*SOURCES, *logged] if source in logged), "train")
+
+    def layers(self, source: str) -> list[str]:
+        """From the first to the last, which is the head's "" if there is one."""
+        found = [layer for at, layer, name in self.scalars if (at, name) == (source, "num_samples")]
+        return sorted(found, key=lambda layer: not layer)
+
+    def telling_layers(self, source: str) -> list[str]:
+        """A backbone and the head, if those are all that there are, and else the last layer."""
+        layers = self.layers(source)
+        return layers if layers[1:] == [""] else layers[-1:]
+
+    def as_data(self) -> dict[str, Any]:
+        spectra = {
+            key: [(step, spectrum.tolist()) for step, spectrum in points]
+            for key, points in self.spectra.items()
+        }
+        return {"scalars": _joined(self.scalars, {}, 0), "spectra": spectra}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Curves:
+        spectra = {
+            key: [(step, np.reshape(spectrum, (-1, 2))) for step, spectrum in points]
+            for key, points in data["spectra"].items()
+        }
+        return cls(_joined(data["scalars"], {}, 0), spectra)
+
+
+def _before(curves: dict[K, list[tuple[int, V]]], step: int) -> dict[K, list[tuple[int, V]]]:
+    kept = {key: [point for point in points if point[0] < step] for key, points in curves.items()}
+    return {key: points for key, points in kept.items() if points}
+
+
+def _joined(
+    earlier: dict[K, list[tuple[int, V]]], later: dict[K, list[tuple[int, V]]], least_step: int
+) -> dict[K, list[tuple[int, V]]]:
+    return {
+        key: earlier.get(key, []) + [(max(step, least_step), x) for step, x in later.get(key, [])]
+        for key in earlier | later
+    }

@@ -1,0 +1,106 @@
+"""Which pictures a run has, and when there is time to draw them."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_fk import _figures as figures
+from lightning_fk._output.curves import tag
+from lightning_fk._stats import spectrum
+from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
+from lightning_fk._stats.norms import head_energy
+
+_MOST_EARLIER_SPECTRA = 12
+_SHARE_OF_TIME = 0.02
+_GUESSED_SECONDS = 0.25  # for a picture, until one has been timed
+
+Draw = Callable[[Any], None]  # on a matplotlib Figure
+
+
+class PictureOptions(NamedTuple):
+    source: str  # the kind of source to draw, until a more telling kind is reported
+    has_norms: bool  # whether the head's energy is drawn
+
+
+class SpectrumHistory:
+    """The latest spectrum, and a bounded number of earlier ones at even intervals."""
+
+    def __init__(self) -> None:
+        self._earlier: list[tuple[int, Tensor]] = []
+        self._latest: tuple[int, Tensor] | None = None
+        self._added = 0
+        self._interval = 1
+
+    def add(self, step: int, eigenvalues: Tensor) -> None:
+        if self._latest is not None and (self._added - 1) % self._interval == 0:
+            self._earlier.append(self._latest)
+            if len(self._earlier) > _MOST_EARLIER_SPECTRA:
+                self._earlier = self._earlier[::2]
+                self._interval *= 2
+        self._latest = (step, eigenvalues.cpu())
+        self._added += 1
+
+    @property
+    def spectra(self) -> list[tuple[int, Tensor]]:
+        """(step, eigenvalues), oldest first."""
+        return [] if self._latest is None else [*self._earlier, self._latest]
+
+
+class Gallery:
+    """Holds the latest of each picture, undrawn, until the run has earned the time for them."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._histories: dict[str, SpectrumHistory] = defaultdict(SpectrumHistory)
+        self._waiting: dict[str, tuple[int, Draw]] = {}
+        self._clock = clock
+        self._start = clock()
+        self._spent = 0.0
+        self._drawn = 0
+
+    def add(
+        self, source: str, kernels: Mapping[str, FeatureKernel], step: int, *, has_norms: bool
+    ) -> None:
+        """Hold the pictures of `kernels`, which are by layer in order. The head's layer is ""."""
+        ranks = {}
+        for layer, kernel in kernels.items():
+            prefix, values = tag(source, layer), kernel.eigenvalues
+            ranks[layer or "head's input"] = (
+                float(spectrum.effective_rank(values)),
+                float(spectrum.rankme(values)),
+            )
+            self._histories[prefix].add(step, values)
+            spectra = partial(figures.plot_spectra, spectra=self._histories[prefix].spectra)
+            self.hold(f"{prefix}/spectrum_plot", step, partial(figures.draw_small, spectra))
+            if has_norms and decomposition_of(kernel).head is not None:
+                head = partial(_plot_head_energy, kernel)
+                self.hold(f"{prefix}/head_energy_plot", step, partial(figures.draw_small, head))
+        if len(ranks) > 1:
+            depth = partial(figures.plot_depth, ranks=ranks)
+            self.hold(f"{source}/depth_plot", step, partial(figures.draw_small, depth))
+
+    def hold(self, name: str, step: int, draw: Draw) -> None:
+        self._waiting[name] = step, draw
+
+    def due(self, *, is_last: bool) -> Iterator[tuple[str, int, Draw]]:
+        """The (tag, step, draw) to draw now: all that wait, or none. The caller's work is timed."""
+        each = self._spent / self._drawn if self._drawn else _GUESSED_SECONDS
+        allowance = _SHARE_OF_TIME * (self._clock() - self._start) - self._spent
+        if is_last or each * len(self._waiting) <= allowance:
+            waiting, self._waiting = self._waiting, {}
+            for name, (step, draw) in waiting.items():
+                start = self._clock()
+                yield name, step, draw
+                self._spent += self._clock() - start
+                self._drawn += 1
+
+
+def _plot_head_energy(kernel: FeatureKernel, axes: Any) -> None:
+    """Only this picture needs eigenvectors, so they are found when it is drawn."""
+    inside = decomposition_of(kernel)
+    figures.plot_head_energy(axes, *head_energy(inside.sample, inside.required_head))

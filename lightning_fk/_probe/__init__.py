@@ -1,0 +1,1 @@
+"""Drawing the probe's samples, running the model apart from its training, and drift."""

@@ -1,0 +1,113 @@
+"""Tell by hashes whether batches hold the same samples, and whether weights have changed."""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_fk._features.batches import LABEL_KEYS, entries_of
+from lightning_fk._features.sharding import own_part, reshard
+from lightning_fk._ranks import Ranks
+
+_MOST_NUMBERS = 4096  # that are read of each sample in each tensor
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ODD = 0x2545F4914F6CDD1D
+# Real data sets have a few duplicates, which are too few to move a value.
+_MOST_SHARED = 0.01
+
+
+def fingerprints(batch: Any) -> Tensor:
+    """A hash (n,) of each sample's inputs, whatever its label, padding and batch. n may be 0."""
+    inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if isinstance(inputs, Mapping):
+        inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
+    entries = {"": inputs} if isinstance(inputs, Tensor) else dict(entries_of(inputs))
+    plain = {n: x for n, x in entries.items() if x.layout == torch.strided and not x.is_nested}
+    tensors = [x for x in plain.values() if x.ndim > 1 and x.numel()]
+    mask = next((x for name, x in plain.items() if name.endswith("attention_mask")), None)
+    hashes = [_hash(x, mask) for x in tensors if len(x) == len(tensors[0])]
+    if not hashes:
+        return _joined([])
+    return sum((part.to(hashes[0].device) for part in hashes[1:]), hashes[0])
+
+
+def gathered(own: list[Tensor], ranks: Ranks) -> Tensor:
+    """The fingerprints of all `ranks`, on the CPU."""
+    return torch.cat(ranks.gather_rows(_joined(own)))
+
+
+def count_shared(batch: Any, others: Tensor) -> Tensor:
+    """How many samples of `batch` have a fingerprint among `others`, and how many it has."""
+    own = fingerprints(batch)
+    shared = torch.isin(own, others.to(own.device, non_blocking=True)).sum()
+    return torch.stack([shared, torch.full_like(shared, len(own))])
+
+
+def overlap(counts: Tensor | None, others: Tensor, ranks: Ranks) -> int:
+    """From each rank's sum of `count_shared`, the shared samples, or 0 if they are 1% at most."""
+    shared, total = map(sum, ranks.gather(*((0, 0) if counts is None else counts.tolist())))
+    return shared if shared > _MOST_SHARED * min(total, len(others)) else 0
+
+
+def weights_checksum(model: nn.Module) -> int:
+    """A CRC of the bytes of this rank's parameters and buffers, to tell if any has changed.
+
+    The step count cannot tell: weight averaging swaps other weights in for validation.
+    """
+    reshard(model)
+    return checksum_of(map(own_part, chain(model.parameters(), model.buffers())))
+
+
+def checksum_of(items: Iterable[object], checksum: int = 0) -> int:
+    """A CRC of the tensors, arrays, numbers and strings among `items`, continuing `checksum`."""
+    for item in items:
+        if isinstance(item, str | int | float):
+            checksum = zlib.crc32(repr(item).encode(), checksum)
+        elif isinstance(item, np.ndarray) and item.dtype != object:
+            checksum = zlib.crc32(item.tobytes(), checksum)
+        elif isinstance(item, Mapping):
+            checksum = checksum_of([value for _, value in item.items()], checksum)
+        elif isinstance(item, list | tuple):
+            checksum = checksum_of(item, checksum)
+        elif is_dataclass(item):
+            checksum = checksum_of([getattr(item, f.name) for f in fields(item)], checksum)
+        elif isinstance(item, Tensor) and _is_plain(item):
+            raw = item.detach().cpu().reshape(-1).resolve_conj().resolve_neg()
+            if raw.stride() != (1,):  # `contiguous` would leave the stride of one element alone.
+                raw = raw.clone(memory_format=torch.contiguous_format)
+            checksum = zlib.crc32(raw.view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = not is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.numel() > 0
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    parts = [part for part in parts if len(part)]
+    return torch.cat(parts).cpu() if parts else torch.zeros(0, dtype=torch.int64, device="cpu")
+
+
+def _hash(tensor: Tensor, mask: Tensor | None) -> Tensor:
+    """In integers, whose sums do not depend on their order. Trailing zeros add nothing."""
+    tensor = tensor.detach().real if tensor.is_complex() else tensor.detach()
+    if mask is not None and mask.shape == tensor.shape:
+        tensor = tensor * (mask > 0)
+    numbers = tensor.flatten(1)
+    # An odd step meets every column of an image whose width is a power of two.
+    numbers = numbers[:, :: (numbers.shape[1] // _MOST_NUMBERS) | 1].contiguous()
+    bits = numbers.view(_INTEGERS[numbers.element_size()]).long()
+    places = _mixed(torch.arange(1, bits.shape[1] + 1, device=bits.device)) | 1
+    return (_mixed(bits) * places).sum(dim=1)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    bits = (bits ^ (bits >> 32)) * _ODD
+    return bits ^ (bits >> 29)

@@ -1,0 +1,264 @@
+"""What labels say of the features: linear probes, their scores, and values class by class."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lightning_fk._features.sharding import is_sharded
+from lightning_fk._output.curves import Scalars
+from lightning_fk._ranks import Ranks
+from lightning_fk._stats import supervised
+from lightning_fk._stats.accumulator import Totals
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.labels import Classifiers, Labelled
+from lightning_fk._stats.rows import as_rows, unit_length
+from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired
+from lightning_fk._tracking.failures import EarlierError, Failure, Job, shared_out
+from lightning_fk._tracking.options import TrackingOptions
+
+LEAST_ROWS_OF_A_CLASS = 8
+_MOST_LINES = 50
+# A fit on the training rows spans moving weights anyway, so a smaller change does it no harm.
+_SAME_WEIGHTS = 0.01
+_SAMPLED_WEIGHTS, _RECENT_BATCHES, _STEPS_OF_SLACK = 1024, 32, 3
+_NO_LABELS = (
+    "its rows do not plainly have one integer class each. Pass `targets=`, a function from a batch "
+    "to classes or to floats, or `targets=False`"
+)
+_NO_TARGETS = (
+    "`targets` gave none that fit its rows. For features (..., d), return classes (...), or floats "
+    "(...) or (..., k), with the axes in the model's own order"
+)
+
+
+class LinearProbes(NamedTuple):
+    """Those to be scored in one validation pass, and why a module may have none."""
+
+    fits: Mapping[Location, Classifiers]
+    why_missing: str | None = "the rows to fit it on had no such labels"  # None if fitting failed
+    are_of_probe: bool = False  # whether they were fitted on the probe, and not on training rows
+
+    def for_rows(self, at: Location, totals: Totals) -> Classifiers | None:
+        """Those of the module `at`, if they were fitted on rows and targets of this kind."""
+        classifiers, labelled = self.fits.get(at, Classifiers()), totals.labelled
+        if (fit := classifiers.linear) is None or labelled is None:
+            return None
+        is_alike = (fit.width, fit.classes is None) == (labelled.width, labelled.classes is None)
+        return classifiers if is_alike else None
+
+
+class LabelValues(NamedTuple):
+    scalars: Scalars
+    by_class: ByClass | None  # None for regression targets
+
+
+class ByClass(NamedTuple):
+    """For each class that occurs, on the CPU. A recall is NaN where no row was classified."""
+
+    labels: Tensor
+    sizes: Tensor
+    spreads: Tensor
+    recalls: Tensor
+
+    @classmethod
+    def of(cls, labelled: Labelled, recalls: Tensor | None) -> ByClass:
+        assert labelled.classes is not None
+        sizes, spreads = labelled.classes.sizes.cpu(), labelled.classes.spreads().cpu()
+        recalls = torch.full_like(spreads, torch.nan) if recalls is None else recalls.cpu()
+        labels = sizes.nonzero()[:, 0]
+        return cls(labels, sizes[labels], spreads[labels], recalls[labels])
+
+    @property
+    def scalars(self) -> Scalars:
+        recalls = self.recalls[self.recalls.isfinite()]
+        spreads = self.spreads[(self.sizes >= LEAST_ROWS_OF_A_CLASS) & self.spreads.isfinite()]
+        found = {"min_class_spread": spreads.min()} if len(spreads) else {}
+        if len(recalls):
+            found["linear_probe_balanced_accuracy"] = recalls.mean()
+            found["linear_probe_worst_recall"] = recalls.min()
+        return {name: float(value) for name, value in found.items()}
+
+    def worst(self) -> tuple[int, int, float] | None:
+        """The label, size and recall of the class that is recognised least."""
+        if not self.recalls.isfinite().any():
+            return None
+        index = self.recalls.nan_to_num(2).argmin()
+        return int(self.labels[index]), int(self.sizes[index]), float(self.recalls[index])
+
+    def table(self) -> str:
+        """As plain text, with the lowest recall first."""
+        order = self.recalls.nan_to_num(2).argsort(stable=True)[:_MOST_LINES]
+        lines = [f"{'class':>7}{'rows':>9}{'spread':>9}{'recall':>9}"]
+        for label, size, spread, recall in zip(*(x[order].tolist() for x in self), strict=True):
+            lines.append(f"{label:>7}{size:>9}{spread:>9.3g}{recall:>9.3f}".replace("nan", "  -"))
+        if more := len(self.labels) - len(order):
+            lines.append(f"and {more} more")
+        return "\n".join(lines)
+
+
+def fit_linear_probes(
+    usable: Mapping[Location, Totals], options: TrackingOptions, ranks: Ranks
+) -> dict[Location, Classifiers]:
+    """Fit classifiers on each module's labelled rows, each on one rank. All `ranks` must call."""
+
+    def fit(totals: Totals) -> LinearProbe:
+        assert totals.labelled is not None
+        return LinearProbe.fit(totals.labelled.paired()).to(torch.device("cpu"))
+
+    jobs = {at: Job("Fitting", x.sample.width**3, partial(fit, x)) for at, x in usable.items()}
+    fits = shared_out(jobs, ranks)
+    for outcome in fits.values():
+        if isinstance(outcome, Failure):
+            raise EarlierError(outcome.cause)
+    return {at: _with_neighbours(fits[at], usable[at], options) for at in usable}
+
+
+def label_values(
+    totals: Totals, classifiers: Classifiers | None, options: TrackingOptions
+) -> LabelValues:
+    """The values of labelled rows, with the scores of any `classifiers` fitted on other rows.
+
+    The alignment is computed even if it is not logged, since the alerts need it.
+    """
+    labelled, scalars, recalls = totals.labelled, dict[str, float](), None
+    assert labelled is not None
+    paired = labelled.paired()
+    if totals.kept is not None:
+        fitted = _with_neighbours(LinearProbe.fit(paired), totals, options)
+        scalars, recalls = _scores_with_each_row_left_out(totals, paired, fitted)
+    elif classifiers is not None:
+        scalars, recalls = _scores_on_other_rows(labelled, paired, classifiers)
+    scalars["alignment"] = float(supervised.alignment(paired))
+    if labelled.classes is None:
+        return LabelValues(scalars, None)
+    if "nc1" in options.selection.names:
+        scalars["nc1"] = float(supervised.nc1(paired))
+    by_class = ByClass.of(labelled, recalls)
+    return LabelValues(scalars | by_class.scalars, by_class)
+
+
+def usable_labels(
+    found: Mapping[Location, Totals], options: TrackingOptions
+) -> dict[Location, Totals]:
+    """The modules of `found` from whose targets something can be learnt."""
+    return {at: x for at, x in found.items() if not why_unusable(x.labelled, options)}
+
+
+def why_unusable(labelled: Labelled | None, options: TrackingOptions) -> str | None:
+    """Why nothing can be learnt from these targets, with a remedy, or None if something can."""
+    if labelled is None:
+        return _NO_TARGETS if options.targets else _NO_LABELS
+    if labelled.classes is None:
+        return None
+    if labelled.classes.over_limit:
+        return (
+            f"some labels are not below `max_classes={options.max_classes}`. Raise it, at "
+            f"{8 * labelled.width:,} bytes a class, or pass `ignore_index=`"
+        )
+    if labelled.classes.sizes.count_nonzero() < 2:
+        return "all rows have one class"
+    if options.targets is None and labelled.classes.sizes.max() < 2:
+        return "no label occurs twice, so they may be indices. If not, pass `targets=`"
+    return None
+
+
+def _with_neighbours(fit: LinearProbe, totals: Totals, options: TrackingOptions) -> Classifiers:
+    """`fit` and the nearest neighbours, for which only a probe keeps rows, on the rows' device."""
+    device, neighbours = totals.sample.mean.device, None
+    if totals.kept and fit.classes is not None and "knn_accuracy" in options.selection.names:
+        neighbours = Neighbours.of(*(part.to(device) for part in totals.kept[:2]))
+    return Classifiers(fit.to(device), neighbours)
+
+
+def _scores_on_other_rows(
+    labelled: Labelled, paired: Paired, classifiers: Classifiers
+) -> tuple[Scalars, Tensor | None]:
+    """The scores of `classifiers` that were tested on these rows, and each label's recall."""
+    assert classifiers.linear is not None
+    if labelled.classes is None:
+        return {"linear_probe_r2": float(classifiers.linear.r_squared(paired))}, None
+    sizes, by_linear, by_neighbours = labelled.classes.counts.cpu().double().T
+    scalars = {"linear_probe_accuracy": float(by_linear.sum() / sizes.sum())}
+    if classifiers.neighbours is not None:
+        scalars["knn_accuracy"] = float(by_neighbours.sum() / sizes.sum())
+    return scalars, by_linear / sizes
+
+
+def _scores_with_each_row_left_out(
+    totals: Totals, paired: Paired, classifiers: Classifiers
+) -> tuple[Scalars, Tensor | None]:
+    """Leave-one-out scores and recalls of `classifiers` on the kept rows that fitted them."""
+    (fit, neighbours), kept, labelled = classifiers, totals.kept, totals.labelled
+    assert fit is not None
+    assert kept is not None
+    assert labelled is not None
+    rows, targets = (part.to(fit.weight.device) for part in kept[:2])
+    rows = as_rows(rows) if totals.unit is None else unit_length(rows)
+    predicted = fit.left_out(paired, rows, targets)
+    if labelled.classes is None:
+        errors, offsets = predicted - targets, targets.double() - targets.double().mean(dim=0)
+        return {"linear_probe_r2": float(1 - errors.square().sum() / offsets.square().sum())}, None
+    hits, labels, size = (predicted == targets).cpu(), targets.cpu(), len(labelled.classes.sizes)
+    scalars = {"linear_probe_accuracy": float(hits.double().mean())}
+    if neighbours is not None:
+        scalars["knn_accuracy"] = float((neighbours.left_out() == targets).double().mean())
+    return scalars, labels[hits].bincount(minlength=size).double() / labels.bincount(minlength=size)
+
+
+class TrainedWeights:
+    """Samples of the weights in training, to tell if validation runs on others, such as an average.
+
+    A linear probe that was fitted on the training rows says nothing of other weights.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        # A module and a name outlast a swap of the parameter itself.
+        self._places = [
+            (module, name)
+            for module in (() if is_sharded(model) else model.modules())
+            for name, weight in module.named_parameters(recurse=False)
+            if weight.requires_grad
+            and (is_lazy(weight) or (weight.ndim > 1 and not weight.is_sparse))
+        ]
+        self._recent: deque[Tensor] = deque(maxlen=_RECENT_BATCHES)
+        self._is_before_update = False
+
+    def note(self, *, is_before_update: bool) -> None:
+        """Sample the weights, which an optimiser step may yet move if it `is_before_update`."""
+        self._is_before_update = is_before_update
+        if not is_before_update:
+            self.forget()
+        if (sample := self._sample()) is not None:
+            self._recent.append(sample)
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def were_swapped(self) -> bool:
+        """Whether the weights are now further from the last sample than an update takes them."""
+        now = self._sample()
+        if now is None or len(self._recent) <= self._is_before_update:
+            return False
+        if any(sample.shape != now.shape for sample in self._recent):
+            return False
+        samples = torch.stack([sample.to(now.device).float() for sample in (*self._recent, now)])
+        *updates, change = samples.diff(dim=0).norm(dim=1).tolist()
+        slack = _STEPS_OF_SLACK * max(updates, default=0.0)
+        return bool(change > max(_SAME_WEIGHTS * samples[-2].norm(), slack))
+
+    def _sample(self) -> Tensor | None:
+        """The start of the last matrix that trains."""
+        if not self._places:
+            return None
+        module, name = self._places[-1]
+        weight = dict(module.named_parameters(recurse=False)).get(name)
+        if weight is None or is_lazy(weight):
+            return None
+        return weight.detach().flatten()[:_SAMPLED_WEIGHTS].clone()

@@ -1,0 +1,121 @@
+"""From the pooled rows of a source to its written report: the second and the third phase."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lightning_fk._features.capture import Capture
+from lightning_fk._features.host import Host
+from lightning_fk._features.taps import Tap
+from lightning_fk._messages import Warner
+from lightning_fk._output.curves import Report, Scalars, tag
+from lightning_fk._output.outputs import Outputs
+from lightning_fk._output.verdict import verdict
+from lightning_fk._stats.decomposition import Decomposition, Location
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.moments import Moments
+from lightning_fk._tracking.alerts import Alerts
+from lightning_fk._tracking.analysis import Analysis, PooledModule, analyse
+from lightning_fk._tracking.labels import LinearProbes
+from lightning_fk._tracking.memory import Memory
+from lightning_fk._tracking.options import TrackingOptions
+from lightning_fk._tracking.remarks import Remarks
+from lightning_fk._tracking.sources import Found
+
+
+class Pooled(NamedTuple):
+    """The rows of one source over all ranks, and what goes with them into its report."""
+
+    found: Found
+    head: Head | None = None
+    linear_probes: LinearProbes | None = None  # that were scored on these rows
+    holdout: Moments | None = None  # validation rows at the head, under the same weights
+    extras: Mapping[str, Scalars] = {}  # further scalars, by layer
+    has_gap: bool = False
+
+
+GAP = Pooled({}, has_gap=True)  # what is left of a source that could not be pooled
+
+
+class Reporter:
+    """Analyses, remarks on and writes the reports of one run. All ranks must call `publish`."""
+
+    def __init__(
+        self,
+        host: Host,
+        capture: Capture[Tap],
+        options: TrackingOptions,
+        memory: Memory,
+        outputs: Outputs,
+        warn: Warner,
+    ) -> None:
+        self.remarks = Remarks(host, capture, options, warn)
+        self.alerts = Alerts(host, capture, options, warn)
+        self._host, self._capture, self._options = host, capture, options
+        self._memory, self._outputs, self._warn = memory, outputs, warn
+        # The label, size and recall of the class that is recognised least, by source and layer.
+        self._worst_classes: dict[tuple[str, str], tuple[int, int, float]] = {}
+
+    def publish(
+        self, source: str, step: int, pooled: Pooled, *, is_opening: bool = False
+    ) -> Report:
+        """Analyse `pooled` and write its report, which `is_opening` if no step has changed it."""
+        report = Report(self._options.name, self._logged_name(source), step, {}, {}, [], {})
+        if pooled is not GAP and not is_opening:
+            self.remarks.on_missing_modules(source, pooled.found)
+        if not (pooled.found or pooled.has_gap):
+            return report
+        modules = {at: self._module_of(pooled, at, report.prefix) for at in pooled.found}
+        analyses = analyse(modules, self._options, self._host.ranks) if modules else {}
+        report.alerts.extend(self.alerts.check(modules, analyses))
+        report.scalars.update({layer: dict(scalars) for layer, scalars in pooled.extras.items()})
+        for at, analysis in analyses.items():
+            self._add_to(report, at, analysis)
+            self.remarks.on_module(source, at, modules[at], analysis, pooled.linear_probes)
+        failures = [failure for analysis in analyses.values() for failure in analysis.failures]
+        for failure in failures:
+            self._warn.of_failure(*failure)
+        report = report._replace(has_gap=pooled.has_gap or bool(failures), is_opening=is_opening)
+        self._memory.keep_kernels(report)
+        self._outputs.write(report)
+        return report
+
+    def give_verdict(self, owner: str) -> None:
+        """Say what the curves of a finished run come to."""
+        curves = self._memory.record.curves()
+        alerts = self.alerts.given if self.alerts.is_on else None
+        if text := verdict(curves, self._worst_classes, alerts):
+            name = "" if self._options.name == "fk" else f" {self._options.name!r}"
+            self._warn.announce(f"{owner}{name}: t{text[1:]}")
+            self._outputs.write_text("verdict", text, max(curves.steps()))
+
+    def _module_of(self, pooled: Pooled, location: Location, prefix: str) -> PooledModule:
+        options, totals = self._options, pooled.found[location]
+        decomposition = Decomposition(
+            totals.sample,
+            pooled.head if location.reads_input else None,
+            pooled.holdout if location.reads_input else None,
+            options.projection,
+            options.centered,
+            totals.unit,
+            self._capture.reproducible(location),
+        )
+        classifiers = pooled.linear_probes and pooled.linear_probes.for_rows(location, totals)
+        return PooledModule(tag(prefix, location.layer), totals, decomposition, classifiers)
+
+    def _add_to(self, report: Report, location: Location, analysis: Analysis) -> None:
+        layer, by_class = location.layer, analysis.labels and analysis.labels.by_class
+        report.scalars.setdefault(layer, {}).update(analysis.scalars)
+        if analysis.kernel is not None:
+            report.kernels[layer] = analysis.kernel
+        if by_class and "class_table" in self._options.selection.names:
+            report.texts[tag(report.source, layer, "class_table")] = by_class.table()
+        if by_class and (worst := by_class.worst()):
+            self._worst_classes[report.source, layer] = worst
+
+    def _logged_name(self, source: str) -> str:
+        """A further loader and a layer are both logged as "val/NAME", so the loader gives way."""
+        name = source.partition("/")[2]
+        if not name or all(location.layer != name for location in self._capture.taps):
+            return source
+        self._warn(f"A layer is called {name!r}, so that loader is logged as '{source}_loader'.")
+        return f"{source}_loader"

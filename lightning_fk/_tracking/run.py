@@ -1,0 +1,403 @@
+"""One tracked run, with no framework: steps go in, and reports come out.
+
+A batch is watched in `step`, and `count` adds its rows to the sums of its source. A report has
+three phases. The sums are pooled over the ranks, each module is analysed, and the result is
+written. Warnings wait until the last phase is over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import Enum, auto
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from lightning_fk._features.capture import Calls, Capture, Step
+from lightning_fk._features.choice import Stage
+from lightning_fk._features.heads import snapshot_head
+from lightning_fk._features.host import Host
+from lightning_fk._features.repeats import Repeats
+from lightning_fk._features.taps import Tap
+from lightning_fk._output.curves import Report
+from lightning_fk._output.outputs import Outputs
+from lightning_fk._probe.fingerprints import weights_checksum
+from lightning_fk._probe.runner import Runner
+from lightning_fk._ranks import Ranks
+from lightning_fk._stats.head import Head, share_head
+from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.summaries import Need
+from lightning_fk._tracking.failures import Failure, attempt
+from lightning_fk._tracking.labels import (
+    LinearProbes,
+    TrainedWeights,
+    fit_linear_probes,
+    usable_labels,
+)
+from lightning_fk._tracking.memory import Memory
+from lightning_fk._tracking.options import TrackingOptions
+from lightning_fk._tracking.probe_source import ProbePass, ProbeSource
+from lightning_fk._tracking.reporter import GAP, Pooled, Reporter
+from lightning_fk._tracking.sources import Found, Source, Weights, is_validation
+
+T = TypeVar("T")
+
+
+class Phase(Enum):
+    STARTING = auto()  # No training batch has ended. An error is likely a wrong argument: raise it.
+    FIRST_STEP = auto()  # One has, and its update has yet to be seen.
+    TRAINING = auto()  # In this phase and the one before, an error costs a warning and a gap.
+
+
+class TrackedRun:
+    """One call of `fit`, `validate` or `test`, or the life of a Tracker.
+
+    An adapter only says when things happen. A source is "train", "val", "test" or "probe", and a
+    further loader for validation or test adds "/NAME". All ranks must make every call, except that
+    they may `step` and `count` any number of evaluation batches.
+
+    An adapter that cannot call `after_update` passes `sees_updates=False`. The weights may then
+    have changed between any two calls, and the probe is reported only on request.
+    """
+
+    def __init__(
+        self,
+        owner: str,
+        host: Host,
+        options: TrackingOptions,
+        memory: Memory,
+        outputs: Outputs,
+        *,
+        sees_updates: bool = True,
+    ) -> None:
+        self._owner, self._host, self._options = owner, host, options
+        self._memory, self._outputs, self._sees_updates = memory, outputs, sees_updates
+        self._phase, runner = Phase.STARTING, Runner(host)
+        self._warn = warn = memory.warn.only_if(host.ranks.is_first)
+        self._capture = capture = Capture(host, options, runner, memory.warn, Tap, forgives=True)
+        with ExitStack() as on_failure:
+            on_failure.callback(capture.close)
+            if memory.plan is not None:
+                capture.finder.adopt(memory.plan)
+            self._probe = ProbeSource(host, options, memory, capture, runner, warn)
+            on_failure.pop_all()
+        self._reporter = Reporter(host, capture, options, memory, outputs, warn)
+        self._remarks, self._alerts = self._reporter.remarks, self._reporter.alerts
+        self._trained_weights = TrainedWeights(host.model)
+        self._sources: dict[str, Source] = {}  # those with batches since their last report
+        self._due: set[str] = set()
+        self._updates = 0  # the optimiser steps so far
+        self._first_epoch: int | None = None
+        self._opening: Pooled | None = None  # the probe at step 0, until the first step has run
+        self._announced_call: str | None = None
+        self._reported_training_rows: Found = {}
+        self._linear_probes: LinearProbes | None = None  # for the latest validation pass
+        self._probe_samples: Tensor | None = None  # their fingerprints, likewise
+        self._probe_may_have_labels = options.targets is not False
+        # These three hold until the next training batch.
+        self._head: Head | None = None
+        self._probe_pass: tuple[ProbePass, Head | None] | None = None  # for the linear probes
+        self._holdouts: dict[str, tuple[Moments, int | None]] = {}  # each with a weights' checksum
+
+    def begin(self, updates: int, loaders: list[Any]) -> None:
+        """Begin training on `loaders`, after `updates` optimiser steps of an earlier run."""
+        self._updates = updates
+        if self._options.probe is None:
+            return
+        with self._warn.held_back():
+            self._probe.draw(loaders)
+            self._on_all_ranks("Starting the probe", partial(self._probe.start_drift, updates))
+            if self._sees_updates and not updates:
+                self._opening = self._on_all_ranks("Running the probe", self._pool_opening)
+
+    def begin_validation(self) -> None:
+        """Fit the linear probes to score on the validation sources that begin from now on."""
+        with self._warn.held_back():
+            fitted = self._on_all_ranks("Fitting the linear probe", self._fit_linear_probes)
+            self._linear_probes = fitted or LinearProbes({}, why_missing=None)
+            if self._options.probe is not None:
+                fingerprints = self._probe.fingerprints
+                self._probe_samples = self._on_all_ranks("Reading the probe", fingerprints)
+
+    def step(
+        self,
+        source: str,
+        batch: Any,
+        only_if: Callable[[], bool] | None = None,
+        *,
+        is_rehearsal: bool = False,
+    ) -> Step:
+        """A context that watches the model's calls, or those during which `only_if()` holds."""
+        self._attempt("Keeping a batch", partial(self._probe.note_batch, source, batch))
+        stage = Stage.TRAINING if source == "train" else Stage.EVALUATION
+        return self._capture.step(batch, Stage.REHEARSAL if is_rehearsal else stage, only_if)
+
+    def count(
+        self, step: Step, source: str, place: tuple[int, int], repeats: Repeats | None = None
+    ) -> bool:
+        """At the end of the block of `step`, add its rows but for the `repeats` to `source`.
+
+        `place` is the batch's epoch or loader, and its number. Returns False if no module ran.
+        """
+        sums = self._sources[source] = self._sources.get(source) or self._new_source(source)
+
+        def add() -> Calls:
+            calls = step.rows()
+            sums.add(self._capture.without(repeats, calls, step.stage), place, step.batch.data)
+            if source != "train" and sums.weights is None:
+                is_compared = self._options.probe is not None and is_validation(source)
+                checksum = weights_checksum(self._host.model) if is_compared else None
+                sums.note_weights(Weights(self._copy_head(), checksum))
+            return calls
+
+        calls = self._attempt("Reading a batch", add)
+        if isinstance(calls, Failure):
+            sums.spoil(calls)
+        if source == "train":
+            self._after_training_batch(sums, {} if isinstance(calls, Failure) else calls, place[0])
+        if not (self._phase is Phase.FIRST_STEP and self._sees_updates):
+            self._announce()
+        return isinstance(calls, Failure) or any(calls.values())
+
+    def rehearse(self, step: Step, source: str, *, is_first: bool) -> None:
+        """In place of `count`, for a batch of a sanity check. The alerts start from the first."""
+        calls = step.rows()
+        if is_first and self._alerts.is_on:
+            sums = Source(self._capture, self._options, self._warn)
+            sums.add(calls, (0, 0))
+            self._alerts.note_first_batch(source, partial(sums.totals, Ranks()))
+
+    def after_update(self, updates: int, *, validation_may_follow: bool = True) -> None:
+        """After a training batch and its optimiser step, of which there have been `updates`."""
+        if validation_may_follow:  # Averaged weights can be swapped in at any moment from now on.
+            self._trained_weights.note(is_before_update=False)
+        else:
+            self._trained_weights.forget()
+        before, self._updates = self._updates, updates
+        if self._phase is Phase.FIRST_STEP:
+            with self._warn.held_back():
+                self._after_first_step()
+        interval = self._options.every_n_steps
+        if interval is None or updates // interval > before // interval:
+            self._due |= {"train"} if self._options.probe is None else {"train", "probe"}
+
+    def is_due(self, source: str) -> bool:
+        """Whether "train" or "probe" has yet to be reported for this interval, or this epoch."""
+        return source in self._due
+
+    def report(self, source: str, step: int, *, is_partial: bool | None = None) -> Report:
+        """Report `source` at `step`, and start it afresh.
+
+        `is_partial` says whether the training rows are less than their epoch or interval.
+        """
+        self._due.discard(source)
+        with self._warn.held_back():
+            if source == "probe":
+                pooled = self._pool_probe()
+            else:
+                doing = f"Collecting the rows of {self._options.name}_{source}"
+                sums = self._sources.pop(source, None) or self._new_source(source)
+                pooled = self._on_all_ranks(doing, partial(self._pool_source, source, sums)) or GAP
+            if pooled is None:
+                return Report(self._options.name, source, step, {}, {}, [], {})
+            if pooled.found and is_partial is not None:
+                pooled = pooled._replace(extras={"": {"partial": float(is_partial)}})
+            self._announce(is_overdue=True)
+            return self._reporter.publish(source, step, pooled)
+
+    def discard(self, source: str) -> None:
+        """Start `source` afresh without a report."""
+        self._sources.pop(source, None)
+
+    def those_that_ran(self) -> str:
+        """A sentence on the modules that were seen to run, for an error message."""
+        return self._capture.those_that_ran()
+
+    def end(self, *, with_verdict: bool) -> None:
+        """Let go of the model, and draw the last pictures. The verdict is for a finished run."""
+        has_trained = self._phase is not Phase.STARTING
+        self._memory.keep_plan(self._capture.finder.plan)
+        self._capture.close()
+        with self._warn.held_back():
+            if has_trained and with_verdict and not self._host.is_trial:
+                with self._warn.instead_of_failing("Summing the run up"):
+                    self._reporter.give_verdict(self._owner)
+            if has_trained and self._linear_probes is None:
+                self._remarks.on_no_validation()
+            self._outputs.close()
+
+    # How a failure is contained.
+
+    def _attempt(self, doing: str, work: Callable[[], T]) -> T | Failure:
+        """The result of `work()`. Once training is under way, its error is returned as data."""
+        return work() if self._phase is Phase.STARTING else attempt(doing, work)
+
+    def _on_all_ranks(self, doing: str, work: Callable[[], T]) -> T | None:
+        """The result of `work()` if it succeeds on every rank, and else a warning and None."""
+
+        def work_together() -> T:
+            with self._host.all_or_none():
+                if self._host.is_ending and self._phase is not Phase.STARTING:
+                    raise InterruptedError("the job was told to stop")
+                return work()
+
+        if isinstance(outcome := self._attempt(doing, work_together), Failure):
+            self._warn.of_failure(*outcome)
+            return None
+        return outcome
+
+    # What follows a batch.
+
+    def _new_source(self, source: str) -> Source:
+        linear_probes = self._linear_probes if is_validation(source) else None
+        sums = Source(self._capture, self._options, self._memory.warn, linear_probes)
+        sums.compare_with(self._probe_samples if is_validation(source) else None)
+        return sums
+
+    def _after_training_batch(self, sums: Source, calls: Calls, epoch: int) -> None:
+        self._head, self._probe_pass, self._holdouts = None, None, {}
+        if self._options.every_n_steps is None:
+            self._reported_training_rows = {}
+        if not self._sees_updates:
+            self._trained_weights.note(is_before_update=True)
+        self._alerts.note_training_calls(calls)
+        if self._phase is Phase.STARTING:
+            self._phase, self._first_epoch = Phase.FIRST_STEP, epoch
+            self._remarks.on_idle_modules()
+            self._alerts.note_first_batch("train", partial(sums.totals, Ranks()))
+        if self._probe.is_filling:
+            self._fill_probe(has_stream_ended=epoch != self._first_epoch)
+
+    def _fill_probe(self, *, has_stream_ended: bool) -> None:
+        fill = partial(self._probe.finish_filling, has_stream_ended=has_stream_ended)
+        self._on_all_ranks("Keeping the probe's batches", fill)
+
+    def _after_first_step(self) -> None:
+        """The step has shown what to watch, and how to run the probe, whose errors come now."""
+        self._phase, opening, self._opening = Phase.TRAINING, self._opening, None
+        if self._options.probe is None:
+            self._announce()
+            return
+        with self._host.all_or_none():
+            is_ready = self._probe.is_ready()
+            self._probe.drop_unwatched_drift()
+            self._probe.start_drift(self._updates)
+            first_batch = self._probe.first_batch() if is_ready else None
+        self._announce()
+        if first_batch is not None:
+            self._remarks.on_missing_modules("probe", first_batch)
+        if opening is not None:
+            found = {at: x for at, x in opening.found.items() if at in self._capture.taps}
+            self._reporter.publish("probe", 0, opening._replace(found=found), is_opening=True)
+        if first_batch is not None:
+            self._alerts.note_first_batch("probe", lambda: first_batch)
+
+    def _announce(self, *, is_overdue: bool = False) -> None:
+        """Give the table of what is watched, and say what runs the probe."""
+        call = self._probe.call_name
+        line = f"The probe is run by `{call}`." if call else ""
+        if table := self._capture.announce(
+            self._owner, line and f"\n{line}", is_overdue=is_overdue
+        ):
+            self._outputs.write_text("watched", table, step=0)
+            self._announced_call = call
+        elif is_overdue and call != self._announced_call:
+            self._warn.inform(line)
+
+    # The first phase of a report: pooling over the ranks.
+
+    def _pool_source(self, source: str, sums: Source) -> Pooled:
+        ranks, linear_probes = self._host.ranks, sums.linear_probes
+        found = sums.totals(ranks)
+        if source == "train":
+            self._reported_training_rows = found
+            return Pooled(found, self._shared_head())
+        head, checksum = sums.weights or (None, None)
+        if shared := sums.overlap_with_probe(ranks):
+            self._remarks.on_overlap(source, shared)
+            linear_probes = None if linear_probes and linear_probes.are_of_probe else linear_probes
+        elif is_validation(source) and self._options.probe is not None:
+            for location in filter(lambda location: location.reads_input, found):
+                self._holdouts[source] = found[location].sample, checksum
+        has_gap = linear_probes is not None and linear_probes.why_missing is None
+        return Pooled(found, share_head(head, ranks), linear_probes, has_gap=has_gap)
+
+    def _pool_opening(self) -> Pooled | None:
+        if self._probe.is_ready():
+            done, head = self._run_probe(with_checksum=False)
+            return Pooled(done.found, head, holdout=Moments.empty(), extras=self._probe.drift())
+        self._warn.inform(
+            "The probe has no report before the first step, since the model's weights are lazy, or "
+            "only training can show its samples or how to run them."
+        )
+        return None
+
+    def _pool_probe(self) -> Pooled | None:
+        """The probe with its drift, or None if it cannot run yet."""
+        is_ready = self._on_all_ranks("Running the probe", self._prepare_probe)
+        if is_ready is False:
+            return None
+        pooled = self._on_all_ranks("Running the probe", self._pool_pass) if is_ready else None
+        if pooled is None:
+            return GAP
+        drift = self._on_all_ranks("Computing `cka_to_start`", self._probe.drift)
+        return pooled._replace(extras=drift or {}, has_gap=drift is None)
+
+    def _prepare_probe(self) -> bool:
+        is_epochs_end = self._sees_updates and self._options.every_n_steps is None
+        self._probe.finish_filling(has_stream_ended=is_epochs_end)
+        is_ready = self._probe.is_ready()
+        if is_ready and self._phase is not Phase.STARTING:
+            self._probe.start_drift(self._updates)
+        if not (is_ready or self._probe.is_filling):
+            self._remarks.on_no_probe()
+        return is_ready
+
+    def _pool_pass(self) -> Pooled:
+        """Run the probe, unless the linear probes just have. Validation rows are its holdout."""
+        ranks, earlier, holdouts = self._host.ranks, self._probe_pass, self._holdouts
+        self._probe_pass, self._holdouts = None, {}
+        is_stale = earlier is None or earlier[0].locations != list(self._capture.taps)
+        if earlier and not (is_stale or self._sees_updates):
+            is_stale = ranks.any(weights_checksum(self._host.model) != earlier[0].checksum)
+        if earlier is None or is_stale:
+            earlier = self._run_probe(with_checksum=bool(holdouts))
+        done, head = earlier
+        valid = [x for x, at in holdouts.values() if not ranks.any(at not in (None, done.checksum))]
+        return Pooled(done.found, head, holdout=reduce(Moments.merge, valid, Moments.empty()))
+
+    def _run_probe(self, *, with_checksum: bool) -> tuple[ProbePass, Head | None]:
+        return self._probe.run(with_checksum=with_checksum), self._shared_head()
+
+    def _fit_linear_probes(self) -> LinearProbes:
+        """Fit on the probe if it has labels, and otherwise on the latest training rows."""
+        options, ranks = self._options, self._host.ranks
+        if options.targets is False or not options.selection.needs(Need.CLASSIFIER):
+            return LinearProbes({})
+        if self._probe_may_have_labels and self._probe.is_ready():
+            self._probe_pass = self._run_probe(with_checksum=True)
+            if usable := usable_labels(self._probe_pass[0].found, options):
+                return LinearProbes(fit_linear_probes(usable, options, ranks), are_of_probe=True)
+            self._probe_may_have_labels = False
+        # With an interval, the rows since the last report could be very few.
+        found = self._reported_training_rows if options.every_n_steps else {}
+        sums = self._sources.get("train") or self._new_source("train")
+        found = found or sums.totals(ranks) or self._reported_training_rows
+        if not (usable := usable_labels(found, options)):
+            return LinearProbes({}, "no probe or training rows had labels to fit it on")
+        if ranks.any(self._trained_weights.were_swapped()):
+            return LinearProbes({}, "validation uses other weights than training")
+        return LinearProbes(fit_linear_probes(usable, options, ranks))
+
+    def _copy_head(self) -> Head | None:
+        """Sources that see the same head share one copy, since it can be a whole vocabulary's."""
+        head = snapshot_head(self._capture.head, self._remarks.on_head_without_norms)
+        if not (head and self._head and head.equals(self._head)):
+            self._head = head
+        return self._head
+
+    def _shared_head(self) -> Head | None:
+        self._host.ranks.check()  # Sharded weights are gathered by a collective of their own.
+        return share_head(self._copy_head(), self._host.ranks)

@@ -1,0 +1,151 @@
+"""The sums of one source's rows, from one report to the next."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_fk._features.capture import Calls, Capture
+from lightning_fk._features.taps import Tap
+from lightning_fk._messages import Warner
+from lightning_fk._probe.fingerprints import count_shared, overlap
+from lightning_fk._ranks import Ranks, WidthsDifferError
+from lightning_fk._stats.accumulator import Accumulator, RowEnergy, Totals
+from lightning_fk._stats.decomposition import Location
+from lightning_fk._stats.head import Head
+from lightning_fk._stats.labels import Classifiers, LabelAccumulator
+from lightning_fk._stats.sample import RowSampler
+from lightning_fk._stats.summaries import Need
+from lightning_fk._stats.views import ViewAccumulator
+from lightning_fk._tracking.failures import EarlierError, Failure
+from lightning_fk._tracking.labels import LinearProbes
+from lightning_fk._tracking.options import TrackingOptions
+
+Found = dict[Location, Totals]  # for each module that ran
+
+
+def is_validation(source: str) -> bool:
+    return source.partition("/")[0] == "val"
+
+
+class Weights(NamedTuple):
+    """What is kept of the weights that a source's rows were made with."""
+
+    head: Head | None
+    checksum: int | None  # of this rank's weights, if they are to be compared with a probe's
+
+
+class Source:
+    """One Accumulator for each module of `capture`. Any `linear_probes` are scored on their rows.
+
+    If it `keeps_rows`, it also keeps some of the rows themselves, for leave-one-out scores.
+    """
+
+    def __init__(
+        self,
+        capture: Capture[Tap],
+        options: TrackingOptions,
+        warn: Warner,
+        linear_probes: LinearProbes | None = None,
+        *,
+        keeps_rows: bool = False,
+    ) -> None:
+        self.linear_probes = linear_probes
+        self.weights: Weights | None = None
+        self._capture, self._options, self._warn = capture, options, warn
+        self._keeps_rows = keeps_rows and options.selection.needs(Need.CLASSIFIER)
+        self._samplers: dict[Location, RowSampler] = defaultdict(RowSampler)
+        self._views: dict[Location, ViewAccumulator] = {}
+        self._accumulators: dict[Location, Accumulator] = {}
+        self._failure: Failure | None = None
+        self._probe_samples: Tensor | None = None
+        self._shared_with_probe: Tensor | None = None
+
+    def note_weights(self, weights: Weights) -> None:
+        """Call it in the first batch, since weight averaging may swap them back by the last."""
+        self.weights = weights
+
+    def spoil(self, failure: Failure) -> None:
+        """Note that a batch is missing, without which the totals would be wrong."""
+        self._failure = self._failure or failure
+
+    def compare_with(self, probe_samples: Tensor | None) -> None:
+        """Count from now on how many samples have one of the probe's fingerprints."""
+        self._probe_samples = probe_samples
+
+    def overlap_with_probe(self, ranks: Ranks) -> int:
+        """The samples that are also the probe's, or 0 if they are very few. All must call."""
+        if self._probe_samples is None:
+            return 0
+        return overlap(self._shared_with_probe, self._probe_samples, ranks)
+
+    def add(self, calls: Calls, place: tuple[int, ...], batch: Any = None) -> None:
+        """Add the rows of one `batch`. `place` tells it from the others, and ends in its number."""
+        if self._failure is not None:
+            return
+        if self._probe_samples is not None:
+            counts, before = count_shared(batch, self._probe_samples), self._shared_with_probe
+            self._shared_with_probe = counts if before is None else before + counts.to(before)
+        for location, its_calls in self._capture.select(calls, place).items():
+            if its_calls:
+                accumulator = self._accumulators.get(location)
+                width = its_calls[0].features.shape[-1]
+                # Only a module that has been replaced can have another width.
+                if accumulator is None or accumulator.width != width:
+                    accumulator = self._accumulators[location] = self._new(location, width)
+                accumulator.add(its_calls)
+            if location in self._views:
+                self._views[location].add(calls[location])
+            if self._keeps_rows:
+                self._samplers[location].add(its_calls, place[-1])
+
+    def totals(self, ranks: Ranks) -> Found:
+        """The totals of the rows so far on all `ranks`, each of which must call."""
+        if self._failure is not None:
+            raise EarlierError(self._failure.cause)
+        if not ranks.is_alone and self._capture.finder.agree() and self._accumulators:
+            self._warn(
+                f"Rank {ranks.rank} chose other modules than the first did, so its rows are "
+                "missing from this report. Name them with `head=` and `layers=`."
+            )
+        taps = self._capture.taps
+        optional = [location for location, tap in taps.items() if tap.is_optional]
+        failures = ranks.gather(*(taps[at].failure is not None for at in optional))
+        failed = {at for at, on_ranks in zip(optional, failures, strict=True) if any(on_ranks)}
+        found = {}
+        for location in [at for at in taps if at not in failed]:
+            try:
+                accumulator = self._accumulators.get(location) or self._new(location, 0)
+                found[location] = self._completed(location, accumulator.totals(ranks), ranks)
+            except WidthsDifferError as error:
+                if location not in optional:
+                    raise
+                self._capture.give_up(location, error)
+        for location in failed:
+            self._capture.give_up(location, ValueError("Another rank could not read it."))
+        return {location: totals for location, totals in found.items() if totals.sample.width}
+
+    def _completed(self, location: Location, totals: Totals, ranks: Ranks) -> Totals:
+        if location in self._views:
+            totals = totals._replace(lidar=self._views[location].lidar(ranks))
+        if self._keeps_rows and (labelled := totals.labelled):
+            outputs = labelled.rows.width - labelled.width
+            kept = self._samplers[location].of_all(ranks, labelled.width, outputs)
+            totals = totals._replace(kept=kept)
+        return totals
+
+    def _new(self, location: Location, width: int) -> Accumulator:
+        options, classifiers = self._options, self.linear_probes.fits if self.linear_probes else {}
+        fit, neighbours = classifiers.get(location, Classifiers())
+        fits = fit is not None and fit.classes is not None and fit.width == width
+        labels = LabelAccumulator(
+            options.max_classes, Classifiers(fit, neighbours) if fits else None
+        )
+        if "lidar" in options.selection.names:
+            self._views[location] = ViewAccumulator(normalize=options.normalize)
+        return Accumulator(
+            normalize=options.normalize,
+            keeps_raw=location.reads_input,  # for the head's norms
+            labels=None if options.targets is False else labels,
+            energy=RowEnergy() if options.selection.needs(Need.ROW_ENERGY) else None,
+        )
