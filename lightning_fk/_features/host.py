@@ -156,7 +156,7 @@ class Host:
     def entrance(self) -> tuple[nn.Module, str]:
         """The module and method by which a call of the model passes last before compiled code."""
         for module in self.outermost.modules():
-            if module._modules.get("_orig_mod") in (self.model, self.wrapper or self.model):
+            if getattr(module, "_orig_mod", None) in (self.model, self.wrapper or self.model):
                 return module, "forward"
         is_compiled = self.model._compiled_call_impl is not None
         return self.model, "_compiled_call_impl" if is_compiled else "forward"

@@ -44,7 +44,9 @@ def module_at(model: nn.Module, path: str) -> nn.Module | None:
     """Quick enough to ask for each batch."""
     module: nn.Module | None = model
     for part in () if path == WHOLE_MODEL else path.split("."):
-        module = None if module is None else module._modules.get(part)
+        # The table of a scripted module has no `get`.
+        children = {} if module is None else module._modules
+        module = children[part] if part in children else None  # noqa: SIM401
     return module
 
 

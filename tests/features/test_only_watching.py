@@ -87,7 +87,10 @@ def final_state(through, change, *callbacks, **settings):
     module = Module(Network(through))
     changed = change(module) if change else None
     module = module if changed is None else changed
-    make_trainer(*callbacks, **settings).fit(module, loader(DATA, 8, shuffle=True), loader(DATA, 8))
+    trainer = make_trainer(*callbacks, **settings)
+    # TorchScript would optimise a class after a few calls, and so round the second run otherwise.
+    with torch.jit.optimized_execution(False):
+        trainer.fit(module, loader(DATA, 8, shuffle=True), loader(DATA, 8))
     return [*module.parameters(), torch.get_rng_state()]
 
 

@@ -92,6 +92,7 @@ def test_the_regularizer_shapes_them_from_the_first_batch(kind):
     assert_same_weights(ours, fitted(kind(trace_weight=2)), unlike=fitted(kind()))
 
 
+@pytest.mark.slow
 @each_model
 def test_a_shaper_shapes_them_from_the_first_batch(kind):
     shaper = fk.Shaper(model := kind(), "trace", 2)

@@ -288,6 +288,7 @@ def test_a_best_metric_that_would_come_too_late():
     assert trainer.state.best_metric > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"torch_compile_backend": "aot_eager"}, {"gradient_checkpointing": True}], ids=str
 )

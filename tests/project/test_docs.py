@@ -27,6 +27,7 @@ def section(page, heading):
     return read(DOCS / page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in WITH_CODE if page not in (README, TUTORIAL, CONCEPTS)], ids=name_of
 )

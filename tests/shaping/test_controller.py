@@ -47,6 +47,7 @@ def natural():
     return {centered: monitored(Digits(), centered=centered) for centered in (False, True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factor", "centered", "batch_size"), [(0.6, False, 128), (2, False, 32), (1.4, True, 128)]
 )

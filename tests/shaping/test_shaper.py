@@ -41,6 +41,7 @@ def compare(make_shaper, loss_of, make_model=Net, tolerance=1e-9, settings=dict)
     assert_same_weights(ours, theirs, unlike=plain, tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_every_penalty(name, accumulate):

@@ -28,6 +28,7 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize(("n", "d", "batch"), [(2500, 7, 1), (5000, 1100, 5000), (4500, 513, 100)])

@@ -88,6 +88,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", HEALTHY)
 def test_healthy_training_raises_none(task):
     loss, outputs, targets = HEALTHY[task]
