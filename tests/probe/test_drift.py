@@ -110,27 +110,18 @@ def test_a_probe_that_reorders_itself_gives_no_value():
         fit(Net(), monitor(Turning(loader(PROBE, 2))))
 
 
-def test_the_stored_state_of_format_1_opens_whole():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_state_of_each_format_opens_whole(version):
     """It holds the features of PROBE under the weights of a new Net."""
-    stored = torch.load(ROOT / "tests/formats/monitor-1.pt", weights_only=True)
+    stored = torch.load(ROOT / f"tests/formats/monitor-{version}.pt", weights_only=True)
     (loaded := monitor()).load_state_dict(stored)
     fit(model := Net(lr=1))
     (logged,) = make_trainer(loaded).validate(model, loader(VAL), verbose=False)
     assert logged["fk_probe/cka_to_start"] == truth(model)
-    modules = [module | {"recipe": None} for module in stored["features"]]
+    modules = [{**module, "recipe": module.get("recipe")} for module in stored["features"]]
     assert repr(loaded.state_dict()) == repr(stored | {"features": modules, "version": 2})
     with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         loaded.load_state_dict(stored | {"version": 3})
-
-
-def test_the_stored_state_of_format_2_opens_whole():
-    """It holds the features of PROBE under the weights of a new Net."""
-    stored = torch.load(ROOT / "tests/formats/monitor-2.pt", weights_only=True)
-    (loaded := monitor()).load_state_dict(stored)
-    fit(model := Net(lr=1))
-    (logged,) = make_trainer(loaded).validate(model, loader(VAL), verbose=False)
-    assert logged["fk_probe/cka_to_start"] == truth(model)
-    assert repr(loaded.state_dict()) == repr(stored)
 
 
 @pytest.mark.parametrize(
