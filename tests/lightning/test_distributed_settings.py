@@ -47,6 +47,12 @@ def test_fsdp2_trains_and_logs_as_one_process(launch):
         assert_matches(found["logged"], expected(model, VAL), "fk_val/")
 
 
+@needs_fsdp2_on_the_cpu
+def test_under_fsdp2_weights_are_bit_identical(launch):
+    for plain, *monitored in launch.results("fsdp2_with_and_without_a_monitor"):
+        assert all(torch.equal(plain, other) for other in monitored)
+
+
 def test_a_run_resumed_on_more_ranks_ends_as_an_unbroken_one(launch):
     trainer = make_trainer(*ddp_settings.holding(), max_epochs=3, limit_val_batches=0)
     trainer.fit(model := Net(), loader(JOINED, None))

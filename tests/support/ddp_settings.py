@@ -56,8 +56,8 @@ def fsdp_trainer(*callbacks):
     return ddp_trainer(*callbacks, strategy=strategy, use_distributed_sampler=False)
 
 
-def fsdp2(rank, ranks):
-    model, trainer = Sharded(), fsdp_trainer(*callbacks())
+def fsdp2(rank, ranks, make_callbacks=callbacks):
+    model, trainer = Sharded(), fsdp_trainer(*make_callbacks())
     val = loader(VAL, sampler=torch.utils.data.DistributedSampler(VAL, shuffle=False))
     trainer.fit(model, loader(share(rank, ranks), None), val)
     model.body.reshard(), model.head.reshard()
@@ -65,6 +65,11 @@ def fsdp2(rank, ranks):
         [parameter.full_tensor().detach().flatten() for parameter in model.parameters()]
     )
     return {"weights": whole, "logged": floats(trainer)}
+
+
+def fsdp2_with_and_without_a_monitor(rank, ranks):
+    choices = [], [fk.FeatureKernelMonitor()], [fk.FeatureKernelMonitor(probe=8, targets=False)]
+    return [fsdp2(rank, ranks, choice.copy)["weights"] for choice in choices]
 
 
 def holding():
@@ -105,6 +110,7 @@ def eigensolver_fails_on_rank_one(rank, ranks):
 SCENARIOS = [
     masked_test_stage,
     fsdp2,
+    fsdp2_with_and_without_a_monitor,
     resumed_from_one_process,
     resumed_in_mid_epoch,
     eigensolver_fails_on_rank_one,
