@@ -75,5 +75,4 @@ nav:
       - thesis.md
   - The project:
       - limits.md
-      - upgrading.md
       - development.md

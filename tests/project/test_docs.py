@@ -10,12 +10,14 @@ import pytest
 
 import lightning_fk as fk
 from scripts import pages
-from scripts.pages import DOCS, PAGES, README, ROOT, blocks, read
+from scripts.pages import DOCS, README, ROOT, blocks, read
 from tests.support.manual import WITH_CODE, as_wheel, pip
 from tests.support.models import PROBE, TRAIN, VAL, Net, fit, loader
 from tests.support.processes import run_python
 
 TUTORIAL, CONCEPTS = DOCS / "tutorial.md", DOCS / "concepts.md"
+CHANGELOG = ROOT / "CHANGELOG.md"
+PAGES = [*pages.PAGES, CHANGELOG]
 PROJECT = read(ROOT / "pyproject.toml")
 
 
@@ -29,7 +31,9 @@ def section(page, heading):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in WITH_CODE if page not in (README, TUTORIAL, CONCEPTS)], ids=name_of
+    "page",
+    [page for page in (*WITH_CODE, CHANGELOG) if page not in (README, TUTORIAL, CONCEPTS)],
+    ids=name_of,
 )
 def test_the_code_runs(page):
     loaders = {"train_loader": TRAIN, "val_loader": VAL, "probe_loader": PROBE}
@@ -113,11 +117,17 @@ def test_a_shell_command_names_what_exists(line):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_files_that_a_page_names_exist(page):
-    """`make docs` checks the anchors too, but does not see the README."""
     links = re.findall(r"\]\((?!http)([^)#]+)", read(page))
     files = re.findall(r"`((?:examples|tests|scripts|docs)/[\w/.*-]*[\w])", read(page))
     assert not [link for link in links if not (page.parent / link).exists()]
     assert not [pattern for pattern in files if not any(ROOT.glob(pattern))]
+
+
+@pytest.mark.parametrize("page", [README, CHANGELOG], ids=name_of)
+def test_the_anchors_that_make_docs_does_not_see_exist(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#([^)]+)\)", read(page)):
+        headings = re.findall(r"^#+ (.*)$", read(ROOT / target).lower(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
 def test_every_logged_name_is_explained():
