@@ -1,4 +1,4 @@
-"""transformers' GPT-2 models, on padded batches of random tokens."""
+"""transformers' GPT-2 and Llama models, on batches of random tokens."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor, nn
 
 import lightning_fk as fk
-from benchmarks.performance import memory, processes
+from benchmarks.performance import first_step, memory, processes
 from benchmarks.performance.overhead import accelerator_rows, own_work_row
 from benchmarks.performance.own_work import metered
 from benchmarks.performance.settings import Epoch, Settings
@@ -74,6 +74,39 @@ def head_copy_row() -> Row:
 def distilgpt2_rows(settings: Settings) -> Iterator[Row]:
     yield own_work_row(workload("distilgpt2", distilgpt2, (4, 128), settings.gpt_epoch), 0.01)
     yield head_copy_row()
+
+
+def checkpointed_llama(sequences: int, tokens: int) -> Workload:
+    """Deep, with a small vocabulary, so that neither weights nor logits hide the activations."""
+    config = transformers.LlamaConfig(
+        vocab_size=1000,
+        hidden_size=256,
+        intermediate_size=688,
+        num_hidden_layers=16,
+        num_attention_heads=4,
+        use_cache=False,
+    )
+
+    def network() -> nn.Module:
+        model = transformers.LlamaForCausalLM(config)
+        model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[no-untyped-call]
+        return model
+
+    def batch() -> dict[str, Tensor]:
+        ids = torch.randint(config.vocab_size, (sequences, tokens))
+        return {"input_ids": ids, "labels": ids}
+
+    return Workload(
+        f"checkpointed Llama, batch {sequences} × {tokens:,} tokens",
+        network,
+        ready_batches(batch, 1),
+        loss=lambda model, batch: model(**batch).loss,
+    )
+
+
+def llama_first_step_rows(settings: Settings) -> Iterator[Row]:
+    for shape in settings.llama_batches:
+        yield first_step.memory_row(checkpointed_llama, shape)
 
 
 def gpt2_rows(settings: Settings) -> Iterator[Row]:

@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 from torchvision.models import get_model
 
-from benchmarks.performance import shaping
+from benchmarks.performance import first_step, shaping
 from benchmarks.performance.overhead import accelerator_rows, own_work_row
 from benchmarks.performance.settings import BATCH, Epoch, Settings
 from benchmarks.performance.table import Row
 from benchmarks.performance.training import Workload, ready_batches
 
 
-def resnet(depth: int, pixels: int, epoch: Epoch, device: str = "cpu") -> Workload:
+def resnet(
+    depth: int, pixels: int, epoch: Epoch, device: str = "cpu", size: int = BATCH
+) -> Workload:
     def batch() -> tuple[Tensor, Tensor]:
-        images = torch.randn(BATCH, 3, pixels, pixels, device=device)
-        return images, torch.randint(1000, (BATCH,), device=device)
+        images = torch.randn(size, 3, pixels, pixels, device=device)
+        return images, torch.randint(1000, (size,), device=device)
 
     return Workload(
-        f"ResNet-{depth}, {pixels} px, batch {BATCH}",
+        f"ResNet-{depth}, {pixels} px, batch {size}",
         partial(get_model, f"resnet{depth}"),
         *(ready_batches(batch, count) for count in epoch),
         device=device,
@@ -30,6 +32,14 @@ def resnet(depth: int, pixels: int, epoch: Epoch, device: str = "cpu") -> Worklo
 
 def resnet18_rows(settings: Settings) -> Iterator[Row]:
     yield own_work_row(resnet(18, 64, settings.resnet_epoch), 0.01)
+
+
+def resnet18_step(images: int, pixels: int) -> Workload:
+    return replace(resnet(18, pixels, Epoch(1, 0), size=images), val=None)
+
+
+def resnet18_first_step_rows(settings: Settings) -> Iterator[Row]:
+    yield first_step.memory_row(resnet18_step, settings.resnet_batch)
 
 
 def shaping_rows(settings: Settings) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """The performance benchmark runs, compares like with like, and meters what it says it does."""
 
 import gc
+import mmap
 import os
 import sys
 from collections import Counter
@@ -14,6 +15,7 @@ import torch
 import lightning_fk as fk
 from benchmarks.performance import __main__ as command
 from benchmarks.performance import (
+    first_step,
     memory,
     mlp,
     overhead,
@@ -61,6 +63,7 @@ def run_command(monkeypatch, capsys):
         ("counts", 2, 2),
         ("thesis", 1, 1),
         ("mlp", 2, 2),
+        ("first-step", 1, 1),
         ("scaling", 4, 3),
         ("wide", 4, 1),
     ],
@@ -70,6 +73,40 @@ def test_a_part_prints_its_rows(run_command, part, rows, rows_without_memory):
     assert torch.__version__ in machine
     assert {line.count("|") for line in table.splitlines()} == {7}
     assert len(table.splitlines()) - 2 == (rows if memory.IS_MEASURABLE else rows_without_memory)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not memory.IS_MEASURABLE, reason="Memory is read from Linux's /proc.")
+@pytest.mark.parametrize(
+    ("part", "package"),
+    [("first-step-llama", "transformers"), ("first-step-resnet", "torchvision")],
+)
+def test_the_first_steps_memory_is_measured(run_command, part, package):
+    pytest.importorskip(package)
+    assert "MiB against" in run_command("--small", part)
+
+
+def test_the_first_step_is_metered_with_all_that_the_monitor_does_in_it(monkeypatch):
+    events = []
+
+    @contextmanager
+    def meter():
+        events.append("start")
+        yield
+        events.append("end")
+
+    class Monitor(fk.FeatureKernelMonitor):
+        def on_train_batch_start(self, *args):
+            events.append("before")
+            super().on_train_batch_start(*args)
+
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            events.append("after")
+
+    monkeypatch.setattr(fk, "FeatureKernelMonitor", lambda: Monitor(figures=False))
+    first_step.fit_under(meter(), first_step.unrolled(2), is_monitored=True)
+    assert events == ["start", "before", "after", "end"]
 
 
 def test_the_cuda_mode_says_that_it_has_no_device(run_command, monkeypatch):
@@ -176,9 +213,10 @@ def test_the_meter_sees_the_monitors_hooks_and_not_the_model():
 @pytest.mark.skipif(not memory.IS_MEASURABLE, reason="Memory is read from Linux's /proc.")
 def test_a_peak_is_seen_after_it_has_been_freed_and_then_forgotten():
     rises, size = [], 64 * 2**20
-    for length in (size, 0):
-        with memory.noting_rise(rises):
-            np.ones(length, np.uint8)
+    for length in (size, 1):
+        # Fresh pages, since malloc may hand out resident ones that an earlier test has freed.
+        with memory.noting_rise(rises), mmap.mmap(-1, length) as block:
+            np.frombuffer(block, np.uint8).fill(1)
     assert rises == pytest.approx([size, 0], abs=size / 4)
 
 
