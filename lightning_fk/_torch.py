@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -57,6 +57,13 @@ def hidden_from_all_modes() -> Iterator[None]:
     """Also hide tensor operations from torch function modes and from subclasses of Tensor."""
     with torch._C.DisableTorchFunction(), hidden_from_dispatch_modes():
         yield
+
+
+def storage_of(tensor: Tensor) -> object:
+    """What the views of a tensor share. A sparse tensor has none, and stands for itself."""
+    with suppress(RuntimeError):
+        return tensor.untyped_storage()
+    return tensor
 
 
 def version_of(tensor: Tensor) -> int:

@@ -66,7 +66,7 @@ class Capture(Generic[T]):
         self._traits = ModelTraits.of(host.model)
         self._pairings: dict[tuple[Location, Stage], Pairing] = {}
         self._shown_to_be_whole: set[Location] = set()
-        self._compiled_methods: dict[Stage, list[tuple[torch.nn.Module, str]]] = {}
+        self._compiled_calls: dict[Stage, _AfterCompiledCalls] = {}
         self._table = ""
         self._announced: list[Location] | None = None
 
@@ -88,11 +88,12 @@ class Capture(Generic[T]):
                     f"The model no longer has a module {location.name!r}, so nothing is watched or "
                     "shaped there. Name one that keeps its name when it is replaced."
                 )
-        if stage not in self._compiled_methods:  # A model can be compiled at any hook.
+        if stage not in self._compiled_calls:  # A model can be compiled at any hook.
             methods = compiled_methods(self.host.outermost)
             # Lightning's steps are called once for a batch.
-            self._compiled_methods[stage] = [x for x in methods if not x[1].endswith("_step")]
-        return Step(self, batch, stage, only_if, self._compiled_methods[stage])
+            methods = [method for method in methods if not method[1].endswith("_step")]
+            self._compiled_calls[stage] = _AfterCompiledCalls([] if self.keeps_graph else methods)
+        return Step(self, batch, stage, only_if, self._compiled_calls[stage])
 
     def paired(self, batches: list[tuple[Batch, Calls]], stage: Stage) -> Calls:
         """The rows of one step's `batches`, each with its mask and its target."""
@@ -114,7 +115,8 @@ class Capture(Generic[T]):
                     call = (raw[-1], found[location][-1]) if raw else None
                     reason = self._watched.reasons[location]
                     lines[location] = table_line(tap, reason, self.options.pool, batch, call)
-        if lines and any(found.values()):
+        # The probe's batches may differ from the user's own, which the table is about.
+        if lines and any(found.values()) and not (stage is Stage.PROBE and self._table):
             self._table = table_of([lines[at] for at in sorted(lines, key=lambda x: x.layer != "")])
         return found
 
@@ -227,7 +229,7 @@ class Step:
         batch: Any,
         stage: Stage,
         only_if: Callable[[], bool] | None,
-        compiled: list[tuple[torch.nn.Module, str]],
+        compiled: _AfterCompiledCalls,
     ) -> None:
         self.stage, self.batch = stage, Batch()
         self._capture, self._only_if, self._compiled = capture, only_if, compiled
@@ -295,8 +297,8 @@ class Step:
         self._is_hooked, self._taps = True, list(self._capture.taps.values())
         for tap in self._taps:
             tap.attach_at_place()
-        if self._compiled and not self._capture.keeps_graph:
-            self._hooks.append(_AfterCompiledCalls(self._compiled, self._copy_from_graphs))
+        self._compiled.attach_for(self._copy_from_graphs)
+        self._hooks.append(self._compiled)
 
     def note_loss(self, loss: Tensor) -> None:
         """Call it before each backward pass whose loss is known."""
@@ -391,18 +393,19 @@ class Step:
 
 
 class _AfterCompiledCalls(Hook):
-    """Calls `action()`, outside any graph, after each call of one of the compiled `methods`.
+    """Calls an action, outside any graph, after each call of one of the compiled `methods`.
 
     Under CUDA graphs, a compiled call overwrites what earlier ones returned, unless a backward pass
     is still to come. A tap cannot copy its rows in time, since it is itself part of the graph.
     """
 
-    def __init__(
-        self, methods: list[tuple[torch.nn.Module, str]], action: Callable[[], None]
-    ) -> None:
+    def __init__(self, methods: list[tuple[torch.nn.Module, str]]) -> None:
         super().__init__()
-        self._action, self.is_listening = action, True
-        for module, name in methods:
+        self._methods, self.is_listening = methods, True
+
+    def attach_for(self, action: Callable[[], None]) -> None:
+        self._action = action
+        for module, name in self._methods:
             self.attach(module, method=name)
 
     def around(self, wrapper: MethodWrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -32,6 +32,8 @@ class Hook:
         self._key = next(_KEYS)
         self._tables: list[tuple[Any, Any]] = []
         self._wrappers: list[MethodWrapper] = []
+        # Compiled code that calls a wrapper is compiled again for each new one, so they are reused.
+        self._earlier_wrappers: dict[tuple[nn.Module, str], MethodWrapper] = {}
 
     def __enter__(self: H) -> H:
         return self
@@ -47,7 +49,12 @@ class Hook:
         Unless it `is_first`, this runs after the user's own hooks, and so sees what they return.
         """
         if method:
-            self._wrappers.append(MethodWrapper(module, method, self, before=before))
+            wrapper = self._earlier_wrappers.get((module, method))
+            if wrapper is None or wrapper.method != getattr(module, method):
+                wrapper = MethodWrapper(module, method, before=before)
+            self._earlier_wrappers[module, method] = wrapper
+            self._wrappers.append(wrapper)
+            wrapper.install(self)
             return
         hooks, with_kwargs = tables = hook_tables(module, before=before)
         hooks[self._key], with_kwargs[self._key] = self, True
@@ -92,14 +99,17 @@ class MethodWrapper:
     A copy or a pickle of the module gets the plain method.
     """
 
-    def __init__(self, module: nn.Module, name: str, hook: Hook, *, before: bool) -> None:
+    def __init__(self, module: nn.Module, name: str, *, before: bool) -> None:
         self.module, self.name, self.hook_is_before = module, name, before
-        self.hook: Hook | None = hook
+        self.hook: Hook | None = None
         self._method: Callable[..., Any] = getattr(module, name)
         self._inlined = as_inlined(self._method)
         self._was_attribute = name in vars(module)
         functools.update_wrapper(self, self.method, updated=())
-        vars(module)[name] = self
+
+    def install(self, hook: Hook) -> None:
+        """Take the method's place, and have `hook` see its calls."""
+        self.hook, vars(self.module)[self.name] = hook, self
 
     @property
     def method(self) -> Callable[..., Any]:

@@ -149,6 +149,10 @@ class Host:
         """The objects beside the model that a step may change, which the runner puts back."""
         return []
 
+    def batch_preparers(self) -> list[Any]:
+        """The objects beside the model that `transfer` runs, which the runner puts back whole."""
+        return []
+
     def muted(self) -> AbstractContextManager[object]:
         """A context in which a step logs nothing and steps no optimiser."""
         return nullcontext()

@@ -355,10 +355,10 @@ class Trace(Hook):
     def _set_flow(self, tensor: Tensor, flow: Flow) -> None:
         if tensor.grad_fn is not None:
             self._graph.set_flow(tensor, flow)
-        self._storages[_storage_of(tensor)] = flow, _torch.version_of(tensor)
+        self._storages[_torch.storage_of(tensor)] = flow, _torch.version_of(tensor)
 
     def _flow_without_graph(self, tensor: Tensor, shape: torch.Size) -> Flow:
-        known, version = self._storages.get(_storage_of(tensor), (None, None))
+        known, version = self._storages.get(_torch.storage_of(tensor), (None, None))
         if known is not None and version == _torch.version_of(tensor):
             flow: Flow = known._replace(live=0)
             return flow
@@ -399,13 +399,6 @@ class Trace(Hook):
 
 def _note_reached(reached: list[tuple[Flow, bool]], flow: Flow, gradients: object) -> None:
     reached.append((flow, _torch.backward_keeps_graph()))
-
-
-def _storage_of(tensor: Tensor) -> object:
-    """What the views of a tensor share. A sparse tensor has none, and stands for itself."""
-    with suppress(RuntimeError):
-        return tensor.untyped_storage()
-    return tensor
 
 
 def _traced(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:

@@ -66,8 +66,11 @@ class LightningHost(Host):
     def state_of_loop(self) -> list[Any]:
         trainer = self._trainer
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        holders = filter(None, [trainer, trainer.datamodule, *schedulers])  # type: ignore[attr-defined]
+        holders = trainer, *schedulers
         return [*map(vars, holders), *(optimizer.param_groups for optimizer in trainer.optimizers)]
+
+    def batch_preparers(self) -> list[Any]:
+        return [self._trainer.datamodule]  # type: ignore[attr-defined]
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -78,6 +81,7 @@ class LightningHost(Host):
             stand_ins[name] = partial(_idle_ones, getattr(module, name))
         with ExitStack() as stack:
             stack.enter_context(with_attributes(module, stand_ins))
+            stack.enter_context(with_attributes(trainer.strategy, {"barrier": _do_nothing}))
             stack.callback(setattr, trainer, "loggers", trainer.loggers)
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
             stack.callback(setattr, trainer.state, "stage", trainer.state.stage)

@@ -51,10 +51,7 @@ class MonitorRun:
         self._run.begin(updates, internals.train_loaders(trainer))
 
     def start_train_batch(self, batch: Any, batch_idx: int) -> None:
-        if self._first_batch is None:
-            self._first_batch = batch_idx
-            self._is_partial |= batch_idx > 0 and self._options.every_n_steps is None
-            internals.compare_emptiness(self._trainer, "training", is_empty=False)
+        self._note_train_batch(batch_idx)
         self._open_step("train", self._batches.before_step(batch, Stage.TRAINING))
 
     def before_backward(self, loss: Tensor) -> None:
@@ -74,6 +71,9 @@ class MonitorRun:
             self._scope.enter_context(optimizer.register_step_post_hook(lambda *_: step.resume()))
 
     def end_train_batch(self, batch_idx: int) -> None:
+        if self._step is None:  # Lightning skips a batch that is None, but for this hook.
+            self._note_train_batch(batch_idx)
+            return
         trainer, run = self._trainer, self._run
         loaders = internals.train_loaders(trainer)
         # A resumed loader starts again from its first batch, unless it has saved its own place.
@@ -149,6 +149,12 @@ class MonitorRun:
     def end(self, *, with_verdict: bool) -> None:
         self._drop_step()
         self._run.end(with_verdict=with_verdict)
+
+    def _note_train_batch(self, batch_idx: int) -> None:
+        if self._first_batch is None:
+            self._first_batch = batch_idx
+            self._is_partial |= batch_idx > 0 and self._options.every_n_steps is None
+            internals.compare_emptiness(self._trainer, "training", is_empty=False)
 
     def _open_step(self, source: str, batch: Any) -> None:
         self._drop_step()

@@ -141,8 +141,9 @@ def drawn_from(loader: Any, size: int, ranks: Ranks) -> Samples:
         return Samples(loader, indices, True)
     # Ranks that would not draw the same samples have shards of their own.
     own = checksum_of([repr(indices), Samples(loader, indices).first_batch()])
-    is_sharded_alike = isinstance(sampler_of(loader), data.DistributedSampler)
-    if is_sharded_alike or len(set(ranks.gather(own)[0])) == 1:
+    checksums, lengths = map(set, ranks.gather(own, length_hint(loader.dataset)))
+    is_sharded_alike = isinstance(sampler_of(loader), data.DistributedSampler) and len(lengths) == 1
+    if is_sharded_alike or len(checksums) == 1:
         return Samples(loader, ranks.from_first(indices), True)
     share = len(range(ranks.rank, size, ranks.size))
     batches = list(_batches_of(loader, _drawn_indices(loader, share)))

@@ -7,22 +7,25 @@ import random
 import sys
 import threading
 from argparse import Namespace
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from lightning_fk._features.hooks import hooks_paused
 from lightning_fk._features.sharding import reshard
-from lightning_fk._torch import version_of
+from lightning_fk._features.values import tensors_in
+from lightning_fk._torch import storage_of, version_of
 
 _MOST_BYTES_OF_WEIGHTS = 2**31  # that are copied so that a training step can be run
 _MOST_BYTES_OF_SMALL_WEIGHTS = 4 * 2**20  # A first batch may set those, as in ActNorm.
@@ -32,6 +35,7 @@ _MOST_DEPTH, _MOST_OBJECTS = 10, 200_000
 
 PLAIN_TYPES: set[type] = {Tensor, nn.Parameter}  # A subclass may be a shard, or quantised.
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv"))}
 _CONTAINERS = dict, list, set, deque
 # Objects of these packages run the training, and are no part of a model's or a data set's state.
 _MACHINERY = {*sys.stdlib_module_names, "torch", "lightning", "lightning_fabric", "accelerate"}
@@ -53,11 +57,13 @@ class Snapshot:
         self._restores_containers = restores_containers
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}
-        self._not_copied: list[tuple[Tensor, int]] = []
+        # By their storage: each tensor, an alias of its data, and its version.
+        self._not_copied: dict[object, list[tuple[Tensor, Tensor, int]]] = defaultdict(list)
+        self._tables: list[dict[Any, Any] | list[Any]] = []  # that `restore` puts back whole
         self._generators = 0
 
     def add_model(self, model: nn.Module, *, copies_weights: bool) -> None:
-        """Unless it `copies_weights`, only the smallest parameters can be put back."""
+        """Unless it `copies_weights`, all but the smallest are left to `copying_on_write`."""
         room = _MOST_BYTES_OF_SMALL_WEIGHTS
         weights = [weight for weight in model.parameters() if not is_lazy(weight)]
         for weight in sorted(weights, key=Tensor.numel):
@@ -69,6 +75,12 @@ class Snapshot:
             if isinstance(tensor, Tensor):
                 self._add_tensor(tensor, copies=True)
         self.add(model.modules(), with_tensors=True)
+        for table in self._tables:
+            for key, value in list(
+                dict.items(table) if isinstance(table, dict) else enumerate(table)
+            ):
+                if isinstance(value, Iterator):
+                    table[key] = _OutOfReach()
 
     def add(
         self, roots: Iterable[object], *, with_tensors: bool = False, with_objects: bool = True
@@ -83,19 +95,30 @@ class Snapshot:
                 if with_tensors and not is_lazy(value):
                     size = value.numel() * value.element_size()
                     self._add_tensor(value, copies=size <= _MOST_BYTES_OF_AN_ATTRIBUTE)
-            elif with_objects or isinstance(value, (*_CONTAINERS, tuple)):
+            elif isinstance(value, np.ndarray):
+                if with_tensors:
+                    self._add_array(value)
+            elif with_objects or isinstance(value, (*_CONTAINERS, tuple, *_GENERATORS)):
                 self._seen[id(value)] = value
                 parts = self._add_value(value)
                 waiting += ((part, depth + 1) for part in parts if depth < _MOST_DEPTH)
 
+    def copying_on_write(self) -> AbstractContextManager[object]:
+        """A context in which each tensor that has no copy gets one just before it is changed."""
+        return _BeforeWrites(self._copy_now) if self._not_copied else nullcontext()
+
     def restore(self) -> None:
         while self._undo:
             self._undo.pop()()
-        if any(version_of(tensor) != version for tensor, version in self._not_copied):
+        not_copied = list(chain.from_iterable(self._not_copied.values()))
+        for tensor, data, _ in not_copied:
+            if storage_of(tensor) is not storage_of(data):
+                tensor.data = data
+        if any(version_of(tensor) != version for tensor, _, version in not_copied):
             raise TraceLeftError(
                 "The model changed a large tensor of its own in place while it was run for the "
-                "probe, and that cannot be undone. Leave `probe=` out, or pass a `probe_forward=` "
-                "that changes nothing."
+                "probe, in a way that cannot be undone. Leave `probe=` out, or pass a "
+                "`probe_forward=` that changes nothing."
             )
 
     def _add_value(self, value: Any) -> Iterable[object]:
@@ -142,8 +165,10 @@ class Snapshot:
     def _add_container(self, container: Any) -> None:
         if isinstance(container, dict) and len(container) <= _MOST_ITEMS:
             self._undo.append(partial(_restore_dict, container, list(dict.items(container))))
+            self._tables.append(container)
         elif len(container) <= _MOST_ITEMS:
             self._undo.append(partial(_restore_items, container, list(container)))
+            self._tables += [container] if isinstance(container, list) else []
         elif not isinstance(container, set):
             self._undo.append(partial(_shorten, container, len(container)))
 
@@ -157,11 +182,62 @@ class Snapshot:
                 self._undo.append(partial(tensor.requires_grad_, tensor.requires_grad))
             tensor.grad = None  # The run must neither add to the gradient nor step by it.
         if copies:
-            # On the CPU, since an accelerator's memory may be full.
-            saved = tensor.detach().to("cpu", copy=True)
-            self._undo.append(partial(_restore_tensor, tensor, tensor.detach(), saved))
+            self._copy(tensor, tensor.detach())
         else:
-            self._not_copied.append((tensor, version_of(tensor)))
+            entry = tensor, tensor.detach(), version_of(tensor)
+            self._not_copied[storage_of(tensor)].append(entry)
+
+    def _add_array(self, array: NDArray[Any]) -> None:
+        self._seen[id(array)] = array
+        if array.flags.writeable and array.nbytes <= _MOST_BYTES_OF_AN_ATTRIBUTE:
+            self._undo.append(partial(_restore_array, array, array.copy()))
+
+    def _copy_now(self, written: Tensor) -> None:
+        if _is_plain(written):
+            for tensor, data, _ in self._not_copied.pop(storage_of(written), ()):
+                self._copy(tensor, data)
+
+    def _copy(self, tensor: Tensor, data: Tensor) -> None:
+        # On the CPU, since an accelerator's memory may be full.
+        self._undo.append(partial(_restore_tensor, tensor, data, data.to("cpu", copy=True)))
+
+
+class _OutOfReach:
+    """Stands in for an iterator or an open file of the model's, whose use could not be undone."""
+
+    def __next__(self) -> NoReturn:
+        raise RuntimeError("it uses an iterator or a file, and that could not be undone")
+
+    def __iter__(self) -> _OutOfReach:
+        return self
+
+
+class _BeforeWrites(TorchFunctionMode):
+    """Calls `action(tensor)` before a torch function changes that tensor in place."""
+
+    def __init__(self, action: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._action = action
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            name, written = getattr(function, "__name__", ""), [kwargs.get("out")]
+            is_in_place = name.endswith("_") and not name.endswith(("__", "requires_grad_"))
+            if is_in_place or name in _WRITING_OPERATORS:
+                written += [*args[:1], kwargs.get("tensor")]
+            elif kwargs.get("max_norm") is not None:  # An embedding shortens its rows.
+                written += args
+            for tensor in tensors_in(written):
+                self._action(tensor)
+        return function(*args, **kwargs)
+
+
+def _restore_array(array: NDArray[Any], saved: NDArray[Any]) -> None:
+    if array.shape == saved.shape and array.tobytes() != saved.tobytes():
+        array[...] = saved
 
 
 @contextmanager

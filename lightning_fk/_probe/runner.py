@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_fk._features.batches import map_tensors
+from lightning_fk._features.batches import map_tensors, tensors_of_batch
 from lightning_fk._features.capture import Calls, Capture, Step
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.hooks import Hook
@@ -27,8 +27,8 @@ from lightning_fk._features.modules import is_within
 from lightning_fk._features.sharding import is_sharded
 from lightning_fk._features.trace import Trace
 from lightning_fk._features.values import tensors_in
-from lightning_fk._probe.isolation import Snapshot, is_cheap_to_copy, left_untouched
-from lightning_fk._torch import is_in_custom_function, uncompiled
+from lightning_fk._probe.isolation import Snapshot, TraceLeftError, is_cheap_to_copy, left_untouched
+from lightning_fk._torch import is_in_custom_function, storage_of, uncompiled
 
 # After one of these, a step may write a prediction to a file.
 _LEAVING_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__"}
@@ -41,6 +41,10 @@ class NoSafeCallError(TypeError):
 
 class _Enough(BaseException):
     """Ends a step early. It passes through the step's own `except Exception`."""
+
+
+class _CutShort(_Enough):
+    """Ends a step that may not have run all its layers yet."""
 
 
 class Runner:
@@ -69,7 +73,7 @@ class Runner:
                 host.model, snapshot, host.device, copies_weights=copies_weights
             )
             stack.enter_context(untouched)
-            snapshot.add(data)
+            snapshot.add([*data, *host.batch_preparers()])
             snapshot.add(host.state_of_loop(), with_objects=False)
             if call is not None and call.step is not None:
                 snapshot.add([call.step], with_tensors=True)
@@ -77,6 +81,8 @@ class Runner:
             # Compiled code would compile again, or under CUDA graphs overwrite the gradients.
             if self._has_hidden_compiled_code or host.is_compiled:
                 stack.enter_context(uncompiled())
+            if call is not None:
+                stack.enter_context(snapshot.copying_on_write())
             stack.enter_context(torch.no_grad())
             yield
 
@@ -96,9 +102,13 @@ class Runner:
     def _run_in(self, step: Step, capture: Capture[Any], call: ModelCall, batch: Any) -> _FirstView:
         """Make the call, and end an author's step as soon as the watched modules have run."""
         model, first_view = self._host.model, _FirstView(batch)
-        with _EarlyEnd(step, first_view) as end, self._host.precision(), suppress(_Enough):
+        with ExitStack() as stack, self._host.precision(), suppress(_Enough):
             if call.step is not None:
+                end = stack.enter_context(_EarlyEnd(step, first_view, batch))
                 end.attach_around(model, [tap.place.path for tap in capture.taps.values()])
+                # A training step is the last resort, so it may take a number out halfway.
+                if not call.may_change_weights:
+                    stack.enter_context(_EndBeforeOutput(end.is_past_a_module))
             call.run(model, batch)
         return first_view
 
@@ -111,7 +121,8 @@ class Runner:
         if has_lazy_weights(model) or (call.may_change_weights and not is_cheap_to_copy(model)):
             return None
         trace.stop()
-        with ExitStack() as stack:
+        # The user's own step is about to make any change that could not be undone.
+        with suppress(TraceLeftError), ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self.isolated(call))
             batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
@@ -121,16 +132,20 @@ class Runner:
             stack.callback(trace.stop)
             trace.start(is_users_step=False)
             try:
-                with self._host.precision(), _EndOfLook(trace):
+                with (
+                    self._host.precision(),
+                    _EndOfLook(trace, stops_at_numbers=not call.may_change_weights),
+                ):
                     result = call.run(model, batch)
-            except _Enough:
-                return []
+            except _Enough as end:
+                return None if isinstance(end, _CutShort) else []
             except Exception:
                 # What follows the model, such as a Metric's update, may not work with a graph.
                 return [] if trace.is_between_calls and trace.has_run_all_layers else None
             trace.note_scalars(x for x in tensors_in(result) if not x.ndim)
             trace.note_results(tensors_in(result))
             return [result]
+        return None
 
 
 def call_on_inputs(argument: str) -> ModelCall:
@@ -230,25 +245,80 @@ def _are_alike(tensors: Any) -> bool:
 
 
 class _EarlyEnd(Hook):
-    """Ends a step when an outermost call returns and all watched modules have run."""
+    """Ends a step when an outermost call returns and all watched modules have run on its batch."""
 
-    def __init__(self, step: Step, first_view: _FirstView) -> None:
+    def __init__(self, step: Step, first_view: _FirstView, batch: Any) -> None:
         super().__init__()
         self._step, self._first_view, self._depth = step, first_view, 0
+        self._entries = [x for x in tensors_of_batch(batch) if x.layout == torch.strided]
+        self._has_run = self._chunks_follow = False
 
     def attach_around(self, model: nn.Module, paths: list[str]) -> None:
-        """Go on the modules at `paths`, and on those that hold them."""
+        """Go on the modules at `paths`, on those that hold them, and on the children of these."""
         for name, module in model.named_modules():
-            if not name or any(is_within(path, name) for path in paths):
+            parent = name.rpartition(".")[0]
+            is_near = not parent or any(is_within(path, parent) for path in paths)
+            if is_near and not isinstance(module, torch.jit.ScriptModule):
                 self.attach(module, before=True)
                 self.attach(module)
 
+    def is_past_a_module(self) -> bool:
+        """Whether the step's own code is running, after a call of one of the model's modules."""
+        return self._has_run and not self._depth
+
     def __call__(self, module: nn.Module, args: Any, kwargs: Any, *output: Any) -> None:
-        self._depth += -1 if output else 1
+        self._depth, self._has_run = self._depth + (-1 if output else 1), True
         if not output:
-            self._first_view.note_input(next(iter(tensors_in((args, kwargs))), None))
-        elif not self._depth and all(self._step.modules_that_ran().values()):
+            first = next(iter(tensors_in((args, kwargs))), None)
+            self._first_view.note_input(first)
+            if first is not None and (entry := self._entry_that_holds(first)) is not None:
+                end = (first.storage_offset() - entry.storage_offset()) // entry.stride(0) + len(
+                    first
+                )
+                self._chunks_follow = end < len(entry)
+        elif not (self._depth or self._chunks_follow) and all(
+            self._step.modules_that_ran().values()
+        ):
             raise _Enough
+
+    def _entry_that_holds(self, tensor: Tensor) -> Tensor | None:
+        """The batch's tensor of which `tensor` is some of the samples, if there is one."""
+        if tensor.layout != torch.strided or tensor.is_nested or not tensor.ndim:
+            return None
+        for entry in self._entries:
+            is_alike = (
+                not entry.is_nested and entry.stride() == tensor.stride() and all(entry.stride())
+            )
+            if (
+                is_alike
+                and entry.shape[1:] == tensor.shape[1:]
+                and storage_of(entry) is storage_of(tensor)
+            ):
+                return entry
+        return None
+
+
+class _EndBeforeOutput(TorchFunctionMode):
+    """Ends a step that goes on `when()` it would take a result out of torch, or to another rank."""
+
+    def __init__(self, when: Callable[[], bool]) -> None:
+        super().__init__()
+        self._when = when
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            # Integers may be the batch's own, such as the lengths of sequences.
+            is_leaving = getattr(function, "__name__", "") in _LEAVING_TORCH
+            is_output = is_leaving and args[0].is_floating_point()
+            if (is_output or _is_collective(function)) and self._when():
+                raise _Enough
+        return function(*args, **(kwargs or {}))
+
+
+def _is_collective(function: Callable[..., Any]) -> bool:
+    return "c10d" in str(getattr(function, "__module__", ""))
 
 
 class _EndOfLook(TorchFunctionMode):
@@ -257,8 +327,9 @@ class _EndOfLook(TorchFunctionMode):
     A step cannot write a result to a file without taking that result out of torch.
     """
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, *, stops_at_numbers: bool) -> None:
         super().__init__()
+        self._stops_at_numbers = stops_at_numbers
         self._trace, self._results = trace, WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -267,12 +338,16 @@ class _EndOfLook(TorchFunctionMode):
         trace, name = self._trace, getattr(function, "__name__", "")
         if torch.compiler.is_compiling() or not trace.is_between_calls:
             return function(*args, **(kwargs or {}))
+        if _is_collective(function):  # Another rank's look may have ended already.
+            raise _Enough
         given = [x for x in tensors_in((args, kwargs)) if x.grad_fn or x in self._results]
         if given and name == "backward":
             return trace.note_loss(given[0])
-        # A single number may be a statistic that is logged halfway through the model.
-        if given and name in _LEAVING_TORCH and (given[0].numel() > 1 or trace.has_run_all_layers):
-            raise _Enough
+        if given and name in _LEAVING_TORCH:
+            if given[0].numel() > 1 or trace.has_run_all_layers:
+                raise _Enough
+            if self._stops_at_numbers:  # It may be a statistic from halfway through the model.
+                raise _CutShort
         result = function(*args, **(kwargs or {}))
         for tensor in tensors_in(result) if given else ():
             self._results[tensor] = None

@@ -168,3 +168,32 @@ def test_a_layers_output_is_what_its_caller_gets():
         model(x)
     truth = model[0](x).square().sum(dim=1).mean().item()
     assert tracker.report("val")["fk_val/0/trace"] == pytest.approx(truth)
+
+
+@pytest.mark.parametrize("layers", [None, ["net.block.forward"]], ids=["default", "a method"])
+def test_a_compiled_module_is_not_compiled_again_for_each_batch(layers):
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    class WithForward(Module):
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    graphs = []
+    torch.compiler.reset()
+    module = torch.compile(WithForward(Network(plain)), backend=backend, fullgraph=True)
+    trainer = make_trainer(fk.FeatureKernelMonitor(layers=layers), limit_val_batches=0)
+    trainer.fit(module, loader(DATA, 2))
+    assert len(graphs) == 1
+
+
+def test_a_batch_that_is_none_is_skipped():
+    batches = [None, DATA[:8], None, DATA[8:]]
+    trainer = make_trainer(fk.FeatureKernelMonitor(), limit_val_batches=0, max_epochs=1)
+    trainer.fit(Module(Network(plain)), loader(batches, None, collate_fn=lambda batch: batch))
+    logged = trainer.callback_metrics
+    assert (logged["fk_train/num_samples"], logged["fk_train/partial"]) == (len(DATA), 0)

@@ -53,6 +53,14 @@ def test_under_fsdp2_weights_are_bit_identical(launch):
         assert all(torch.equal(plain, other) for other in monitored)
 
 
+def test_ranks_whose_validation_steps_differ_do_not_wait_for_each_other(launch):
+    assert set(launch.results("validation_in_which_one_rank_keeps_an_example")) == {len(VAL)}
+
+
+def test_ranks_with_shards_of_their_own_give_the_whole_probe(launch):
+    assert set(launch.results("probe_from_shards_of_unequal_length")) == {6}
+
+
 def test_a_run_resumed_on_more_ranks_ends_as_an_unbroken_one(launch):
     trainer = make_trainer(*ddp_settings.holding(), max_epochs=3, limit_val_batches=0)
     trainer.fit(model := Net(), loader(JOINED, None))

@@ -3,6 +3,7 @@
 import collections
 import copy
 import csv
+import itertools
 import random
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import MeanMetric
 
 import lightning_fk as fk
-from tests.support.models import TRAIN, VAL, Net, loader, make_trainer
+from tests.support.handwritten import weights
+from tests.support.models import TRAIN, VAL, Net, expected, fit, loader, make_trainer
+from tests.support.reference import assert_matches
 
 
 class Busy(Net):
@@ -32,7 +35,7 @@ class Busy(Net):
         self.recent, self.mean = collections.deque(maxlen=3), MeanMetric()
         self.generator = torch.Generator().manual_seed(0)
         self.numpy_generator, self.python_generator = np.random.default_rng(0), random.Random(0)
-        self.schedule = Schedule()
+        self.schedule, self.array, self.numbers = Schedule(), np.zeros(1), itertools.count()
         self.next_number = counter()
 
     def loss(self, batch, name):
@@ -134,6 +137,11 @@ def object_of_its_own(m, x):
     return m.schedule.value
 
 
+def array_in_place(m, x):
+    m.array += 0.1
+    return m.array[0]
+
+
 def closure(m, x):
     return m.next_number() / 10
 
@@ -200,7 +208,7 @@ EFFECTS = [
     *(new_attribute, dict_of_totals, deque_of_rows, object_of_its_own, closure, metric),
     *(own_generator, numpy_generator, python_generator, global_generators),
     *(batch_changed_in_place, learning_rate, scheduler_step, norms_in_training_mode),
-    *(frozen_by_turns, logged_before_the_model, written_to_the_logger),
+    *(array_in_place, frozen_by_turns, logged_before_the_model, written_to_the_logger),
 ]
 
 
@@ -292,3 +300,108 @@ def test_a_probe_by_the_validation_step_copies_no_weights():
         trainer.fit(model, loader(TRAIN), loader(VAL))
     assert monitor.history.curve("probe", "trace")[0].tolist() == [0, 4]
     assert watching.largest < model.body[1].weight.numel() / 10
+
+
+def test_a_step_that_takes_from_an_iterator_is_refused():
+    with pytest.raises(TypeError, match=r"uses an iterator.*probe_forward="):
+        all_that_the_user_sees(
+            Validated, lambda m, x: next(m.numbers) / 10, fk.FeatureKernelMonitor(probe=8)
+        )
+
+
+class Large(Net):
+    """Its middle layer is too large for a copy to be made in advance."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 800), nn.Linear(800, 800), nn.Linear(800, 5))
+        self.double()
+
+
+def copy_into(weight, values):
+    weight.data.copy_(values)
+
+
+def point_to(weight, values):
+    weight.data = values
+
+
+@pytest.mark.parametrize("probe", [None, 8])
+@pytest.mark.parametrize("swap", [copy_into, point_to])
+def test_weights_that_a_validation_step_swaps_in_do_not_stay(swap, probe):
+    class Swapping(Large):
+        def validation_step(self, batch, batch_idx):
+            weight = self.body[1].weight
+            own = weight.data.clone()
+            swap(weight, own / 2)
+            self.example = self(batch[0]).tolist()
+            swap(weight, own)
+
+    def final_weights(*callbacks):
+        trainer = fit(model := Swapping(), *callbacks, max_epochs=1)
+        trainer.validate(other := Swapping(), loader(VAL), verbose=False)
+        return torch.cat([weights(model), weights(other)])
+
+    assert torch.equal(final_weights(fk.FeatureKernelMonitor(probe=probe)), final_weights())
+
+
+def test_a_large_embedding_that_shortens_its_rows():
+    class Embedding(Net):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(200_000, 4, max_norm=1).double()
+
+        def forward(self, x):
+            return super().forward(self.table((1000 * x[:, 0].abs()).long()))
+
+    def final_weights(*callbacks):
+        fit(model := Embedding(), *callbacks, limit_train_batches=1, max_epochs=1)
+        return weights(model)
+
+    assert torch.equal(final_weights(fk.FeatureKernelMonitor(probe=16)), final_weights())
+
+
+def test_a_validation_step_that_works_in_chunks_gives_all_rows():
+    class Chunking(Net):
+        def validation_step(self, batch, batch_idx):
+            self.log("mean", torch.cat([self(x) for x in batch[0].split(3)]).mean())
+
+    logged = fit(model := Chunking(), fk.FeatureKernelMonitor(probe=1024)).callback_metrics
+    assert_matches(logged, expected(model, TRAIN, VAL), "fk_probe/")
+
+
+@pytest.mark.filterwarnings("ignore:.*Nothing is logged in 'val'")
+@pytest.mark.parametrize("part", ["body", "forward"])
+def test_a_validation_step_writes_nothing_for_the_probe(part):
+    class Writing(Net):
+        def validation_step(self, batch, batch_idx):
+            total = getattr(self, part)(batch[0]).sum().item()
+            with Path("totals").open("a") as file:
+                print(total, file=file)
+
+    def written(*callbacks):
+        Path("totals").write_text("")
+        fit(Writing(), *callbacks)
+        return Path("totals").read_text()
+
+    assert written(fk.FeatureKernelMonitor(probe=8)) == written()
+
+
+def test_the_generators_of_a_data_module_are_put_back():
+    class Augmenting(pl.LightningDataModule):
+        def __init__(self):
+            super().__init__()
+            self.noise = Schedule()
+            self.noise.generator = torch.Generator().manual_seed(0)
+
+        def train_dataloader(self):
+            return loader(TRAIN)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] + torch.randn(4, generator=self.noise.generator), batch[1]
+
+    def final_weights(*callbacks):
+        make_trainer(*callbacks, limit_val_batches=0).fit(model := Net(), Augmenting())
+        return weights(model)
+
+    assert torch.equal(final_weights(fk.FeatureKernelMonitor(probe=8)), final_weights())

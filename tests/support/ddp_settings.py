@@ -12,7 +12,7 @@ import lightning_fk as fk
 from lightning_fk._stats import blas
 from tests.support.ddp_shaping import share
 from tests.support.handwritten import weights
-from tests.support.models import PROBE, TRAIN, VAL, Net, ddp_trainer, loader, make_trainer
+from tests.support.models import PROBE, TRAIN, VAL, Net, data, ddp_trainer, loader, make_trainer
 
 SENTENCES = [
     {"tokens": VAL.tensors[0][i : i + 3], "attention_mask": torch.arange(3) <= i % 3}
@@ -72,6 +72,24 @@ def fsdp2_with_and_without_a_monitor(rank, ranks):
     return [fsdp2(rank, ranks, choice.copy)["weights"] for choice in choices]
 
 
+def validation_in_which_one_rank_keeps_an_example(rank, ranks):
+    class Gathering(Net):
+        def validation_step(self, batch, batch_idx):
+            outputs = self(batch[0])
+            self.example = None if rank else outputs.tolist()
+            self.all_gather(outputs.mean())
+
+    trainer = ddp_trainer(fk.FeatureKernelMonitor())
+    return trainer.validate(Gathering(), loader(VAL), verbose=False)[0]["fk_val/num_samples"]
+
+
+def probe_from_shards_of_unequal_length(rank, ranks):
+    shard = data(12 - 2 * rank, seed=rank)
+    trainer = ddp_trainer(fk.FeatureKernelMonitor(probe=6), limit_train_batches=1)
+    trainer.fit(Net(), loader(shard, 2), loader(VAL))
+    return floats(trainer)["fk_probe/num_samples"]
+
+
 def holding():
     return fk.FeatureKernelMonitor(), fk.SpectrumController(effective_rank=4.5)
 
@@ -110,6 +128,8 @@ def eigensolver_fails_on_rank_one(rank, ranks):
 SCENARIOS = [
     masked_test_stage,
     fsdp2,
+    validation_in_which_one_rank_keeps_an_example,
+    probe_from_shards_of_unequal_length,
     fsdp2_with_and_without_a_monitor,
     resumed_from_one_process,
     resumed_in_mid_epoch,
