@@ -66,6 +66,11 @@ def storage_of(tensor: Tensor) -> object:
     return tensor
 
 
+def shows_collectives_to_modes() -> bool:
+    """Whether a torch function mode sees `dist.all_reduce` and its like, as in newer releases."""
+    return hasattr(getattr(torch.distributed, "distributed_c10d", None), "has_torch_function")
+
+
 def version_of(tensor: Tensor) -> int:
     """A number that rises when `tensor` is changed in place. Inference tensors always give 0."""
     return 0 if tensor.is_inference() else tensor._version

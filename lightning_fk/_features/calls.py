@@ -12,7 +12,7 @@ from lightning_fk._features.flow import Flow
 from lightning_fk._features.values import Key, tensor_of, with_data
 from lightning_fk._torch import version_of
 
-_MOST_BYTES = 32 * 2**20
+_MOST_BYTES = 16 * 2**20
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Call:
 
 
 class SampleStore:
-    """Beyond 32 MiB, it drops the oldest samples that a later weighted call has followed.
+    """Beyond 16 MiB, it drops the oldest samples that a later weighted call has followed.
 
     A lasting sample, such as a backbone's output, is dropped only once no other is left to drop.
     """

@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 
+_NORMS_OF_THE_LAST_AXES = nn.LayerNorm, nn.RMSNorm
 CONVOLUTIONS = _ConvNd
 # torch runs these as one kernel when it can, but only if nothing watches their parts.
 FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -154,7 +155,7 @@ class Layout:
 
     def _axes_of(self, shape: tuple[int, ...]) -> tuple[Axes, bool]:
         module, after_channels = self._module, tuple(range(2, len(shape)))
-        if isinstance(module, nn.LayerNorm | nn.RMSNorm) and len(shape) > 3:
+        if len(shape) > 3 and isinstance(module, _NORMS_OF_THE_LAST_AXES):
             is_last = module.normalized_shape == shape[-1:] and not _puts_channels_first(module)
             return () if is_last else after_channels, False
         if isinstance(module, _CHANNELS_FIRST + _CHANNELS_LAST):

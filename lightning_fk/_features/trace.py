@@ -146,9 +146,12 @@ class Trace(Hook):
 
     def note_held_scalars(self) -> None:
         """In a loop that does not say what its loss is, note each scalar that it still holds."""
-        held = (part for part in gc.get_objects() if issubclass(type(part), Tensor))
+        scalars = []
         with _torch.hidden_from_all_modes():
-            self.note_scalars([x for x in held if x.grad_fn is not None and x.numel() == 1])
+            for held in (part for part in gc.get_objects() if issubclass(type(part), Tensor)):
+                with suppress(RuntimeError):  # Another library's tensor may have no data at all.
+                    scalars += [held] if held.grad_fn is not None and held.numel() == 1 else []
+            self.note_scalars(scalars)
 
     def stand_in(self, output: Any, traced_output: Any) -> None:
         """Give the tensors of a call that was not traced the flows of the same call that was."""
@@ -260,7 +263,8 @@ class Trace(Hook):
             del self._frames[depth:]
         self.calls.append(call)
         flow = joined(sample.flow for sample in call.results)
-        unused = [x for x in outer.unused[-_MOST_UNUSED:] if x.flow.last & ~flow.behind]
+        not_behind = ~flow.behind
+        unused = [x for x in outer.unused[-_MOST_UNUSED:] if x.flow.last & not_behind]
         outer.unused = unused + [sample for sample in call.results if sample.flow.behind]
         if _torch.is_in_custom_function() and flow.behind:
             self._graph.note_within_function(flow._replace(order=call.results[0].flow.order))

@@ -28,7 +28,12 @@ from lightning_fk._features.sharding import is_sharded
 from lightning_fk._features.trace import Trace
 from lightning_fk._features.values import tensors_in
 from lightning_fk._probe.isolation import Snapshot, TraceLeftError, is_cheap_to_copy, left_untouched
-from lightning_fk._torch import is_in_custom_function, storage_of, uncompiled
+from lightning_fk._torch import (
+    is_in_custom_function,
+    shows_collectives_to_modes,
+    storage_of,
+    uncompiled,
+)
 
 # After one of these, a step may write a prediction to a file.
 _LEAVING_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__"}
@@ -120,6 +125,11 @@ class Runner:
         model = self._host.model
         if has_lazy_weights(model) or (call.may_change_weights and not is_cheap_to_copy(model)):
             return None
+        # A look that ends early on one rank must be able to end at a collective on the others.
+        may_end = not call.step or self._host.ranks.is_alone or shows_collectives_to_modes()
+        if not (may_end or call.may_change_weights):
+            return None
+        end = _EndOfLook(trace, may_end=may_end, stops_at_numbers=not call.may_change_weights)
         trace.stop()
         # The user's own step is about to make any change that could not be undone.
         with suppress(TraceLeftError), ExitStack() as stack:
@@ -132,10 +142,7 @@ class Runner:
             stack.callback(trace.stop)
             trace.start(is_users_step=False)
             try:
-                with (
-                    self._host.precision(),
-                    _EndOfLook(trace, stops_at_numbers=not call.may_change_weights),
-                ):
+                with self._host.precision(), end:
                     result = call.run(model, batch)
             except _Enough as end:
                 return None if isinstance(end, _CutShort) else []
@@ -327,9 +334,9 @@ class _EndOfLook(TorchFunctionMode):
     A step cannot write a result to a file without taking that result out of torch.
     """
 
-    def __init__(self, trace: Trace, *, stops_at_numbers: bool) -> None:
+    def __init__(self, trace: Trace, *, may_end: bool, stops_at_numbers: bool) -> None:
         super().__init__()
-        self._stops_at_numbers = stops_at_numbers
+        self._may_end, self._stops_at_numbers = may_end, stops_at_numbers
         self._trace, self._results = trace, WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -343,7 +350,7 @@ class _EndOfLook(TorchFunctionMode):
         given = [x for x in tensors_in((args, kwargs)) if x.grad_fn or x in self._results]
         if given and name == "backward":
             return trace.note_loss(given[0])
-        if given and name in _LEAVING_TORCH:
+        if given and name in _LEAVING_TORCH and self._may_end:
             if given[0].numel() > 1 or trace.has_run_all_layers:
                 raise _Enough
             if self._stops_at_numbers:  # It may be a statistic from halfway through the model.

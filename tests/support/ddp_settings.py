@@ -84,7 +84,7 @@ def validation_in_which_one_rank_keeps_an_example(rank, ranks):
 
 
 def probe_from_shards_of_unequal_length(rank, ranks):
-    shard = data(12 - 2 * rank, seed=rank)
+    shard = data(12 - 2 * rank, seed=10 + rank)
     trainer = ddp_trainer(fk.FeatureKernelMonitor(probe=6), limit_train_batches=1)
     trainer.fit(Net(), loader(shard, 2), loader(VAL))
     return floats(trainer)["fk_probe/num_samples"]
