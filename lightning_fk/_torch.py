@@ -59,6 +59,11 @@ def hidden_from_all_modes() -> Iterator[None]:
         yield
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether `tensor` is an ordinary array with strides, unlike a sparse or a nested one."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def storage_of(tensor: Tensor) -> object:
     """What the views of a tensor share. A sparse tensor has none, and stands for itself."""
     with suppress(RuntimeError):

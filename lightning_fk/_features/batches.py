@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_fk._features.options import BatchFunction, CaptureOptions, MaskOption
+from lightning_fk._torch import is_strided
 
 _MOST_DEPTH = 8  # A batch may hold itself, as the nodes of a tree do.
 
@@ -24,6 +25,10 @@ def entries_of(batch: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
             yield f"{prefix}{key}", value
         elif not isinstance(value, str | bytes | int | float) and prefix.count(".") < _MOST_DEPTH:
             yield from entries_of(value, f"{prefix}{key}.")
+
+
+def named_tensors(batch: Any) -> dict[str, Tensor]:
+    return {"": batch} if isinstance(batch, Tensor) else dict(entries_of(batch))
 
 
 def named_entry(batch: Any, name: str, argument: str) -> Tensor:
@@ -40,9 +45,8 @@ def named_entry(batch: Any, name: str, argument: str) -> Tensor:
 
 def count_samples(batch: Any) -> int | None:
     """The length of the first tensor in `batch`."""
-    if isinstance(
-        first := batch[0] if type(batch) in (list, tuple) and batch else batch, PackedSequence
-    ):
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    if isinstance(first, PackedSequence):
         return int(first.batch_sizes[0])
     return next((tensor.size(0) for tensor in tensors_of_batch(batch) if tensor.ndim), None)
 
@@ -145,7 +149,7 @@ def are_lengths(values: Tensor, batch: Any) -> bool:
     if values.ndim != 1 or not _holds_integers(values) or not len(values) or values.min() < 1:
         return False
     for _, entry in entries_of(batch):
-        if _is_plain(entry) and entry.ndim > 1 and len(entry) == len(values):
+        if is_strided(entry) and entry.ndim > 1 and len(entry) == len(values):
             beyond = torch.arange(entry.shape[1], device=values.device) >= values[:, None]
             padding, real = entry[beyond.to(entry.device)], entry[~beyond.to(entry.device)]
             fits = len(padding) >= _LEAST_PADDING and values.max() <= entry.shape[1]
@@ -154,12 +158,8 @@ def are_lengths(values: Tensor, batch: Any) -> bool:
     return False
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return not tensor.is_nested and tensor.layout == torch.strided
-
-
 def _marks_padding(name: str, tensor: Tensor, rows: torch.Size, batch: Any) -> bool:
-    if not (_is_plain(tensor) and tensor.ndim and len(tensor)):
+    if not (is_strided(tensor) and tensor.ndim and len(tensor)):
         return False
     tokens, rest = divmod(rows.numel(), len(tensor))
     if rest or tokens < 2 or (len(rows) > 1 and len(tensor) not in rows):

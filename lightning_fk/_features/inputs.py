@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._features.batches import entries_of
+from lightning_fk._features.batches import named_tensors
 from lightning_fk._features.modules import module_at
 from lightning_fk._torch import version_of
 
@@ -81,10 +81,6 @@ class StepInputs:
             return True
         is_alike = (tensor.shape, tensor.dtype) == (entry.shape, entry.dtype)
         return is_alike and torch.equal(tensor, entry.to(tensor.device))
-
-
-def named_tensors(batch: Any) -> dict[str, Tensor]:
-    return {"": batch} if isinstance(batch, Tensor) else dict(entries_of(batch))
 
 
 def form_of(batch: Any) -> Form:

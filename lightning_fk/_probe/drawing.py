@@ -14,7 +14,7 @@ from torch.utils import data
 
 from lightning_fk._arguments import check_count
 from lightning_fk._features.batches import count_samples, map_tensors
-from lightning_fk._features.repeats import sampler_of
+from lightning_fk._features.repeats import is_prepared, sampler_of
 from lightning_fk._probe.fingerprints import checksum_of
 from lightning_fk._ranks import Ranks
 
@@ -96,7 +96,7 @@ def check_probe(probe: object) -> None:
         )
     is_sharded = isinstance(sampler_of(probe), data.DistributedSampler)
     is_plain = isinstance(probe, data.DataLoader)
-    if hasattr(probe, "end_of_dataloader") or (is_sharded and not is_plain):
+    if is_prepared(probe) or (is_sharded and not is_plain):
         raise TypeError(
             "`probe` must be whole on every rank, which deal its batches out themselves. Pass the "
             "DataLoader as it was before Accelerate or Fabric prepared it."

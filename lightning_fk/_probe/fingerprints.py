@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_fk._features.batches import LABEL_KEYS, entries_of
+from lightning_fk._features.batches import LABEL_KEYS, named_tensors
 from lightning_fk._features.sharding import own_part, reshard
 from lightning_fk._ranks import Ranks
+from lightning_fk._torch import is_strided
 
 _MOST_NUMBERS = 4096  # that are read of each sample in each tensor
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -27,8 +28,7 @@ def fingerprints(batch: Any) -> Tensor:
     inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if isinstance(inputs, Mapping):
         inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
-    entries = {"": inputs} if isinstance(inputs, Tensor) else dict(entries_of(inputs))
-    plain = {n: x for n, x in entries.items() if x.layout == torch.strided and not x.is_nested}
+    plain = {name: x for name, x in named_tensors(inputs).items() if is_strided(x)}
     tensors = [x for x in plain.values() if x.ndim > 1 and x.numel()]
     mask = next((x for name, x in plain.items() if name.endswith("attention_mask")), None)
     hashes = [_hash(x, mask) for x in tensors if len(x) == len(tensors[0])]
@@ -77,17 +77,12 @@ def checksum_of(items: Iterable[object], checksum: int = 0) -> int:
             checksum = checksum_of(item, checksum)
         elif is_dataclass(item):
             checksum = checksum_of([getattr(item, f.name) for f in fields(item)], checksum)
-        elif isinstance(item, Tensor) and _is_plain(item):
+        elif isinstance(item, Tensor) and not is_lazy(item) and is_strided(item) and item.numel():
             raw = item.detach().cpu().reshape(-1).resolve_conj().resolve_neg()
             if raw.stride() != (1,):  # `contiguous` would leave the stride of one element alone.
                 raw = raw.clone(memory_format=torch.contiguous_format)
             checksum = zlib.crc32(raw.view(torch.uint8).numpy().data, checksum)
     return checksum
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = not is_lazy(tensor) and tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and tensor.numel() > 0
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_fk._features.hooks import hooks_paused
 from lightning_fk._features.sharding import reshard
 from lightning_fk._features.values import tensors_in
-from lightning_fk._torch import storage_of, version_of
+from lightning_fk._torch import is_strided, storage_of, version_of
 
 _MOST_BYTES_OF_WEIGHTS = 2**31  # that are copied so that a training step can be run
 _MOST_BYTES_OF_SMALL_WEIGHTS = 4 * 2**20  # A first batch may set those, as in ActNorm.
@@ -302,8 +302,8 @@ def is_cheap_to_copy(model: nn.Module) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    is_dense = type(tensor) in PLAIN_TYPES and is_strided(tensor)
+    return is_dense and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _holds_state(value: object) -> bool:
@@ -385,5 +385,5 @@ def _restore_tensor(tensor: Tensor, alias: Tensor, saved: Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if not torch.equal(alias.cpu(), saved):
             alias.data.copy_(saved)
-        if tensor.untyped_storage() is not alias.untyped_storage() or tensor.shape != alias.shape:
+        if storage_of(tensor) is not storage_of(alias) or tensor.shape != alias.shape:
             tensor.data = alias

@@ -12,11 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._features.batches import Batch, count_samples, map_tensors, tensors_of_batch
+from lightning_fk._features.batches import (
+    Batch,
+    count_samples,
+    map_tensors,
+    named_tensors,
+    tensors_of_batch,
+)
 from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.host import Forward, ModelCall
-from lightning_fk._features.inputs import Form, form_of, named_tensors
+from lightning_fk._features.inputs import Form, form_of
 from lightning_fk._features.layers import has_lazy_weights
 from lightning_fk._features.modules import WHOLE_MODEL
 from lightning_fk._features.taps import Tap
@@ -26,6 +32,7 @@ from lightning_fk._probe.fingerprints import checksum_of, fingerprints, gathered
 from lightning_fk._probe.isolation import TraceLeftError, is_cheap_to_copy, overrides_train
 from lightning_fk._probe.runner import Runner, call_on_inputs, no_safe_call
 from lightning_fk._stats.decomposition import Location
+from lightning_fk._torch import is_strided
 
 _ARGUMENT = "probe_forward"
 # Pixels from 0 to 255 are about 100 times as large as those that have been prepared.
@@ -48,9 +55,9 @@ class _Kind(NamedTuple):
 
     @classmethod
     def of(cls, batch: Any) -> _Kind:
-        dense = {n: x for n, x in named_tensors(batch).items() if x.layout == torch.strided}
+        dense = {n: x for n, x in named_tensors(batch).items() if is_strided(x)}
         inputs = {n: x for n, x in dense.items() if x.is_floating_point() and x.ndim > 1}
-        scales = {n: float(x.detach().abs().mean()) for n, x in inputs.items() if not x.is_nested}
+        scales = {n: float(x.detach().abs().mean()) for n, x in inputs.items()}
         return cls(form_of(batch), {n: x for n, x in scales.items() if 0 < x < math.inf})
 
     def matches(self, other: _Kind | None) -> bool:

@@ -30,6 +30,7 @@ from lightning_fk._features.values import tensors_in
 from lightning_fk._probe.isolation import Snapshot, TraceLeftError, is_cheap_to_copy, left_untouched
 from lightning_fk._torch import (
     is_in_custom_function,
+    is_strided,
     shows_collectives_to_modes,
     storage_of,
     uncompiled,
@@ -144,8 +145,10 @@ class Runner:
             try:
                 with self._host.precision(), end:
                     result = call.run(model, batch)
-            except _Enough as end:
-                return None if isinstance(end, _CutShort) else []
+            except _CutShort:
+                return None
+            except _Enough:
+                return []
             except Exception:
                 # What follows the model, such as a Metric's update, may not work with a graph.
                 return [] if trace.is_between_calls and trace.has_run_all_layers else None
@@ -257,7 +260,7 @@ class _EarlyEnd(Hook):
     def __init__(self, step: Step, first_view: _FirstView, batch: Any) -> None:
         super().__init__()
         self._step, self._first_view, self._depth = step, first_view, 0
-        self._entries = [x for x in tensors_of_batch(batch) if x.layout == torch.strided]
+        self._entries = [x for x in tensors_of_batch(batch) if is_strided(x)]
         self._has_run = self._chunks_follow = False
 
     def attach_around(self, model: nn.Module, paths: list[str]) -> None:
@@ -290,12 +293,10 @@ class _EarlyEnd(Hook):
 
     def _entry_that_holds(self, tensor: Tensor) -> Tensor | None:
         """The batch's tensor of which `tensor` is some of the samples, if there is one."""
-        if tensor.layout != torch.strided or tensor.is_nested or not tensor.ndim:
+        if not (is_strided(tensor) and tensor.ndim):
             return None
         for entry in self._entries:
-            is_alike = (
-                not entry.is_nested and entry.stride() == tensor.stride() and all(entry.stride())
-            )
+            is_alike = entry.stride() == tensor.stride() and all(entry.stride())
             if (
                 is_alike
                 and entry.shape[1:] == tensor.shape[1:]

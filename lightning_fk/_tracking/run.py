@@ -130,7 +130,8 @@ class TrackedRun:
         is_rehearsal: bool = False,
     ) -> Step:
         """A context that watches the model's calls, or those during which `only_if()` holds."""
-        self._attempt("Keeping a batch", partial(self._probe.note_batch, source, batch))
+        if self._options.probe is not None:
+            self._attempt("Keeping a batch", partial(self._probe.note_batch, source, batch))
         stage = Stage.TRAINING if source == "train" else Stage.EVALUATION
         return self._capture.step(batch, Stage.REHEARSAL if is_rehearsal else stage, only_if)
 
@@ -251,10 +252,8 @@ class TrackedRun:
     # What follows a batch.
 
     def _new_source(self, source: str) -> Source:
-        linear_probes = self._linear_probes if is_validation(source) else None
-        sums = Source(self._capture, self._options, self._memory.warn, linear_probes)
-        sums.compare_with(self._probe_samples if is_validation(source) else None)
-        return sums
+        against = (self._linear_probes, self._probe_samples) if is_validation(source) else ()
+        return Source(self._capture, self._options, self._memory.warn, *against)
 
     def _after_training_batch(self, sums: Source, calls: Calls, epoch: int) -> None:
         self._head, self._probe_pass, self._holdouts = None, None, {}

@@ -38,6 +38,7 @@ class Weights(NamedTuple):
 class Source:
     """One Accumulator for each module of `capture`. Any `linear_probes` are scored on their rows.
 
+    Given `probe_samples`, the probe's fingerprints, it counts the samples that are among those.
     If it `keeps_rows`, it also keeps some of the rows themselves, for leave-one-out scores.
     """
 
@@ -47,6 +48,7 @@ class Source:
         options: TrackingOptions,
         warn: Warner,
         linear_probes: LinearProbes | None = None,
+        probe_samples: Tensor | None = None,
         *,
         keeps_rows: bool = False,
     ) -> None:
@@ -58,7 +60,7 @@ class Source:
         self._views: dict[Location, ViewAccumulator] = {}
         self._accumulators: dict[Location, Accumulator] = {}
         self._failure: Failure | None = None
-        self._probe_samples: Tensor | None = None
+        self._probe_samples = probe_samples
         self._shared_with_probe: Tensor | None = None
 
     def note_weights(self, weights: Weights) -> None:
@@ -68,10 +70,6 @@ class Source:
     def spoil(self, failure: Failure) -> None:
         """Note that a batch is missing, without which the totals would be wrong."""
         self._failure = self._failure or failure
-
-    def compare_with(self, probe_samples: Tensor | None) -> None:
-        """Count from now on how many samples have one of the probe's fingerprints."""
-        self._probe_samples = probe_samples
 
     def overlap_with_probe(self, ranks: Ranks) -> int:
         """The samples that are also the probe's, or 0 if they are very few. All must call."""
