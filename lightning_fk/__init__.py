@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from lightning_fk import _stored, analysis, guarantees, kernels, penalties
 from lightning_fk._analysis.extraction import feature_kernel
+from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
 from lightning_fk._shaping.shaper import Shaper
 from lightning_fk._stats.gram import mercer
@@ -33,6 +34,7 @@ __all__ = [
     "FeatureKernelMonitor",
     "FeatureKernelSpectrum",
     "FeatureKernelSummary",
+    "Finding",
     "History",
     "OperatorNormBound",
     "RKHSNorm",

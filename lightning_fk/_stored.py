@@ -204,8 +204,11 @@ def damaged(path: str | PathLike[str], error: Exception) -> ValueError:
 def check_format_version(
     subject: object, found: object, expected: int, *, callback: str | None = None
 ) -> None:
-    """`callback` says what to rename, if a callback can do without this state."""
-    if found != expected:
+    """Raise unless `found` is the version `expected` or an earlier one.
+
+    `callback` says what to rename, if a callback can do without this state.
+    """
+    if found not in range(1, expected + 1):
         way_out = f", or give the {callback} another `name=` to start it afresh" if callback else ""
         raise ValueError(
             f"{subject} has format version {found!r}, but this release reads version {expected}. "

@@ -18,6 +18,9 @@ from lightning_fk._output.curves import SOURCES, Report, tag, thinned
 
 # The tag PREFIX/eigenvalues/LAYER also tells where a source's name ends and a layer's begins.
 EIGENVALUES = "eigenvalues"
+DASHBOARD = "dashboard"  # the group of charts that TensorBoard lists first
+LOSSES = "losses"  # within that group
+FINDINGS = "findings"  # a text with all findings so far
 RESUMED_FROM = "resumed_from"  # a text, at the first step of a run: the folder of the earlier one
 
 Line = tuple[str, str, str]  # the source, layer and name of a scalar
@@ -89,6 +92,16 @@ def write_text(writer: Any, name: str, text: str, step: int) -> None:
 def write_scalars(writer: Any, report: Report) -> None:
     for name, value in report.values.items():
         writer.add_scalar(name, value, report.step)
+
+
+def write_losses(writer: Any, report: Report) -> None:
+    for name, value in report.losses.items():
+        writer.add_scalar(loss_tag(report.name, name), value, report.step)
+
+
+def loss_tag(monitor: str, name: str) -> str:
+    """The tag of a loss with a `name` such as "val/loss"."""
+    return f"{monitor}_{DASHBOARD}/{LOSSES}/{name}"
 
 
 def write_spectra(writer: Any, report: Report) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_fk._output.findings import Finding
 from lightning_fk._stats.kernel import FeatureKernel
 
 K = TypeVar("K")
@@ -28,10 +30,11 @@ class Report(NamedTuple):
     step: int
     scalars: dict[str, Scalars]
     kernels: dict[str, FeatureKernel]  # those whose spectrum could be computed
-    alerts: list[str]
     texts: dict[str, str]  # by title
     has_gap: bool = False  # whether a failure has left out some or all of it
     is_opening: bool = False  # whether it is of the weights before the first step
+    # For the dashboard and the overview alone, by names such as "val/loss".
+    losses: Mapping[str, float] = {}
 
     @property
     def prefix(self) -> str:
@@ -70,6 +73,10 @@ class Curves:
     scalars: dict[tuple[str, str, str], list[tuple[int, float]]] = field(default_factory=dict)
     # By source and layer.
     spectra: dict[tuple[str, str], list[tuple[int, Spectrum]]] = field(default_factory=dict)
+    # By names such as "val/loss".
+    losses: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    # All findings of the run, each time that they changed.
+    findings: list[tuple[int, tuple[Finding, ...]]] = field(default_factory=list)
 
     def add(self, report: Report) -> None:
         for layer, named in report.scalars.items():
@@ -79,13 +86,23 @@ class Curves:
         for layer, kernel in report.kernels.items():
             spectra = self.spectra.setdefault((report.source, layer), [])
             spectra.append((report.step, thinned(kernel.eigenvalues.cpu().numpy())))
+        for name, value in report.losses.items():
+            self.losses.setdefault(name, []).append((report.step, value))
+
+    def last_findings(self) -> tuple[Finding, ...]:
+        return self.findings[-1][1] if self.findings else ()
 
     def steps(self, source: str | None = None) -> set[int]:
         curves = (points for key, points in self.scalars.items() if source in (None, key[0]))
         return {step for points in curves for step, _ in points}
 
     def before(self, step: int) -> Curves:
-        return Curves(_before(self.scalars, step), _before(self.spectra, step))
+        return Curves(
+            _before(self.scalars, step),
+            _before(self.spectra, step),
+            _before(self.losses, step),
+            [point for point in self.findings if point[0] < step],
+        )
 
     def followed_by(self, later: Curves) -> Curves:
         """Both as one run. Steps that were trained twice have the later values.
@@ -100,6 +117,8 @@ class Curves:
         return Curves(
             _joined(earlier.scalars, later.scalars, least),
             _joined(earlier.spectra, later.spectra, least),
+            _joined(earlier.losses, later.losses, least),
+            earlier.findings + later.findings,
         )
 
     def main_source(self) -> str:
@@ -122,7 +141,12 @@ class Curves:
             key: [(step, spectrum.tolist()) for step, spectrum in points]
             for key, points in self.spectra.items()
         }
-        return {"scalars": _joined(self.scalars, {}, 0), "spectra": spectra}
+        return {
+            "scalars": _joined(self.scalars, {}, 0),
+            "spectra": spectra,
+            "losses": _joined(self.losses, {}, 0),
+            "findings": [(step, [*map(astuple, found)]) for step, found in self.findings],
+        }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Curves:
@@ -130,7 +154,13 @@ class Curves:
             key: [(step, np.reshape(spectrum, (-1, 2))) for step, spectrum in points]
             for key, points in data["spectra"].items()
         }
-        return cls(_joined(data["scalars"], {}, 0), spectra)
+        # Version 1 of a History has neither losses nor findings.
+        losses = _joined(data.get("losses", {}), {}, 0)
+        findings = [
+            (step, tuple(Finding(*fields) for fields in found))
+            for step, found in data.get("findings", ())
+        ]
+        return cls(_joined(data["scalars"], {}, 0), spectra, losses, findings)
 
 
 def _before(curves: dict[K, list[tuple[int, V]]], step: int) -> dict[K, list[tuple[int, V]]]:

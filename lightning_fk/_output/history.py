@@ -16,20 +16,21 @@ from numpy.typing import NDArray
 from lightning_fk import _figures as figures
 from lightning_fk._messages import Warner, listed
 from lightning_fk._output import overview
-from lightning_fk._output.board import EIGENVALUES, RESUMED_FROM
+from lightning_fk._output.board import DASHBOARD, EIGENVALUES, FINDINGS, LOSSES, RESUMED_FROM
 from lightning_fk._output.curves import SOURCES, Curves, Report, Spectrum, tag
+from lightning_fk._output.findings import Finding, findings_in
 from lightning_fk._stored import check_format_version
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _FILES = "*tfevents*"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class History:
-    """Every scalar and spectrum that one run has reported.
+    """Every scalar, spectrum and finding that one run has reported.
 
     Get one from `History.load`, or as the `history` of a monitor, a Tracker or the Hugging Face
     callback. The constructor is private.
@@ -73,6 +74,11 @@ class History:
         """
         folders = [Path(folder) for folder in (log_dir, *more)]
         return cls(_read_run(folders, name), folders[-1].resolve().name)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What was found to be wrong with the run, with the likeliest cause first."""
+        return list(self._curves.last_findings())
 
     def curve(
         self, source: str, name: str, layer: str = ""
@@ -202,6 +208,10 @@ class Record:
     def add(self, report: Report) -> None:
         self._this_run.add(report)
 
+    def add_findings(self, step: int, findings: Sequence[Finding]) -> None:
+        """From `step` on, these are all findings of the run."""
+        self._this_run.findings.append((step, tuple(findings)))
+
     def curves(self) -> Curves:
         """The curves so far, without those of a log that has not been read."""
         return self._earlier_runs.followed_by(self._this_run)
@@ -275,7 +285,7 @@ def _run_under(root: Path, name: str) -> dict[Path, list[_EventFile]]:
 
 def _files_in(folder: Path, name: str) -> list[_EventFile]:
     files = (_read(path, name) for path in folder.glob(_FILES) if path.is_file())
-    return [file for file in files if file.curves.scalars or file.resumed]
+    return [file for file in files if file.curves != Curves() or file.resumed]
 
 
 def _read(path: Path, name: str) -> _EventFile:
@@ -315,6 +325,13 @@ def _curves_of(values: dict[str, list[tuple[int, Any]]]) -> Curves:
                 (step, np.reshape(value.tensor.double_val, (-1, 2))) for step, value in points
             ]
     for label, points in values.items():
+        if block := re.fullmatch(r"train/(.+)/weight_change", label):
+            places.setdefault(f"train/{block[1]}", ("train", block[1]))
+        if loss := re.fullmatch(rf"{DASHBOARD}/{LOSSES}/(.+)", label):
+            curves.losses[loss[1]] = [(step, value.simple_value) for step, value in points]
+        if label == f"{FINDINGS}/text_summary":
+            texts = ((step, value.tensor.string_val[0].decode()) for step, value in points)
+            curves.findings = [(step, findings_in(text)) for step, text in texts]
         start = label.rpartition("/")[0]
         while start and start not in places:  # A user's function may have a / in its name.
             start = start.rpartition("/")[0]

@@ -1,7 +1,6 @@
 """The last phase of a report: write it to the history, the loggers and the pictures."""
 
 import os
-import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from lightning_fk import _figures as figures
 from lightning_fk._messages import Warner
 from lightning_fk._output import board, overview
 from lightning_fk._output.curves import Report
+from lightning_fk._output.findings import Finding, text_of
 from lightning_fk._output.history import Record
 from lightning_fk._output.pictures import Gallery, PictureOptions
 
@@ -49,16 +49,19 @@ class Outputs:
     def write(self, report: Report) -> None:
         self._write_scalars(report)
         self._record.add(report)
+        self._to_writers("Writing the losses", board.write_losses, report)
         self._to_writers("Writing the layout", board.write_layout, report)
         self._to_writers("Writing a spectrum", board.write_spectra, report)
         for title, text in report.texts.items():
             self.write_text(title, text, report.step)
-        if report.alerts:
-            wrapped = (textwrap.fill(text, 80, break_long_words=False) for text in report.alerts)
-            self.write_text("alerts", "\n\n".join(wrapped), report.step)
         with self._warn.instead_of_failing("Drawing a picture"):
             if self._pictures and report.kernels and self._picture_outlets():
                 self._add_pictures(report, self._pictures)
+
+    def write_findings(self, findings: Sequence[Finding], step: int) -> None:
+        """From `step` on, these are all findings of the run."""
+        self._record.add_findings(step, findings)
+        self.write_text(board.FINDINGS, text_of(findings, 80) or "None so far.", step)
 
     def write_text(self, title: str, text: str, step: int) -> None:
         self._to_writers("Writing text", board.write_text, f"{self._name}_{title}", text, step)

@@ -45,9 +45,8 @@ class DriftBaseline(NamedTuple):
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> DriftBaseline:
-        if data.get("version") != 1:
-            subject = "The stored state for `cka_to_start`"
-            check_format_version(subject, data.get("version"), _FORMAT_VERSION, callback="monitor")
+        subject = "The stored state for `cka_to_start`"
+        check_format_version(subject, data.get("version"), _FORMAT_VERSION, callback="monitor")
         modules = {Location(x["name"], x["reads_input"]): x for x in data["features"]}
         features = {at: module["features"].cpu() for at, module in modules.items()}
         recipes = {at: x["recipe"] for at, x in modules.items() if x.get("recipe") is not None}

@@ -127,8 +127,7 @@ def versioned_state(rule: Rule) -> dict[str, Any]:
 
 def check_state_version(subject: str, state: dict[str, Any], callback: str | None = None) -> None:
     """Format 1 differs only in what it holds of each module, and `Rule.load` reads both."""
-    if (version := state.get("version")) != 1:
-        check_format_version(subject, version, _FORMAT_VERSION, callback=callback)
+    check_format_version(subject, state.get("version"), _FORMAT_VERSION, callback=callback)
 
 
 class Streaks:

@@ -59,14 +59,14 @@ class Reporter:
         self, source: str, step: int, pooled: Pooled, *, is_opening: bool = False
     ) -> Report:
         """Analyse `pooled` and write its report, which `is_opening` if no step has changed it."""
-        report = Report(self._options.name, self._logged_name(source), step, {}, {}, [], {})
+        report = Report(self._options.name, self._logged_name(source), step, {}, {}, {})
         if pooled is not GAP and not is_opening:
             self.remarks.on_missing_modules(source, pooled.found)
         if not (pooled.found or pooled.has_gap):
             return report
         modules = {at: self._module_of(pooled, at, report.prefix) for at in pooled.found}
         analyses = analyse(modules, self._options, self._host.ranks) if modules else {}
-        report.alerts.extend(self.alerts.check(modules, analyses))
+        self.alerts.check(modules, analyses)
         report.scalars.update({layer: dict(scalars) for layer, scalars in pooled.extras.items()})
         for at, analysis in analyses.items():
             self._add_to(report, at, analysis)

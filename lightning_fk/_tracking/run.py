@@ -202,7 +202,7 @@ class TrackedRun:
                 sums = self._sources.pop(source, None) or self._new_source(source)
                 pooled = self._on_all_ranks(doing, partial(self._pool_source, source, sums)) or GAP
             if pooled is None:
-                return Report(self._options.name, source, step, {}, {}, [], {})
+                return Report(self._options.name, source, step, {}, {}, {})
             if pooled.found and is_partial is not None:
                 pooled = pooled._replace(extras={"": {"partial": float(is_partial)}})
             self._announce(is_overdue=True)
