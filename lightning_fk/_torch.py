@@ -25,6 +25,21 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type in DEVICES_WITHOUT_FLOAT64 else device
 
 
+def sent_to_the_host(tensor: Tensor) -> Callable[[], Tensor]:
+    """A function that gives `tensor` on the CPU, and waits for no work that is queued later."""
+    backend: Any = getattr(torch, tensor.device.type, None)
+    if backend is torch.cpu or not hasattr(backend, "current_stream"):
+        return tensor.cpu
+    copy = tensor.to("cpu", non_blocking=True)
+    arrival = backend.current_stream(tensor.device).record_event()
+
+    def read() -> Tensor:
+        arrival.synchronize()
+        return copy
+
+    return read
+
+
 def is_inside_transform() -> bool:
     """Whether torch.func's vmap or grad is running, outside which its tensors cannot be used."""
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()

@@ -19,6 +19,7 @@ from lightning_fk._features.options import HeadName
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.run import CallbackRun
 from lightning_fk._output.board import log_dir_of
+from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stored import check_format_version
@@ -81,6 +82,11 @@ class FeatureKernelCallback(TrainerCallback):
         """The `History` of all reports so far, including those before a resume."""
         return self._memory.history(self._options.name)
 
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been found to be wrong with the run, with the likeliest cause first."""
+        return list(self._memory.evidence.findings)
+
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._attach(internals.caller()["self"])
 
@@ -96,7 +102,7 @@ class FeatureKernelCallback(TrainerCallback):
             earlier_log, folder = None, caller.get("resume_from_checkpoint")
             if folder and Path(folder, _LOG_DIR).exists():
                 earlier_log = Path(folder, _LOG_DIR).read_text("utf-8")
-            if folder and self._options.drift:
+            if folder:
                 path, ranks = self._state_path(folder), run.host.ranks
                 saved = torch.load(path, weights_only=True) if path.exists() else {}
                 saved = ranks.from_first(saved)
@@ -127,7 +133,9 @@ class FeatureKernelCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         path = self._state_path(Path(args.output_dir, f"checkpoint-{state.global_step}"))
         if args.should_save and path.parent.exists() and (saved := self._memory.state_dict()):
-            with self._memory.warn.instead_of_failing("Saving the features for `drift`"):
+            with self._memory.warn.instead_of_failing(
+                "Saving the state for `drift` and the diagnosis"
+            ):
                 torch.save(saved, path)
         if args.should_save and path.parent.exists():
             with self._memory.warn.instead_of_failing("Noting where the logs are"):
@@ -135,6 +143,8 @@ class FeatureKernelCallback(TrainerCallback):
                     path.with_name(_LOG_DIR).write_text(log_dir, "utf-8")
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with self._ending_on_error():
+            self._current_run(is_training=True).end_training()
         self._end_run(with_verdict=True)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -183,7 +193,7 @@ class FeatureKernelCallback(TrainerCallback):
     def _evaluate(self, trainer: Trainer, loop: Callable[[], Any], loader: Any, prefix: str) -> Any:
         run = self._current_run(is_training=False)
         is_last = not internals.more_datasets_follow(trainer, prefix)
-        output, values = run.evaluation(loop, _source_of(prefix), loader, is_last)
+        output, values = run.evaluation(loop, _source_of(prefix), prefix, loader, is_last)
         if is_last and not run.is_training:
             self._end_run()
         stage = "test" if _source_of(prefix).startswith("test") else "eval"

@@ -239,6 +239,7 @@ class Step:
         self._taps: list[Any] = []  # that have seen this step's calls
         self._trace: Trace | None = None
         self._is_hooked = self._counts = False
+        self._guest: tuple[Hook, Callable[[], None]] | None = None
         self.replace_batch(batch)
 
     def __enter__(self) -> Step:
@@ -249,6 +250,9 @@ class Step:
             if self._trace is not None:
                 self._trace.start(is_users_step=True)
                 self._hooks += filter(None, [finder.entrance(self._trace, self.stage, self._retap)])
+            if self._guest is not None:
+                self._hooks.append(self._guest[0])
+                self._guest[1]()
             self.resume()
         except BaseException:
             self.__exit__()
@@ -261,6 +265,10 @@ class Step:
         self.batch, self._earlier_batches = Batch(), []
         for tap in self._taps:
             tap.discard()
+
+    def attach_too(self, hook: Hook, attach: Callable[[], None]) -> None:
+        """Have `attach` put `hook` on when the block begins, and take it off with the others."""
+        self._guest = hook, attach
 
     def modules_that_ran(self) -> dict[Location, bool]:
         """For each watched module, whether it has run."""

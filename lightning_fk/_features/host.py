@@ -36,6 +36,7 @@ class Host:
 
     has_one_form = False  # whether training and evaluation batches are collated alike
     is_trial = False  # whether the run is only a few batches, to try the code
+    shows_losses = False  # whether the loop gives the loss of each batch
 
     def __init__(
         self,
@@ -144,6 +145,10 @@ class Host:
     def loaders(self, is_training: bool) -> list[Any]:
         """The loaders of the training or of the validation batches, as far as they are known."""
         return []
+
+    def parameter_groups(self) -> list[dict[str, Any]] | None:
+        """Those of all optimisers, or None if the loop does not show them."""
+        return None
 
     def state_of_loop(self) -> list[Any]:
         """The objects beside the model that a step may change, which the runner puts back."""

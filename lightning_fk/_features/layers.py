@@ -50,6 +50,10 @@ def multiplies_by_weights(layer: nn.Module) -> bool:
     return has_axes and not isinstance(layer, nn.LayerNorm)
 
 
+def has_running_statistics(module: nn.Module) -> bool:
+    return any(isinstance(x, _NormBase) and x.track_running_stats for x in module.modules())
+
+
 def has_lazy_weights(model: nn.Module) -> bool:
     return any(map(is_lazy, chain(model.parameters(), model.buffers())))
 

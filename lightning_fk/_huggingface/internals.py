@@ -1,6 +1,7 @@
 """All that leans on how `transformers.Trainer` is built, so that it is checked in one file."""
 
 import inspect
+import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -10,6 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
 from lightning_fk._features.host import Host, ModelCall, host_of, with_attributes
 from lightning_fk._features.repeats import Repeats, is_prepared, repeats_in_last_batch
@@ -55,7 +57,7 @@ class Surrounding:
 class TrainerHost(Host):
     """Runs the model by the Trainer's own `prediction_step` and `compute_loss`."""
 
-    has_one_form = True
+    has_one_form = shows_losses = True
 
     def __init__(self, trainer: Trainer) -> None:
         group: ProcessGroup = None if trainer.args.world_size > 1 else False
@@ -85,6 +87,10 @@ class TrainerHost(Host):
     def note_evaluation_loader(self, loader: Any) -> None:
         """Without training, only this loader shows what a batch is like."""
         self._evaluation_loader = loader
+
+    def parameter_groups(self) -> list[dict[str, Any]] | None:
+        groups: list[dict[str, Any]] = getattr(self._trainer.optimizer, "param_groups", [])
+        return groups if any(group["params"] for group in groups) else None
 
     def state_of_loop(self) -> list[Any]:
         return [vars(self._trainer), vars(self._trainer.state), vars(self._trainer.control)]
@@ -125,6 +131,19 @@ def train_loader(trainer: Trainer) -> Any:
     given: Any = trainer.callback_handler.train_dataloader
     active = trainer.accelerator.gradient_state.active_dataloader
     return active if active is not None and active.dataset is given.dataset else given
+
+
+def epoch_steps(trainer: Trainer) -> float:
+    """The optimiser steps of an epoch, or inf if the training set has no length."""
+    loader: Any = trainer.callback_handler.train_dataloader
+    accumulated = trainer.args.gradient_accumulation_steps
+    return math.ceil(len(loader) / accumulated) if has_length(loader) else math.inf
+
+
+def batches_of_update(trainer: Trainer) -> int:
+    """The number by which `training_step` has divided its loss. An epoch's last may be smaller."""
+    usual = trainer.args.gradient_accumulation_steps
+    return getattr(trainer, "current_gradient_accumulation_steps", usual)
 
 
 def _unsharded(loader: Any, batch_size: int) -> Any:

@@ -1,21 +1,23 @@
 """One call of `train` or `evaluate` under the callback: whose batch it is, and what is due."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
 
+from lightning_fk._diagnosis.signs import Loss
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.inputs import ModelInputs
-from lightning_fk._output.curves import Scalars
+from lightning_fk._output.curves import Scalars, is_validation
 from lightning_fk._output.outputs import Outputs
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.run import TrackedRun
-from lightning_fk._tracking.sources import is_validation
+from lightning_fk._tracking.schedule import Length
 
 
 class CallbackRun:
@@ -59,11 +61,11 @@ class CallbackRun:
         # The reports of a checkpoint's own step came before it was saved.
         self._outputs.begin_training(updates + bool(updates), earlier_log)
         self._is_partial = (updates % interval if interval else (state.epoch or 0.0) % 1) > 0
-        self._run.begin(updates, self.host.loaders(True))
+        length = Length(updates, internals.epoch_steps(self._trainer), max_steps=state.max_steps)
+        self._run.begin(updates, self.host.loaders(True), length)
 
     def end_step(self, *, evaluation_follows: bool) -> None:
-        self._run.after_update(self._trainer.state.global_step)
-        if self._options.every_n_steps is not None:
+        if self._run.after_update(self._trainer.state.global_step):
             self._report_what_is_due(evaluation_follows=evaluation_follows)
 
     def end_epoch(self, *, evaluation_follows: bool) -> None:
@@ -72,10 +74,17 @@ class CallbackRun:
         self._is_partial |= (
             self._run.is_due("train") and is_stopping and not internals.has_ended(loader)
         )
+        self._run.end_epoch(is_last=is_stopping)
         self._report_what_is_due(evaluation_follows=evaluation_follows)
 
+    def end_training(self) -> None:
+        """An evaluation can stop the run after its epoch's end. A best model has been evaluated."""
+        if not self._trainer.args.load_best_model_at_end:
+            self._run.end_epoch(is_last=True)
+            self._report_what_is_due(evaluation_follows=False)
+
     def evaluation(
-        self, loop: Callable[[], Any], source: str, loader: Any, is_last: bool
+        self, loop: Callable[[], Any], source: str, prefix: str, loader: Any, is_last: bool
     ) -> tuple[Any, Scalars]:
         """Run the `loop` over one data set, and return its output and our values."""
         self.host.note_evaluation_loader(loader)
@@ -87,7 +96,7 @@ class CallbackRun:
             output = loop()
         finally:
             self._evaluation = None
-        values = self._report(source)
+        values = self._report(source, loss=(output.metrics or {}).get(f"{prefix}_loss"))
         self._has_linear_probes &= not is_last
         # With no training before it, an evaluation has the probe all the same.
         is_alone = self._options.probe is not None and not self._train_batches
@@ -112,8 +121,8 @@ class CallbackRun:
         may_be_last = trainer.accelerator.sync_gradients
         repeats = internals.repeats_of(self._train_loader) if may_be_last else None
         self._train_batches += 1
-        with self._watching("train", inputs, (self._epoch, self._train_batches - 1), repeats):
-            return method(model, inputs, *args, **kwargs)
+        step = partial(method, model, inputs, *args, **kwargs)
+        return self._watched(step, "train", inputs, (self._epoch, self._train_batches - 1), repeats)
 
     def _prediction_step(
         self, method: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -123,20 +132,29 @@ class CallbackRun:
         source, loader = self._evaluation
         self._evaluation_batches += 1
         place, repeats = (0, self._evaluation_batches - 1), internals.repeats_of(loader)
-        with self._watching(source, inputs, place, repeats):
-            return method(model, inputs, *args, **kwargs)
+        step = partial(method, model, inputs, *args, **kwargs)
+        return self._watched(step, source, inputs, place, repeats)
 
-    @contextmanager
-    def _watching(
-        self, source: str, inputs: Any, place: tuple[int, int], repeats: Repeats | None
-    ) -> Iterator[None]:
-        """Count the block as one batch of `source`."""
+    def _watched(
+        self,
+        call: Callable[[], Any],
+        source: str,
+        inputs: Any,
+        place: tuple[int, int],
+        repeats: Repeats | None,
+    ) -> Any:
+        """The result of `call()`, which counts as one batch of `source`."""
         hook = ModelInputs(self.host.model, inputs)
         with self._ending_on_error(), self._run.step(source, inputs, hook.are_data) as step:
             with hook:
                 hook.feed(step)
-                yield
-            self._run.count(step, source, place, repeats)
+                output = call()
+            trainer = self._trainer
+            loss = (
+                Loss(output, internals.batches_of_update(trainer)) if source == "train" else Loss()
+            )
+            self._run.count(step, source, place, repeats, trainer.state.global_step + 1, loss)
+        return output
 
     def _report_what_is_due(self, *, evaluation_follows: bool) -> None:
         """If an evaluation follows, the probe waits for it and gains a holdout."""
@@ -146,8 +164,11 @@ class CallbackRun:
         if self._run.is_due("probe") and not evaluation_follows:
             self._values |= self._report("probe")
 
-    def _report(self, source: str, is_partial: bool | None = None) -> Scalars:
-        report = self._run.report(source, self._trainer.state.global_step, is_partial=is_partial)
+    def _report(
+        self, source: str, is_partial: bool | None = None, loss: float | None = None
+    ) -> Scalars:
+        step = self._trainer.state.global_step
+        report = self._run.report(source, step, is_partial=is_partial, loss=loss)
         gaps = self.prefixes_with_gaps
         (gaps.add if report.has_gap else gaps.discard)(f"{report.prefix}/")
         return report.values

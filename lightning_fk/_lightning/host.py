@@ -23,6 +23,8 @@ _MUTED = (
 class LightningHost(Host):
     """Takes a batch through the conversions, hooks and precision that Lightning's loops apply."""
 
+    shows_losses = True
+
     def __init__(self, trainer: pl.Trainer) -> None:
         group, peer_group = internals.ranks_of(trainer)
         super().__init__(trainer.lightning_module, group, peer_group=peer_group)
@@ -62,6 +64,10 @@ class LightningHost(Host):
             batches = internals.evaluation_loaders(self._trainer)
         # A batch that is put together from several loaders has the form of none of them.
         return [loaders[0] for loaders in batches if len(loaders) == 1]
+
+    def parameter_groups(self) -> list[dict[str, Any]] | None:
+        optimizers = self._trainer.optimizers
+        return [group for optimizer in optimizers for group in optimizer.param_groups] or None
 
     def state_of_loop(self) -> list[Any]:
         trainer = self._trainer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from lightning_fk._output import board
 from lightning_fk._ranks import ProcessGroup, Ranks
 from lightning_fk._shaping.measurement import as_floats
 from lightning_fk._shaping.rule import Progress
+
+_WORDS_AROUND_A_LOSS = {"val", "valid", "validation", "eval", "dev", "total", "epoch"}
 
 
 def ranks_of(trainer: pl.Trainer) -> tuple[ProcessGroup, Any]:
@@ -195,7 +198,33 @@ def _total_steps(trainer: pl.Trainer) -> float:
 def logging_step(trainer: pl.Trainer) -> int:
     """The step that Lightning will give to scalars logged in the current hook."""
     step = trainer.fit_loop.epoch_loop._batches_that_stepped
-    return step - 1 if trainer.lightning_module._current_fx_name == "on_train_epoch_end" else step
+    has_counted_it = trainer.lightning_module._current_fx_name in (
+        "on_train_epoch_end",
+        "on_train_end",
+    )
+    return step - 1 if has_counted_it else step
+
+
+def length_of(trainer: pl.Trainer) -> tuple[int, float, float, float]:
+    """The steps done, those of an epoch, and the most epochs and steps. Any may be inf."""
+    batches, accumulated = trainer.num_training_batches, trainer.accumulate_grad_batches
+    epoch_steps = math.ceil(batches / accumulated) if batches < math.inf else batches
+    # Under manual optimisation, `max_steps` counts the steps of each optimiser.
+    optimizers = 1 if trainer.lightning_module.automatic_optimization else len(trainer.optimizers)
+    epochs, steps = trainer.max_epochs or -1, trainer.max_steps / (optimizers or 1)
+    done = trainer.fit_loop.epoch_loop._batches_that_stepped
+    return done, epoch_steps, epochs if epochs > 0 else math.inf, steps if steps > 0 else math.inf
+
+
+def logged_loss(trainer: pl.Trainer, dataloader_idx: int) -> float | None:
+    """What the steps of the validation pass that ends have logged as "val_loss" or the like."""
+    logged = trainer._results.metrics(on_step=False)["callback"] if trainer._results else {}
+    for name, value in logged.items():
+        name, _, index = name.lower().partition("/dataloader_idx_")
+        words = set(re.split(r"[\W_]+", name)) - _WORDS_AROUND_A_LOSS
+        if words == {"loss"} and int(index or 0) == dataloader_idx and value.numel() == 1:
+            return float(value)
+    return None
 
 
 def users_step(trainer: pl.Trainer) -> int | None:

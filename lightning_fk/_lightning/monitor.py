@@ -13,17 +13,20 @@ from lightning_fk._lightning.base import Callback
 from lightning_fk._lightning.monitor_run import MonitorRun
 from lightning_fk._lightning.outputs import writers_of
 from lightning_fk._output.board import log_dir_of
+from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._stats.summaries import Metrics
-from lightning_fk._tracking.memory import Memory
+from lightning_fk._tracking.memory import DIAGNOSIS, Memory
 from lightning_fk._tracking.options import DEFAULT_MAX_DRIFT_ROWS, TrackingOptions
 
 # By this key of a checkpoint, the logs of a resumed run lead back to those before.
 _LOG_DIR = "lightning_fk_log_dir"
+# Not in the callback's own state, or Lightning would warn whoever loads it without a monitor.
+_DIAGNOSES = "lightning_fk_diagnoses"
 
 
 class FeatureKernelMonitor(Callback):
@@ -86,10 +89,10 @@ class FeatureKernelMonitor(Callback):
             `FeatureKernel` to a number, or a dict of such functions by name, adds to those.
         num_eigenvalues: How many of the largest eigenvalues get a curve of their own.
         every_n_steps: Reports the training rows and runs the probe every n optimiser steps. None
-            does so every epoch.
+            does so every epoch, and about 20 times in all if the epochs are few and long.
         figures: Logs pictures, in at most 2% of the time and when the run ends. They need
             matplotlib.
-        alerts: Warns when the rank or the scale collapses, units die, or a class fails.
+        alerts: Diagnoses the run, and warns of each fault that it finds. See `findings`.
         name: Replaces `fk` in the logged names. A second monitor needs a name of its own.
 
     Examples:
@@ -154,27 +157,36 @@ class FeatureKernelMonitor(Callback):
         return self._memory.history(self._options.name)
 
     @property
+    def findings(self) -> list[Finding]:
+        """What has been found to be wrong with the run, with the likeliest cause first."""
+        return list(self._memory.evidence.findings)
+
+    @property
     def state_key(self) -> str:
         return self._generate_state_key(name=self._options.name)
 
     def state_dict(self) -> dict[str, Any]:
         """The features that drift is measured from, if there are any."""
-        return self._memory.state_dict()
+        return {} if self._memory.baseline is None else self._memory.baseline.as_data()
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if log_dir := log_dir_of(writers_of(trainer)):
             checkpoint[_LOG_DIR] = log_dir
+        if evidence := self._memory.state_dict().get(DIAGNOSIS):
+            checkpoint.setdefault(_DIAGNOSES, {})[self._options.name] = evidence
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         # `load_state_dict` follows only if the checkpoint has a state for this monitor.
         self._memory.baseline, self._earlier_log = None, checkpoint.get(_LOG_DIR)
+        if trainer.state.fn == "fit":
+            self._memory.load_evidence(checkpoint.get(_DIAGNOSES, {}).get(self._options.name))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._memory.load_state_dict(state_dict)
+        self._memory.load_drift(state_dict)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -195,7 +207,7 @@ class FeatureKernelMonitor(Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.global_step == 0:
-            self._memory.baseline = None
+            self._memory.load_state_dict({})
         earlier_log, self._earlier_log = self._earlier_log, None
         self._current_run(trainer).start_training(earlier_log)
 
@@ -226,10 +238,13 @@ class FeatureKernelMonitor(Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        self._current_run(trainer).end_train_batch(batch_idx)
+        self._current_run(trainer).end_train_batch(batch_idx, outputs)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).end_train_epoch()
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._current_run(trainer).end_training()
 
     def on_validation_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer)
@@ -253,7 +268,7 @@ class FeatureKernelMonitor(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._current_run(trainer).end_evaluation_batch(batch_idx, dataloader_idx)
+        self._current_run(trainer).end_evaluation_batch(batch_idx, dataloader_idx, outputs)
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).end_evaluation()
@@ -261,7 +276,7 @@ class FeatureKernelMonitor(Callback):
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer).outputs.flush()
 
-    on_train_epoch_start = on_train_end = on_test_end = on_validation_end
+    on_train_epoch_start = on_test_end = on_validation_end
     on_test_epoch_start = on_validation_epoch_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end

@@ -8,6 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch import Tensor
 
+from lightning_fk._diagnosis.signs import Loss
 from lightning_fk._features.capture import Step
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.repeats import find_repeats
@@ -18,6 +19,7 @@ from lightning_fk._lightning.outputs import TrainerOutputs
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.run import TrackedRun
+from lightning_fk._tracking.schedule import Length
 
 
 class MonitorRun:
@@ -48,7 +50,9 @@ class MonitorRun:
         step = internals.users_step(trainer) or internals.logging_step(trainer)
         self.outputs.begin_training(step, earlier_log if updates else None)
         self._is_partial = updates % (self._options.every_n_steps or 1) > 0
-        self._run.begin(updates, internals.train_loaders(trainer))
+        self._run.begin(
+            updates, internals.train_loaders(trainer), Length(*internals.length_of(trainer))
+        )
 
     def start_train_batch(self, batch: Any, batch_idx: int) -> None:
         self._note_train_batch(batch_idx)
@@ -70,7 +74,7 @@ class MonitorRun:
         for optimizer in self._trainer.optimizers:
             self._scope.enter_context(optimizer.register_step_post_hook(lambda *_: step.resume()))
 
-    def end_train_batch(self, batch_idx: int) -> None:
+    def end_train_batch(self, batch_idx: int, output: Any) -> None:
         if self._step is None:  # Lightning skips a batch that is None, but for this hook.
             self._note_train_batch(batch_idx)
             return
@@ -79,11 +83,16 @@ class MonitorRun:
         # A resumed loader starts again from its first batch, unless it has saved its own place.
         has_place = any(hasattr(loader, "load_state_dict") for loader in loaders)
         repeats = find_repeats(loaders, batch_idx - (0 if has_place else self._first_batch or 0))
+        place, loss = (
+            (trainer.current_epoch, batch_idx),
+            Loss(output, trainer.accumulate_grad_batches),
+        )
         with self._scope:
-            run.count(self._ending_step(), "train", (trainer.current_epoch, batch_idx), repeats)
+            run.count(
+                self._ending_step(), "train", place, repeats, internals.logging_step(trainer), loss
+            )
         may_follow = internals.validation_may_follow(trainer)
-        run.after_update(trainer.global_step, validation_may_follow=may_follow)
-        if self._options.every_n_steps is None or not run.is_due("train"):
+        if not run.after_update(trainer.global_step, validation_may_follow=may_follow):
             return
         self._report_training_rows()
         # If validation follows, the probe waits for it and gains a holdout, unless a checkpoint
@@ -103,11 +112,14 @@ class MonitorRun:
             # at their first batch.
             internals.compare_emptiness(self._trainer, "training", is_empty=True)
         self._first_batch = None
-        if self._run.is_due("train"):
-            self._is_partial |= was_cut_short
-            self._report_training_rows()
-        if self._run.is_due("probe"):
-            self._report("probe")
+        self._is_partial |= was_cut_short and self._run.is_due("train")
+        self._run.end_epoch()
+        self._report_what_is_due()
+
+    def end_training(self) -> None:
+        self.outputs.flush()
+        self._run.end_epoch(is_last=True)
+        self._report_what_is_due()
 
     def start_evaluation_batch(self, batch: Any, dataloader_idx: int) -> None:
         # Only by now have all hooks that may swap averaged weights in had their turn.
@@ -115,7 +127,7 @@ class MonitorRun:
         batch = self._batches.before_step(batch, Stage.EVALUATION)
         self._open_step(self._source(dataloader_idx), batch)
 
-    def end_evaluation_batch(self, batch_idx: int, dataloader_idx: int) -> None:
+    def end_evaluation_batch(self, batch_idx: int, dataloader_idx: int, output: Any) -> None:
         trainer, has_begun = self._trainer, self._evaluation_has_begun
         self._evaluation_has_begun, source = True, self._source(dataloader_idx)
         with self._scope:
@@ -123,7 +135,8 @@ class MonitorRun:
                 self._run.rehearse(self._ending_step(), source, is_first=batch_idx == 0)
                 return
             repeats = find_repeats(internals.evaluation_loaders(trainer)[dataloader_idx], batch_idx)
-            self._run.count(self._ending_step(), source, (dataloader_idx, batch_idx), repeats)
+            place = dataloader_idx, batch_idx
+            self._run.count(self._ending_step(), source, place, repeats, loss=Loss(output))
         skipped = internals.evaluation_batches_begun(trainer) - 1
         if skipped and not has_begun:
             self._warn(
@@ -141,7 +154,8 @@ class MonitorRun:
         if trainer.sanity_checking:
             return
         for index in range(len(internals.evaluation_loaders(trainer))):
-            self._report(self._source(index))
+            loss = internals.logged_loss(trainer, index) if trainer.state.fn == "fit" else None
+            self._run.report(self._source(index), internals.logging_step(trainer), loss=loss)
         is_alone = trainer.state.fn == "validate" and self._options.probe is not None
         if is_alone or self._run.is_due("probe"):
             self._report("probe")
@@ -178,6 +192,12 @@ class MonitorRun:
         if self._trainer.validating and not self._has_linear_probes:
             self._has_linear_probes = True
             self._run.begin_validation()
+
+    def _report_what_is_due(self) -> None:
+        if self._run.is_due("train"):
+            self._report_training_rows()
+        if self._run.is_due("probe"):
+            self._report("probe")
 
     def _report_training_rows(self) -> None:
         is_partial, self._is_partial = self._is_partial, False

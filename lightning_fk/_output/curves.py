@@ -51,6 +51,10 @@ class Report(NamedTuple):
         }
 
 
+def is_validation(source: str) -> bool:
+    return source.partition("/")[0] == "val"
+
+
 def tag(*parts: str) -> str:
     """A logged name, or its start, from a prefix, a layer and a name. Empty parts are left out."""
     return "/".join(filter(None, parts))

@@ -2,10 +2,15 @@
 
 import ast
 import re
+import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+KINDS = (
+    *("nonfinite", "exploding", "not_learning", "no_signal", "overfitting", "shift"),
+    *("collapse", "dead_units", "class"),
+)
 _INDENT = "    "
 _TITLE = re.compile(r"(\w+) at (.+), step (\d+)(?:, from (\w+))?:")
 
@@ -46,7 +51,12 @@ class Finding:
     cause: str | None = None
 
 
-def text_of(findings: Sequence[Finding], width: int = 92) -> str:
+def number(value: float) -> str:
+    """With about three digits, as a message gives it."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def text_of(findings: Sequence[Finding], width: int = sys.maxsize) -> str:
     """Each finding as a title and an indented message. A symptom is indented under its cause."""
     parts = []
     for finding in findings:

@@ -2,43 +2,64 @@
 
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from lightning_fk._output.curves import Curves, tag
+from lightning_fk._output.findings import KINDS, Finding, number, text_of
 
-_MOST_MOVERS = 3
+_MOST_MOVERS, _UNMOVED_CKA, _UNMOVED_RANK = 3, 0.995, 0.005
 _SCORES = "linear_probe_accuracy", "linear_probe_r2", "knn_accuracy"
 
 
 def verdict(
     curves: Curves,
+    findings: Sequence[Finding],
+    unchecked: Mapping[str, str] | None,
     worst_classes: Mapping[tuple[str, str], tuple[int, int, float]],
-    alerts: Sequence[str] | None,
+    by_statistics: Collection[str],
 ) -> str:
-    """The verdict's text, which is empty if nothing was reported.
+    """The verdict's text, which is empty if nothing was reported or found.
 
-    `worst_classes` has a label, size and recall by source and layer. `alerts` is None if they are
-    turned off.
+    `unchecked` has what each kind of finding lacked, and is None if findings are turned off.
+    `worst_classes` has a label, size and recall by source and layer. `by_statistics` are the
+    layers that only running statistics can have changed.
     """
     source = curves.main_source()
     layers, steps = curves.telling_layers(source), curves.steps(source)
+    found = textwrap.indent(text_of(findings, 92), "    ").splitlines()
+    lines = _checks(findings, unchecked)
     if not layers:
-        return ""
+        return "\n".join(["The run has no report.", "  Findings:", *found]) if findings else ""
     ranks = [(source, layer, name) for layer in layers for name in ("effective_rank", "rankme")]
-    lines = {
+    lines |= {
+        "Usefulness": _usefulness(curves, layers[0]),
         "Rank": _changes(curves, ranks),
         "Norm": _changes(curves, [(source, "", "rkhs_norm"), (source, "", "steady_bound")]),
-        "Usefulness": _usefulness(curves, layers[0]),
-        "Layers": _movers(curves, source),
+        "Layers": _movers(curves, source, by_statistics),
         "Worst class": _worst_class(worst_classes, layers[0]),
-        "Alerts": "none." if alerts == [] else "",
     }
     texts = [f"{title}: {text}" for title, text in lines.items() if text]
-    texts += [f"Alert: {alert}" for alert in alerts or ()]
     span = f"from step {min(steps):,} to" if len(steps) > 1 else "at step"
     look = {"initial_indent": "  ", "subsequent_indent": "    ", "break_long_words": False}
     wrapped = (textwrap.fill(text, 96, **look) for text in texts)  # type: ignore[arg-type]
-    return "\n".join([f"The features on the {source} rows, {span} {max(steps):,}:", *wrapped])
+    title = f"The features on the {source} rows, {span} {max(steps):,}:"
+    return "\n".join([title, *(["  Findings:", *found] if findings else []), *wrapped])
+
+
+def _checks(findings: Sequence[Finding], unchecked: Mapping[str, str] | None) -> dict[str, str]:
+    if unchecked is None:
+        return {}
+    by_need = defaultdict(list)
+    for kind, need in unchecked.items():
+        by_need[need].append(kind)
+    lacking = [f"{', '.join(kinds)}, for lack of {need}" for need, kinds in by_need.items()]
+    checked = [kind for kind in KINDS if kind not in unchecked]
+    return {
+        "Findings": "" if findings else "none.",
+        "Checked": ", ".join(checked) + "." if checked else "",
+        "Not checked": "; ".join(lacking) + "." if lacking else "",
+    }
 
 
 def _changes(curves: Curves, keys: list[tuple[str, str, str]], *, with_source: bool = False) -> str:
@@ -47,7 +68,7 @@ def _changes(curves: Curves, keys: list[tuple[str, str, str]], *, with_source: b
 
     def dated(point: tuple[int, float], announced: int) -> str:
         step, value = point
-        return _number(value) if step == announced else f"{_number(value)} at step {step:,}"
+        return number(value) if step == announced else f"{number(value)} at step {step:,}"
 
     for key in filter(curves.scalars.__contains__, keys):
         points = curves.scalars[key]
@@ -68,22 +89,35 @@ def _usefulness(curves: Curves, layer: str) -> str:
     return text
 
 
-def _movers(curves: Curves, source: str) -> str:
-    def logged(name: str) -> dict[str, list[tuple[int, float]]]:
-        keys = {repr(at) if at else "the head's input": at for at in curves.layers(source)}
-        found = {label: curves.scalars.get((source, at, name), []) for label, at in keys.items()}
-        return {label: points for label, points in found.items() if len(points) > 1}
+def _movers(curves: Curves, source: str, by_statistics: Collection[str]) -> str:
+    def logged(name: str) -> dict[str, list[float]]:
+        found = {at: curves.scalars.get((source, at, name), []) for at in curves.layers(source)}
+        return {at: [value for _, value in x] for at, x in found.items() if len(x) > 1}
 
-    if drifts := logged("cka_to_start"):
-        order = sorted(drifts, key=lambda label: drifts[label][-1][1])[:_MOST_MOVERS]
-        parts = [f"{label} ({drifts[label][-1][1]:.2f})" for label in order]
-        return f"the lowest cka_to_start, and so the most change, is at {', then '.join(parts)}."
-    ends = {at: (x[0][1], x[-1][1]) for at, x in logged("effective_rank").items() if x[0][1] > 0}
-    if len(ends) < 2:
-        return ""
-    order = sorted(ends, key=lambda at: -abs(math.log(max(ends[at][1], 1e-9) / ends[at][0])))
-    parts = [f"{at} ({' to '.join(map(_number, ends[at]))})" for at in order[:_MOST_MOVERS]]
-    return f"effective_rank changed most at {', then '.join(parts)}."
+    def label(layer: str) -> str:
+        return repr(layer) if layer else "the head's input"
+
+    if drifts := {at: values[-1] for at, values in logged("cka_to_start").items()}:
+        moved = sorted((at for at in drifts if drifts[at] < _UNMOVED_CKA), key=drifts.__getitem__)
+        if not moved:
+            return "cka_to_start is 1.00 wherever it is known, so the features have not changed."
+        parts = [f"{label(at)} ({drifts[at]:.2f})" for at in moved[:_MOST_MOVERS]]
+        text = f"the lowest cka_to_start, and so the most change, is at {', then '.join(parts)}."
+        if alone := [label(at) for at in moved if at in by_statistics][:_MOST_MOVERS]:
+            text += (
+                f" At {' and '.join(alone)} it comes from BatchNorm's running statistics alone, "
+                "since no weight before it has moved. To keep those too, put it in eval mode."
+            )
+        return text
+    ends = {at: (x[0], x[-1]) for at, x in logged("effective_rank").items() if x[0] > 0}
+    sizes = {at: abs(math.log(max(last, 1e-9) / first)) for at, (first, last) in ends.items()}
+    moved = sorted((at for at in sizes if sizes[at] > _UNMOVED_RANK), key=lambda at: -sizes[at])
+    parts = [f"{label(at)} ({' to '.join(map(number, ends[at]))})" for at in moved[:_MOST_MOVERS]]
+    return (
+        f"effective_rank changed most at {', then '.join(parts)}."
+        if parts and len(ends) > 1
+        else ""
+    )
 
 
 def _worst_class(worst: Mapping[tuple[str, str], tuple[int, int, float]], layer: str) -> str:
@@ -92,7 +126,3 @@ def _worst_class(worst: Mapping[tuple[str, str], tuple[int, int, float]], layer:
             label, size, recall = worst[source, layer]
             return f"{label}, of whose {size:,} {source} rows the linear probe gets {recall:.0%}."
     return ""
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"

@@ -16,6 +16,7 @@ from lightning_fk._stats.rows import Rows, unit_length
 from lightning_fk._stats.sample import KeptRows
 
 _ALONE = Ranks()
+_DORMANT = 0.1  # of the mean over the units (Sokar et al. 2023)
 
 
 class Totals(NamedTuple):
@@ -27,10 +28,11 @@ class Totals(NamedTuple):
     effective_rows: float | None = None  # likewise
     lidar: float | None = None
     kept: KeptRows | None = None  # some of the rows that are `labelled`, as they came
+    dormant_units: float | None = None  # of the rows that the spectrum is of
 
 
 class Accumulator:
-    """The moments of a stream of batches, and any sums for their `labels` and their `energy`.
+    """The moments of a stream of batches, and any sums for `labels`, `energy` and `magnitudes`.
 
     `normalize` takes the rows φ/‖φ‖, and `keeps_raw` then also the rows as they are.
     """
@@ -42,11 +44,13 @@ class Accumulator:
         keeps_raw: bool = False,
         labels: LabelAccumulator | None = None,
         energy: RowEnergy | None = None,
+        magnitudes: Magnitudes | None = None,
     ) -> None:
         self.width, self._device = 0, torch.device("cpu")  # until the first batch
         self._without_targets = Moments.empty()  # `labels` has the moments of the other rows
         self._raw = Moments.empty() if normalize and keeps_raw else None
         self._normalize, self._labels, self._energy = normalize, labels, energy
+        self._magnitudes = magnitudes
         self._nonfinite_rows = 0
         self._waiting: list[Rows] = []
         self._waiting_rows = 0
@@ -81,7 +85,9 @@ class Accumulator:
         labelled = labels.totals(pooled, ranks) if labels else None
         sample = pooled if self._raw is None else self._completed(self._raw).pooled(ranks)
         share = self._energy.effective_rows(pooled, ranks) if self._energy else None
-        return Totals(sample, pooled if self._normalize else None, labelled, share)
+        dormant = self._magnitudes.dormant_units(pooled, ranks) if self._magnitudes else None
+        unit = pooled if self._normalize else None
+        return Totals(sample, unit, labelled, share, dormant_units=dormant)
 
     def _close_chunk(self) -> None:
         if self._waiting:
@@ -104,6 +110,8 @@ class Accumulator:
         work = Workspace([unit_length(features) if self._normalize else features])
         if self._energy is not None:
             self._energy.add(work.rows)
+        if self._magnitudes is not None:
+            self._magnitudes.add(work.rows)
         if self._labels is None or targets is None:
             self._without_targets = self._without_targets.plus_finite(work)
         else:
@@ -146,3 +154,24 @@ class RowEnergy:
         mean_square = pooled.mean_square()
         log_ratio = 2 * mean_square.log() + pooled.num_samples.double().log() - log_sum
         return log_ratio.exp().clamp(max=1).item() if mean_square else 1.0
+
+
+class Magnitudes:
+    """Keeps Σ|φᵢ| for each unit."""
+
+    def __init__(self) -> None:
+        self._sums: Tensor | float = 0.0
+
+    def add(self, rows: Tensor) -> None:
+        """Add finite float64 `rows` (n, d)."""
+        self._sums = self._sums + torch.linalg.vector_norm(rows, 1, dim=0)
+
+    def dormant_units(self, pooled: Moments, ranks: Ranks) -> float | None:
+        """The share of units whose mean |φ| is at most a tenth of the mean over the units.
+
+        `pooled` has the moments of all `ranks`, each of which must call. None if there are no rows.
+        """
+        if not pooled.num_samples:
+            return None
+        sums = ranks.sum(torch.zeros_like(pooled.mean) + self._sums)
+        return float((sums <= _DORMANT * sums.mean()).double().mean())

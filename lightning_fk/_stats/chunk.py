@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_fk._stats.rows import Rows, finite_rows
+from lightning_fk._torch import sent_to_the_host
 
 _WITH_TARGET, _WITHOUT_TARGET, _NOT_FINITE, _MASKED = _KINDS = range(4)
 
@@ -46,10 +47,10 @@ class Chunk:
             highest = torch.cat([highest, targets.where(kinds == _WITH_TARGET, -1)]).amax(0, True)
         counts = (kinds == torch.arange(len(_KINDS), device=device)[:, None]).sum(dim=1)
         self._rows, self._kinds = Rows(features, None, targets), kinds
-        self._read = _sent_to_the_host(torch.cat([counts, highest]))
+        self._read = sent_to_the_host(torch.cat([counts, highest]))
 
     def sorted(self) -> SortedRows:
-        with_targets, without_targets, nonfinite_rows, _, highest_label = self._read()
+        with_targets, without_targets, nonfinite_rows, _, highest_label = self._read().tolist()
         rows, counted = self._rows, with_targets + without_targets
         if max(with_targets, without_targets) < len(self._kinds):
             order = self._kinds.argsort(stable=True)[:counted]
@@ -65,18 +66,3 @@ def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
     # Autocast on the CPU refuses to join tensors of the other half precision.
     with torch.autocast("cpu", enabled=False):
         return torch.cat(tensors)
-
-
-def _sent_to_the_host(integers: Tensor) -> Callable[[], list[int]]:
-    """A function that reads `integers`, and waits for no work that is queued after this call."""
-    backend: Any = getattr(torch, integers.device.type, None)
-    if backend is torch.cpu or not hasattr(backend, "current_stream"):
-        return integers.tolist
-    copy = integers.to("cpu", non_blocking=True)
-    arrival = backend.current_stream(integers.device).record_event()
-
-    def read() -> list[int]:
-        arrival.synchronize()
-        return copy.tolist()
-
-    return read

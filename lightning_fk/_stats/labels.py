@@ -12,6 +12,8 @@ from lightning_fk._stats.moments import Moments, Workspace
 from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired
 
 DEFAULT_MAX_CLASSES = 1000
+LEAST_ROWS_OF_A_CLASS = 8
+_MOST_LINES = 50
 
 
 class Classifiers(NamedTuple):
@@ -143,3 +145,47 @@ class LabelAccumulator:
             )
         joint = torch.cat([rows, values.double()], dim=1)
         self._joint = self._joint.plus_finite(Workspace([joint]))
+
+
+class ByClass(NamedTuple):
+    """For each class that occurs, on the CPU. A recall is NaN where no row was classified."""
+
+    labels: Tensor
+    sizes: Tensor
+    spreads: Tensor
+    recalls: Tensor
+
+    @classmethod
+    def of(cls, labelled: Labelled, recalls: Tensor | None) -> ByClass:
+        assert labelled.classes is not None
+        sizes, spreads = labelled.classes.sizes.cpu(), labelled.classes.spreads().cpu()
+        recalls = torch.full_like(spreads, torch.nan) if recalls is None else recalls.cpu()
+        labels = sizes.nonzero()[:, 0]
+        return cls(labels, sizes[labels], spreads[labels], recalls[labels])
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        recalls = self.recalls[self.recalls.isfinite()]
+        spreads = self.spreads[(self.sizes >= LEAST_ROWS_OF_A_CLASS) & self.spreads.isfinite()]
+        found = {"min_class_spread": spreads.min()} if len(spreads) else {}
+        if len(recalls):
+            found["linear_probe_balanced_accuracy"] = recalls.mean()
+            found["linear_probe_worst_recall"] = recalls.min()
+        return {name: float(value) for name, value in found.items()}
+
+    def worst(self) -> tuple[int, int, float] | None:
+        """The label, size and recall of the class that is recognised least."""
+        if not self.recalls.isfinite().any():
+            return None
+        index = self.recalls.nan_to_num(2).argmin()
+        return int(self.labels[index]), int(self.sizes[index]), float(self.recalls[index])
+
+    def table(self) -> str:
+        """As plain text, with the lowest recall first."""
+        order = self.recalls.nan_to_num(2).argsort(stable=True)[:_MOST_LINES]
+        lines = [f"{'class':>7}{'rows':>9}{'spread':>9}{'recall':>9}"]
+        for label, size, spread, recall in zip(*(x[order].tolist() for x in self), strict=True):
+            lines.append(f"{label:>7}{size:>9}{spread:>9.3g}{recall:>9.3f}".replace("nan", "  -"))
+        if more := len(self.labels) - len(order):
+            lines.append(f"and {more} more")
+        return "\n".join(lines)

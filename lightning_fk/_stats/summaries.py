@@ -26,6 +26,8 @@ class Need(Flag):
     HEAD = auto()  # the head's weights
     HOLDOUT = auto()  # the head's weights and the moments of other rows
     ROW_ENERGY = auto()  # the length of each row
+    MAGNITUDES = auto()  # the absolute value of each entry
+    TRAINING = auto()  # the weights or the rows of the training batches
     VIEWS = auto()  # several views of each sample
     TARGETS = auto()  # classes or floats
     CLASSES = auto()
@@ -89,6 +91,9 @@ CURVES = {
     "saturation": _rank("all", _saturation),
     "dead_units": Curve(Need.FEATURES, "default", _dead_units),
     "effective_rows": Curve(Need.ROW_ENERGY, "default"),
+    "dormant_units": Curve(Need.MAGNITUDES, "on request"),
+    "weight_change": Curve(Need.TRAINING, "default"),
+    "feature_shift": Curve(Need.TRAINING, "default"),
     "rkhs_norm": Curve(Need.HEAD, "default", _norm("rkhs_norm")),
     "rademacher": Curve(Need.HEAD, "default", _norm("rademacher")),
     "norm_gap": Curve(Need.HEAD, "default", _norm("norm_gap")),

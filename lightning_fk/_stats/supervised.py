@@ -136,6 +136,18 @@ class LinearProbe(NamedTuple):
         classes = None if self.classes is None else self.classes.to(device)
         return LinearProbe(self.weight.to(device), self.bias.to(device), classes)
 
+    def correlation(self, paired: Paired) -> Tensor:
+        """Σ⟨pᵢ, yᵢ⟩/√(Σ‖pᵢ‖²·Σ‖yᵢ‖²) for the centred predictions p and targets y of `paired`."""
+        weight, cross = self.weight.to(paired.cross), paired.cross
+        if self.classes is not None and paired.classes is not None:
+            own = self.classes.to(paired.classes)
+            weight, cross = (
+                weight[torch.isin(own, paired.classes)],
+                cross[torch.isin(paired.classes, own)],
+            )
+        spread = (weight @ paired.scatter * weight).sum() * paired.target_trace
+        return ratio((weight * cross).sum(), spread.sqrt())
+
     def left_out(self, paired: Paired, rows: Tensor, targets: Tensor) -> Tensor:
         """For some `rows` (m, d) of those that it was fitted on, what a fit without each predicts.
 

@@ -24,6 +24,7 @@ from lightning_fk._tracking.options import TrackingOptions
 
 # The parts of a module's analysis. A function in `metrics` is a further part.
 _SPECTRUM, _NORMS, _KERNEL, _LABELS = "spectrum", "norms", "kernel", "labels"
+_OF_ROWS = "effective_rows", "dormant_units", "lidar"
 
 
 class PooledModule(NamedTuple):
@@ -122,7 +123,7 @@ def _put_together(
 ) -> Analysis:
     failures = [outcome for outcome in parts.values() if isinstance(outcome, Failure)]
     results = {part: outcome for part, outcome in parts.items() if not isinstance(outcome, Failure)}
-    of_rows = {"effective_rows": module.totals.effective_rows, "lidar": module.totals.lidar}
+    of_rows = {name: getattr(module.totals, name) for name in _OF_ROWS}
     scalars = {name: value for name, value in of_rows.items() if value is not None}
     kernel = None if _kernel_failed(parts) else FeatureKernel(module.decomposition)
     if kernel is not None:

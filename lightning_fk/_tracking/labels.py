@@ -17,14 +17,12 @@ from lightning_fk._ranks import Ranks
 from lightning_fk._stats import supervised
 from lightning_fk._stats.accumulator import Totals
 from lightning_fk._stats.decomposition import Location
-from lightning_fk._stats.labels import Classifiers, Labelled
+from lightning_fk._stats.labels import ByClass, Classifiers, Labelled
 from lightning_fk._stats.rows import as_rows, unit_length
 from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired
 from lightning_fk._tracking.failures import EarlierError, Failure, Job, shared_out
 from lightning_fk._tracking.options import TrackingOptions
 
-LEAST_ROWS_OF_A_CLASS = 8
-_MOST_LINES = 50
 # A fit on the training rows spans moving weights anyway, so a smaller change does it no harm.
 _SAME_WEIGHTS = 0.01
 _SAMPLED_WEIGHTS, _RECENT_BATCHES, _STEPS_OF_SLACK = 1024, 32, 3
@@ -59,50 +57,6 @@ class LabelValues(NamedTuple):
     by_class: ByClass | None  # None for regression targets
 
 
-class ByClass(NamedTuple):
-    """For each class that occurs, on the CPU. A recall is NaN where no row was classified."""
-
-    labels: Tensor
-    sizes: Tensor
-    spreads: Tensor
-    recalls: Tensor
-
-    @classmethod
-    def of(cls, labelled: Labelled, recalls: Tensor | None) -> ByClass:
-        assert labelled.classes is not None
-        sizes, spreads = labelled.classes.sizes.cpu(), labelled.classes.spreads().cpu()
-        recalls = torch.full_like(spreads, torch.nan) if recalls is None else recalls.cpu()
-        labels = sizes.nonzero()[:, 0]
-        return cls(labels, sizes[labels], spreads[labels], recalls[labels])
-
-    @property
-    def scalars(self) -> Scalars:
-        recalls = self.recalls[self.recalls.isfinite()]
-        spreads = self.spreads[(self.sizes >= LEAST_ROWS_OF_A_CLASS) & self.spreads.isfinite()]
-        found = {"min_class_spread": spreads.min()} if len(spreads) else {}
-        if len(recalls):
-            found["linear_probe_balanced_accuracy"] = recalls.mean()
-            found["linear_probe_worst_recall"] = recalls.min()
-        return {name: float(value) for name, value in found.items()}
-
-    def worst(self) -> tuple[int, int, float] | None:
-        """The label, size and recall of the class that is recognised least."""
-        if not self.recalls.isfinite().any():
-            return None
-        index = self.recalls.nan_to_num(2).argmin()
-        return int(self.labels[index]), int(self.sizes[index]), float(self.recalls[index])
-
-    def table(self) -> str:
-        """As plain text, with the lowest recall first."""
-        order = self.recalls.nan_to_num(2).argsort(stable=True)[:_MOST_LINES]
-        lines = [f"{'class':>7}{'rows':>9}{'spread':>9}{'recall':>9}"]
-        for label, size, spread, recall in zip(*(x[order].tolist() for x in self), strict=True):
-            lines.append(f"{label:>7}{size:>9}{spread:>9.3g}{recall:>9.3f}".replace("nan", "  -"))
-        if more := len(self.labels) - len(order):
-            lines.append(f"and {more} more")
-        return "\n".join(lines)
-
-
 def fit_linear_probes(
     usable: Mapping[Location, Totals], options: TrackingOptions, ranks: Ranks
 ) -> dict[Location, Classifiers]:
@@ -125,7 +79,7 @@ def label_values(
 ) -> LabelValues:
     """The values of labelled rows, with the scores of any `classifiers` fitted on other rows.
 
-    The alignment is computed even if it is not logged, since the alerts need it.
+    The alignment is computed even if it is not logged, since the diagnosis needs it.
     """
     labelled, scalars, recalls = totals.labelled, dict[str, float](), None
     assert labelled is not None

@@ -5,6 +5,7 @@ from weakref import ReferenceType, ref
 
 from torch import nn
 
+from lightning_fk._diagnosis.evidence import Evidence
 from lightning_fk._features.choice import Plan, Stage
 from lightning_fk._messages import Warner
 from lightning_fk._output.curves import Curves, Report, tag
@@ -13,6 +14,8 @@ from lightning_fk._probe.drawing import Samples
 from lightning_fk._probe.drift import DriftBaseline
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.kernel import FeatureKernel
+
+DIAGNOSIS = "diagnosis"  # its key in a state
 
 
 class Memory:
@@ -27,6 +30,7 @@ class Memory:
         self.latest: dict[str, FeatureKernel] = {}
         self.record = Record()
         self.baseline: DriftBaseline | None = None
+        self.evidence = Evidence()
         # What training chose, so that a later evaluation of that model logs the same features.
         self.plan: Plan | None = None
         self.drawn_probe: Samples | None = None  # from the training set, for the same reason
@@ -50,11 +54,20 @@ class Memory:
         return self.record.history(name, self.warn)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint needs: the features that drift is measured from, if there are any."""
-        return {} if self.baseline is None else self.baseline.as_data()
+        """What a checkpoint needs: what drift is measured from, and what the diagnosis knows."""
+        state = {} if self.baseline is None else self.baseline.as_data()
+        has_evidence = self.evidence.batches or self.evidence.best_vitals
+        return state | ({DIAGNOSIS: self.evidence.as_data()} if has_evidence else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.baseline = DriftBaseline.from_data(state) if state else None
+        self.load_drift(state)
+        self.load_evidence(state.get(DIAGNOSIS))
+
+    def load_drift(self, state: dict[str, Any]) -> None:
+        self.baseline = DriftBaseline.from_data(state) if state.keys() - {DIAGNOSIS} else None
+
+    def load_evidence(self, data: dict[str, Any] | None) -> None:
+        self.evidence = Evidence() if data is None else Evidence.from_data(data)
 
     def as_data(self) -> dict[str, Any]:
         """What a pickle holds: the warnings given, the checkpoint's state and the results."""

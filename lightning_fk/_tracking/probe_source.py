@@ -9,7 +9,7 @@ from lightning_fk._features.host import Host
 from lightning_fk._features.layers import has_lazy_weights
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
-from lightning_fk._output.curves import Scalars
+from lightning_fk._output.curves import Scalars, is_validation
 from lightning_fk._probe.drawing import Samples, StreamStart, drawn_from, is_indexed
 from lightning_fk._probe.drift import DriftBaseline, NotComparableError
 from lightning_fk._probe.fingerprints import weights_checksum
@@ -20,7 +20,7 @@ from lightning_fk._ranks import Ranks
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
-from lightning_fk._tracking.sources import Found, Source, is_validation
+from lightning_fk._tracking.sources import Found, Source
 
 
 class ProbePass(NamedTuple):

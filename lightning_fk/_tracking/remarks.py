@@ -79,18 +79,11 @@ class Remarks:
     ) -> None:
         """Say what one module's values lack. `linear_probes` were scored on its rows."""
         prefix, totals, kernel = module.prefix, module.totals, analysis.kernel
-        if totals.effective_rows is not None:
-            self._on_dominant_rows(totals.effective_rows, prefix)
         if totals.lidar is None and source == "train":
             reason = "a step must call the module once for each view, with a row for each sample"
             self._on_dropped(self._selection.asked_for(Need.VIEWS), prefix, reason)
-        if kernel is not None:
-            self._warn.nonfinite_rows(int(analysis.scalars["nonfinite_rows"]), prefix)
-            warn = self._warn.only_if(not self._host.is_trial)
-            self._selection.warn_of_few_rows(kernel.num_samples, kernel.num_features, prefix, warn)
-            if not location.layer and not location.reads_input:
-                norms = self._selection.asked_for(Need.NORMS)
-                self._on_dropped(norms, prefix, "the model has no head")
+        if kernel is not None and not location.layer and not location.reads_input:
+            self._on_dropped(self._selection.asked_for(Need.NORMS), prefix, "the model has no head")
         if analysis.labels is not None:
             self._on_kind_of_labels(analysis.labels, prefix)
             self._on_scores(module, linear_probes)
@@ -141,8 +134,8 @@ class Remarks:
             message = f"`metrics` names {asked}, which {prefix} lacks: {reason}."
             self._warn(message, topic=f"{asked} dropped")
 
-    def _on_dominant_rows(self, share: float, prefix: str) -> None:
-        if share < _FEW_EFFECTIVE_ROWS:
+    def on_dominant_rows(self, share: float | None, prefix: str) -> None:
+        if share is not None and share < _FEW_EFFECTIVE_ROWS:
             self._warn(
                 f"About {100 * share:.2g}% of the rows in {prefix} hold its energy, so its ranks "
                 "and CKA describe those alone. In a language model they are often first tokens. "

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from lightning_fk._diagnosis.diagnosis import Diagnosis, Wishes
+from lightning_fk._diagnosis.measured import Measured
 from lightning_fk._features.capture import Capture
 from lightning_fk._features.host import Host
 from lightning_fk._features.taps import Tap
@@ -12,8 +14,8 @@ from lightning_fk._output.outputs import Outputs
 from lightning_fk._output.verdict import verdict
 from lightning_fk._stats.decomposition import Decomposition, Location
 from lightning_fk._stats.head import Head
+from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.moments import Moments
-from lightning_fk._tracking.alerts import Alerts
 from lightning_fk._tracking.analysis import Analysis, PooledModule, analyse
 from lightning_fk._tracking.labels import LinearProbes
 from lightning_fk._tracking.memory import Memory
@@ -31,6 +33,9 @@ class Pooled(NamedTuple):
     holdout: Moments | None = None  # validation rows at the head, under the same weights
     extras: Mapping[str, Scalars] = {}  # further scalars, by layer
     has_gap: bool = False
+    loss: float | None = None  # of the whole pass on this rank, if the loop has one
+    is_sliver: bool = False  # whether these are the few rows after the last whole interval
+    has_training_weights: bool = True  # as opposed to an average of them
 
 
 GAP = Pooled({}, has_gap=True)  # what is left of a source that could not be pooled
@@ -49,7 +54,8 @@ class Reporter:
         warn: Warner,
     ) -> None:
         self.remarks = Remarks(host, capture, options, warn)
-        self.alerts = Alerts(host, capture, options, warn)
+        wishes = options.alerts, options.selection.names, bool(options.targets), options.normalize
+        self.diagnosis = Diagnosis(capture, Wishes(options.name, *wishes), outputs, warn)
         self._host, self._capture, self._options = host, capture, options
         self._memory, self._outputs, self._warn = memory, outputs, warn
         # The label, size and recall of the class that is recognised least, by source and layer.
@@ -66,11 +72,15 @@ class Reporter:
             return report
         modules = {at: self._module_of(pooled, at, report.prefix) for at in pooled.found}
         analyses = analyse(modules, self._options, self._host.ranks) if modules else {}
-        self.alerts.check(modules, analyses)
         report.scalars.update({layer: dict(scalars) for layer, scalars in pooled.extras.items()})
         for at, analysis in analyses.items():
             self._add_to(report, at, analysis)
+        if analyses and not is_opening:
+            report = self._diagnosed(report, source, pooled, modules, analyses)
+        for at, analysis in analyses.items():
             self.remarks.on_module(source, at, modules[at], analysis, pooled.linear_probes)
+            if analysis.kernel is not None:
+                self._remark_on_rows(modules[at], analysis.kernel, pooled)
         failures = [failure for analysis in analyses.values() for failure in analysis.failures]
         for failure in failures:
             self._warn.of_failure(*failure)
@@ -82,11 +92,49 @@ class Reporter:
     def give_verdict(self, owner: str) -> None:
         """Say what the curves of a finished run come to."""
         curves = self._memory.record.curves()
-        alerts = self.alerts.given if self.alerts.is_on else None
-        if text := verdict(curves, self._worst_classes, alerts):
+        diagnosis = self.diagnosis
+        unchecked = diagnosis.unchecked() if diagnosis.gives_findings else None
+        by_statistics = [
+            at.layer for at in self._capture.taps if diagnosis.moves_by_statistics_alone(at)
+        ]
+        findings = self._memory.evidence.findings
+        if text := verdict(curves, findings, unchecked, self._worst_classes, by_statistics):
             name = "" if self._options.name == "fk" else f" {self._options.name!r}"
             self._warn.announce(f"{owner}{name}: t{text[1:]}")
-            self._outputs.write_text("verdict", text, max(curves.steps()))
+            self._outputs.write_text("verdict", text, max(curves.steps(), default=0))
+
+    def _diagnosed(
+        self,
+        report: Report,
+        source: str,
+        pooled: Pooled,
+        modules: Mapping[Location, PooledModule],
+        analyses: Mapping[Location, Analysis],
+    ) -> Report:
+        """`report` with the signs that the diagnosis has measured."""
+        measured = []
+        for at, (prefix, totals, kernel, classifiers) in modules.items():
+            labels, fit = analyses[at].labels, classifiers.linear if classifiers else None
+            of_labels = (totals.labelled, *labels) if labels else (None, {}, None)
+            if analyses[at].kernel is not None:
+                measured.append(Measured(at, prefix, report.step, kernel, *of_labels, fit))
+        scalars, losses = self.diagnosis.report(
+            source, report.step, measured, pooled.loss, has_same_weights=pooled.has_training_weights
+        )
+        for layer, named in scalars.items():
+            report.scalars[layer] = report.scalars.get(layer, {}) | named
+        return report._replace(losses=losses)
+
+    def _remark_on_rows(self, module: PooledModule, kernel: FeatureKernel, pooled: Pooled) -> None:
+        """Warn of rows that make the values mislead, unless a finding is the better warning."""
+        if not self.diagnosis.gives_findings:
+            self._warn.nonfinite_rows(int(module.totals.sample.nonfinite_rows), module.prefix)
+        if self.diagnosis.suspects_a_fault:
+            return
+        self.remarks.on_dominant_rows(module.totals.effective_rows, module.prefix)
+        if not (self._host.is_trial or pooled.is_sliver):
+            size = kernel.num_samples, kernel.num_features
+            self._options.selection.warn_of_few_rows(*size, module.prefix, self._warn)
 
     def _module_of(self, pooled: Pooled, location: Location, prefix: str) -> PooledModule:
         options, totals = self._options, pooled.found[location]

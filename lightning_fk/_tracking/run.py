@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from lightning_fk._diagnosis.signs import Loss
 from lightning_fk._features.capture import Calls, Capture, Step
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.heads import snapshot_head
 from lightning_fk._features.host import Host
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._features.taps import Tap
-from lightning_fk._output.curves import Report
+from lightning_fk._output.curves import Report, is_validation
 from lightning_fk._output.outputs import Outputs
 from lightning_fk._probe.fingerprints import weights_checksum
 from lightning_fk._probe.runner import Runner
@@ -40,9 +41,11 @@ from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.probe_source import ProbePass, ProbeSource
 from lightning_fk._tracking.reporter import GAP, Pooled, Reporter
-from lightning_fk._tracking.sources import Found, Source, Weights, is_validation
+from lightning_fk._tracking.schedule import Length, Schedule
+from lightning_fk._tracking.sources import Found, Source, Weights
 
 T = TypeVar("T")
+_NO_LOSS = Loss()
 
 
 class Phase(Enum):
@@ -84,7 +87,10 @@ class TrackedRun:
             self._probe = ProbeSource(host, options, memory, capture, runner, warn)
             on_failure.pop_all()
         self._reporter = Reporter(host, capture, options, memory, outputs, warn)
-        self._remarks, self._alerts = self._reporter.remarks, self._reporter.alerts
+        self._remarks, self._diagnosis = self._reporter.remarks, self._reporter.diagnosis
+        self._schedule = Schedule(options.every_n_steps, Length())
+        self._is_within_epoch = False  # whether the due reports come before the epoch's end
+        self._is_sliver = False  # whether they are of a few steps after the last whole interval
         self._trained_weights = TrainedWeights(host.model)
         self._sources: dict[str, Source] = {}  # those with batches since their last report
         self._due: set[str] = set()
@@ -101,9 +107,13 @@ class TrackedRun:
         self._probe_pass: tuple[ProbePass, Head | None] | None = None  # for the linear probes
         self._holdouts: dict[str, tuple[Moments, int | None]] = {}  # each with a weights' checksum
 
-    def begin(self, updates: int, loaders: list[Any]) -> None:
+    def begin(self, updates: int, loaders: list[Any], length: Length | None = None) -> None:
         """Begin training on `loaders`, after `updates` optimiser steps of an earlier run."""
         self._updates = updates
+        if length is not None:  # Loaders of different lengths must not lead to different reports.
+            length = self._host.ranks.from_first(length)
+            self._schedule = Schedule(self._options.every_n_steps, length)
+        self.resume_diagnosis(length.steps_done if length else 0)
         if self._options.probe is None:
             return
         with self._warn.held_back():
@@ -111,6 +121,10 @@ class TrackedRun:
             self._on_all_ranks("Starting the probe", partial(self._probe.start_drift, updates))
             if self._sees_updates and not updates:
                 self._opening = self._on_all_ranks("Running the probe", self._pool_opening)
+
+    def resume_diagnosis(self, step: int) -> None:
+        """Go on from the evidence that the memory holds now."""
+        self._diagnosis.begin(self._memory.evidence, step)
 
     def begin_validation(self) -> None:
         """Fit the linear probes to score on the validation sources that begin from now on."""
@@ -133,10 +147,19 @@ class TrackedRun:
         if self._options.probe is not None:
             self._attempt("Keeping a batch", partial(self._probe.note_batch, source, batch))
         stage = Stage.TRAINING if source == "train" else Stage.EVALUATION
-        return self._capture.step(batch, Stage.REHEARSAL if is_rehearsal else stage, only_if)
+        step = self._capture.step(batch, Stage.REHEARSAL if is_rehearsal else stage, only_if)
+        if not is_rehearsal:
+            self._diagnosis.watch(step, source, only_if)
+        return step
 
     def count(
-        self, step: Step, source: str, place: tuple[int, int], repeats: Repeats | None = None
+        self,
+        step: Step,
+        source: str,
+        place: tuple[int, int],
+        repeats: Repeats | None = None,
+        logged_step: int | None = None,
+        loss: Loss = _NO_LOSS,
     ) -> bool:
         """At the end of the block of `step`, add its rows but for the `repeats` to `source`.
 
@@ -145,33 +168,39 @@ class TrackedRun:
         sums = self._sources[source] = self._sources.get(source) or self._new_source(source)
 
         def add() -> Calls:
-            calls = step.rows()
-            sums.add(self._capture.without(repeats, calls, step.stage), place, step.batch.data)
+            calls = self._capture.without(repeats, step.rows(), step.stage)
+            sums.add(calls, place, step.batch.data)
             if source != "train" and sums.weights is None:
                 is_compared = self._options.probe is not None and is_validation(source)
                 checksum = weights_checksum(self._host.model) if is_compared else None
-                sums.note_weights(Weights(self._copy_head(), checksum))
+                were_swapped = is_validation(source) and self._trained_weights.were_swapped()
+                sums.note_weights(Weights(self._copy_head(), checksum, were_swapped))
             return calls
 
         calls = self._attempt("Reading a batch", add)
         if isinstance(calls, Failure):
             sums.spoil(calls)
         if source == "train":
-            self._after_training_batch(sums, {} if isinstance(calls, Failure) else calls, place[0])
+            self._after_training_batch(sums, place[0])
+        rows = {} if isinstance(calls, Failure) else calls
+        self._diagnosis.count(source, rows, step.batch.data, logged_step, loss)
         if not (self._phase is Phase.FIRST_STEP and self._sees_updates):
             self._announce()
         return isinstance(calls, Failure) or any(calls.values())
 
     def rehearse(self, step: Step, source: str, *, is_first: bool) -> None:
-        """In place of `count`, for a batch of a sanity check. The alerts start from the first."""
+        """In place of `count`, for a batch of a sanity check. The rules start from the first."""
         calls = step.rows()
-        if is_first and self._alerts.is_on:
+        if is_first and self._options.alerts:
             sums = Source(self._capture, self._options, self._warn)
             sums.add(calls, (0, 0))
-            self._alerts.note_first_batch(source, partial(sums.totals, Ranks()))
+            self._diagnosis.note_first_batch(source, partial(sums.totals, Ranks()))
 
-    def after_update(self, updates: int, *, validation_may_follow: bool = True) -> None:
-        """After a training batch and its optimiser step, of which there have been `updates`."""
+    def after_update(self, updates: int, *, validation_may_follow: bool = True) -> bool:
+        """After a training batch and its optimiser step, of which there have been `updates`.
+
+        Returns whether reports are due now. By default they are also due at each epoch's end.
+        """
         if validation_may_follow:  # Averaged weights can be swapped in at any moment from now on.
             self._trained_weights.note(is_before_update=False)
         else:
@@ -180,20 +209,36 @@ class TrackedRun:
         if self._phase is Phase.FIRST_STEP:
             with self._warn.held_back():
                 self._after_first_step()
-        interval = self._options.every_n_steps
-        if interval is None or updates // interval > before // interval:
-            self._due |= {"train"} if self._options.probe is None else {"train", "probe"}
+        self._is_within_epoch = self._schedule.is_due_after(before, updates)
+        if self._is_within_epoch or self._options.every_n_steps is None:
+            self._make_due()
+        return self._is_within_epoch
+
+    def end_epoch(self, *, is_last: bool = False) -> None:
+        """Call it before the epoch's reports. After the last, all steps are due to be reported."""
+        self._is_within_epoch, self._is_sliver = False, self._schedule.is_sliver
+        if is_last and self._options.every_n_steps and self._schedule.has_unreported_steps:
+            self._is_sliver = True
+            self._make_due()
+        self._schedule.end_epoch()
 
     def is_due(self, source: str) -> bool:
         """Whether "train" or "probe" has yet to be reported for this interval, or this epoch."""
         return source in self._due
 
-    def report(self, source: str, step: int, *, is_partial: bool | None = None) -> Report:
+    def report(
+        self, source: str, step: int, *, is_partial: bool | None = None, loss: float | None = None
+    ) -> Report:
         """Report `source` at `step`, and start it afresh.
 
-        `is_partial` says whether the training rows are less than their epoch or interval.
+        `is_partial` says whether the training rows are less than their epoch or interval. `loss` is
+        that of a whole evaluation, if the loop has one.
         """
         self._due.discard(source)
+        is_sliver = source == "train" and self._is_sliver
+        if source == "train":
+            self._is_sliver = False
+            self._schedule.note_report()
         with self._warn.held_back():
             if source == "probe":
                 pooled = self._pool_probe()
@@ -204,13 +249,16 @@ class TrackedRun:
             if pooled is None:
                 return Report(self._options.name, source, step, {}, {}, {})
             if pooled.found and is_partial is not None:
-                pooled = pooled._replace(extras={"": {"partial": float(is_partial)}})
+                pooled = pooled._replace(extras={"": {"partial": float(is_partial or is_sliver)}})
+            if pooled.found:
+                pooled = pooled._replace(loss=loss, is_sliver=is_sliver)
             self._announce(is_overdue=True)
             return self._reporter.publish(source, step, pooled)
 
     def discard(self, source: str) -> None:
         """Start `source` afresh without a report."""
         self._sources.pop(source, None)
+        self._diagnosis.discard(source)
 
     def those_that_ran(self) -> str:
         """A sentence on the modules that were seen to run, for an error message."""
@@ -222,7 +270,8 @@ class TrackedRun:
         self._memory.keep_plan(self._capture.finder.plan)
         self._capture.close()
         with self._warn.held_back():
-            if has_trained and with_verdict and not self._host.is_trial:
+            if with_verdict and not self._host.is_trial:
+                self._diagnosis.end()
                 with self._warn.instead_of_failing("Summing the run up"):
                     self._reporter.give_verdict(self._owner)
             if has_trained and self._linear_probes is None:
@@ -251,21 +300,23 @@ class TrackedRun:
 
     # What follows a batch.
 
+    def _make_due(self) -> None:
+        self._due |= {"train"} if self._options.probe is None else {"train", "probe"}
+
     def _new_source(self, source: str) -> Source:
         against = (self._linear_probes, self._probe_samples) if is_validation(source) else ()
         return Source(self._capture, self._options, self._memory.warn, *against)
 
-    def _after_training_batch(self, sums: Source, calls: Calls, epoch: int) -> None:
+    def _after_training_batch(self, sums: Source, epoch: int) -> None:
         self._head, self._probe_pass, self._holdouts = None, None, {}
-        if self._options.every_n_steps is None:
+        if not self._schedule.splits_epochs:
             self._reported_training_rows = {}
         if not self._sees_updates:
             self._trained_weights.note(is_before_update=True)
-        self._alerts.note_training_calls(calls)
         if self._phase is Phase.STARTING:
             self._phase, self._first_epoch = Phase.FIRST_STEP, epoch
             self._remarks.on_idle_modules()
-            self._alerts.note_first_batch("train", partial(sums.totals, Ranks()))
+            self._diagnosis.note_first_batch("train", partial(sums.totals, Ranks()))
         if self._probe.is_filling:
             self._fill_probe(has_stream_ended=epoch != self._first_epoch)
 
@@ -291,7 +342,7 @@ class TrackedRun:
             found = {at: x for at, x in opening.found.items() if at in self._capture.taps}
             self._reporter.publish("probe", 0, opening._replace(found=found), is_opening=True)
         if first_batch is not None:
-            self._alerts.note_first_batch("probe", lambda: first_batch)
+            self._diagnosis.note_first_batch("probe", lambda: first_batch)
 
     def _announce(self, *, is_overdue: bool = False) -> None:
         """Give the table of what is watched, and say what runs the probe."""
@@ -313,7 +364,7 @@ class TrackedRun:
         if source == "train":
             self._reported_training_rows = found
             return Pooled(found, self._shared_head())
-        head, checksum = sums.weights or (None, None)
+        head, checksum, were_swapped = sums.weights or (None, None, False)
         if shared := sums.overlap_with_probe(ranks):
             self._remarks.on_overlap(source, shared)
             linear_probes = None if linear_probes and linear_probes.are_of_probe else linear_probes
@@ -321,7 +372,8 @@ class TrackedRun:
             for location in filter(lambda location: location.reads_input, found):
                 self._holdouts[source] = found[location].sample, checksum
         has_gap = linear_probes is not None and linear_probes.why_missing is None
-        return Pooled(found, share_head(head, ranks), linear_probes, has_gap=has_gap)
+        pooled = Pooled(found, share_head(head, ranks), linear_probes, has_gap=has_gap)
+        return pooled._replace(has_training_weights=not were_swapped)
 
     def _pool_opening(self) -> Pooled | None:
         if self._probe.is_ready():
@@ -346,7 +398,7 @@ class TrackedRun:
 
     def _prepare_probe(self) -> bool:
         is_epochs_end = self._sees_updates and self._options.every_n_steps is None
-        self._probe.finish_filling(has_stream_ended=is_epochs_end)
+        self._probe.finish_filling(has_stream_ended=is_epochs_end and not self._is_within_epoch)
         is_ready = self._probe.is_ready()
         if is_ready and self._phase is not Phase.STARTING:
             self._probe.start_drift(self._updates)
@@ -381,7 +433,8 @@ class TrackedRun:
                 return LinearProbes(fit_linear_probes(usable, options, ranks), are_of_probe=True)
             self._probe_may_have_labels = False
         # With an interval, the rows since the last report could be very few.
-        found = self._reported_training_rows if options.every_n_steps else {}
+        are_few = options.every_n_steps or self._schedule.is_sliver
+        found = self._reported_training_rows if are_few else {}
         sums = self._sources.get("train") or self._new_source("train")
         found = found or sums.totals(ranks) or self._reported_training_rows
         if not (usable := usable_labels(found, options)):

@@ -10,7 +10,7 @@ from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._probe.fingerprints import count_shared, overlap
 from lightning_fk._ranks import Ranks, WidthsDifferError
-from lightning_fk._stats.accumulator import Accumulator, RowEnergy, Totals
+from lightning_fk._stats.accumulator import Accumulator, Magnitudes, RowEnergy, Totals
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.head import Head
 from lightning_fk._stats.labels import Classifiers, LabelAccumulator
@@ -24,15 +24,12 @@ from lightning_fk._tracking.options import TrackingOptions
 Found = dict[Location, Totals]  # for each module that ran
 
 
-def is_validation(source: str) -> bool:
-    return source.partition("/")[0] == "val"
-
-
 class Weights(NamedTuple):
     """What is kept of the weights that a source's rows were made with."""
 
     head: Head | None
     checksum: int | None  # of this rank's weights, if they are to be compared with a probe's
+    were_swapped: bool  # for others than training has, such as an average
 
 
 class Source:
@@ -146,4 +143,5 @@ class Source:
             keeps_raw=location.reads_input,  # for the head's norms
             labels=None if options.targets is False else labels,
             energy=RowEnergy() if options.selection.needs(Need.ROW_ENERGY) else None,
+            magnitudes=Magnitudes() if options.selection.needs(Need.MAGNITUDES) else None,
         )

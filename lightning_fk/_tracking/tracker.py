@@ -15,14 +15,15 @@ from lightning_fk._features.host import host_of
 from lightning_fk._features.options import HeadName
 from lightning_fk._features.repeats import Repeats, find_repeats, is_prepared, repeats_in_last_batch
 from lightning_fk._messages import NEVER_RAN_REMEDY
+from lightning_fk._output.curves import is_validation
+from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
 from lightning_fk._output.outputs import Outputs
 from lightning_fk._ranks import ProcessGroup
 from lightning_fk._stats.kernel import FeatureKernel
-from lightning_fk._tracking.memory import Memory
+from lightning_fk._tracking.memory import DIAGNOSIS, Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.run import TrackedRun
-from lightning_fk._tracking.sources import is_validation
 
 
 class Tracker:
@@ -36,7 +37,7 @@ class Tracker:
             Modules are named as in the network itself.
         head: The module whose input is the features. None finds it, and False watches `layers`
             alone.
-        writer: A TensorBoard SummaryWriter, for the scalars, histograms, pictures and alerts.
+        writer: A TensorBoard SummaryWriter, for the scalars, histograms, pictures and findings.
             Only rank 0 writes. Close it yourself, after you have closed the Tracker.
         process_group: The ranks to pool over. None takes those of DDP, or else all that there
             are, and False takes this process alone.
@@ -106,6 +107,11 @@ class Tracker:
         """The `History` of all reports so far."""
         return self._memory.history(self._options.name)
 
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been found to be wrong with the run, with the likeliest cause first."""
+        return list(self._memory.evidence.findings)
+
     @contextmanager
     def watch(
         self, source: str, batch: Any = None, *, loader: Any = None, batch_idx: int | None = None
@@ -160,7 +166,7 @@ class Tracker:
         """The state to keep in your checkpoint.
 
         Returns:
-            Plain data with the features that drift is measured from. It is empty without `drift`.
+            Plain data with the findings, and what `weight_change` and drift are measured from.
         """
         return self._memory.state_dict()
 
@@ -170,10 +176,13 @@ class Tracker:
         Args:
             state_dict: What `state_dict()` returned.
         """
-        if state_dict and "features" not in state_dict:
+        if state_dict and not state_dict.keys() & {"features", DIAGNOSIS}:
             raise ValueError("This is not a Tracker's state. Pass what its `state_dict` gave.")
-        if state_dict:
-            self._memory.load_state_dict(state_dict)
+        if DIAGNOSIS in state_dict:
+            self._memory.load_evidence(state_dict[DIAGNOSIS])
+            self._run.resume_diagnosis(0)
+        if "features" in state_dict:
+            self._memory.load_drift(state_dict)
         elif self._options.drift:
             self._memory.warn(
                 "This state holds no first features, so `cka_to_start` is measured from the model "

@@ -115,8 +115,10 @@ def test_an_endless_stream_with_no_validation():
         fk.FeatureKernelMonitor(every_n_steps=2), max_epochs=-1, max_steps=7, limit_val_batches=0
     )
     trainer.fit(Net(lr=0), loader(Endless()))
-    assert_matches(trainer.callback_metrics, expected(Net(), first(TRAIN, 8)), "fk_train/")
-    assert trainer.callback_metrics["fk_train/partial"] == 0
+    # The seventh step is reported too, though it is only half an interval.
+    assert_matches(trainer.callback_metrics, expected(Net(), first(TRAIN, 4)), "fk_train/")
+    steps, partial = trainer.callbacks[0].history.curve("train", "partial")
+    assert (steps.tolist(), partial.tolist()) == ([1, 3, 5, 6], [0, 0, 0, 1])
 
 
 class ManualLineSearch(Net):

@@ -54,7 +54,7 @@ def test_the_monitor_and_its_logs_give_the_same_history():
     frame = loaded.to_dataframe()
     assert list(frame.columns) == ["step", "source", "layer", "name", "value"]
     assert set(frame.source) == {"train", "val", "val/dataloader_1", "probe"}
-    assert set(frame.layer) == {"", "body.0"}
+    assert set(frame.layer) == {"", "body.0", "body.2", "head"}  # The last two are only blocks.
     for history in (loaded, monitor.history):
         first, _, last = history.spectra("probe")
         assert (first[0], last[0], last[1].tolist()) == (0, 9, [1, 2, 3, 4, 5])

@@ -15,14 +15,15 @@ LEAVES = {"_arguments", "_figures", "_messages", "_ranks", "_stored", "_torch"}
 STATS = LEAVES | {"_stats"}
 FEATURES = STATS | {"_features"}
 PROBE = FEATURES | {"_probe"}
-CORE = PROBE | {"_output", "_tracking", "_shaping"}
+CORE = PROBE | {"_output", "_diagnosis", "_tracking", "_shaping"}
 # For each part of the package, the parts and the libraries beyond torch and NumPy that it may use.
 MAY_IMPORT = {
     "__init__": CORE | {"_analysis", "_metrics", "_lightning"},
     "_lightning": CORE | LIGHTNING,
     "huggingface": CORE | HUGGING_FACE | {"_huggingface"},
     "_huggingface": CORE | HUGGING_FACE,
-    "_tracking": PROBE | {"_output"},
+    "_tracking": PROBE | {"_output", "_diagnosis"},
+    "_diagnosis": FEATURES | {"_output"},
     "_output": STATS | {"matplotlib", "pandas", "tensorboard"},
     "_shaping": PROBE | {"_output"},
     "_analysis": PROBE | {"tqdm"},

@@ -177,7 +177,7 @@ def test_the_writer_gets_scalars_histograms_pictures_and_the_layout():
     assert read_tensors("run", "custom_scalars__config__")
 
 
-def test_a_collapse_raises_an_alert():
+def test_a_collapse_is_found():
     model, rows = Net(), torch.randn(64, 4, dtype=torch.float64)
     with SummaryWriter("run") as writer:
         tracker = fk.Tracker(model, writer=writer, figures=False)
@@ -190,7 +190,7 @@ def test_a_collapse_raises_an_alert():
         report(1), report(1e-4)
         with pytest.warns(UserWarning, match="the scale has collapsed"):
             report(1e-4)
-    assert b"collapsed" in read_tensors("run", "fk_alerts/text_summary")[0]
+    assert b"collapsed" in read_tensors("run", "fk_findings/text_summary")[0]
 
 
 def test_drift_goes_on_from_a_saved_state():

@@ -25,7 +25,7 @@ def test_it_gives_the_changes_since_the_start_and_is_in_the_text_tab(information
         assert f"{name} went from {first[name]:.3g} to {last[name]:.3g}" in text
     scores = [trainer.callback_metrics[f"fk_{s}/linear_probe_accuracy"] for s in ("probe", "val")]
     assert f"probe less val, is {scores[0] - scores[1]:.3f}." in text
-    assert text.endswith("Alerts: none.")
+    assert "to 9: Findings: none. Checked: nonfinite, exploding," in text
     (stored,) = read_tensors(trainer.log_dir, "fk_verdict/text_summary")
     assert stored.decode().split()[1:] == text.split()[2:]
 
@@ -39,14 +39,14 @@ def test_a_curve_that_starts_later_than_the_probe_says_when(information):
     assert re.search(f"val/linear_probe_accuracy {change}[.;] ", verdict(information))
 
 
-def test_the_layers_that_moved_come_first(information):
+def test_only_the_layers_that_moved_are_named(information):
     (model := Net(lr=1)).body[0].requires_grad_(False)
     layers = ["body.0", "body.2"]
     fit(model, fk.FeatureKernelMonitor(False, layers=layers, probe=loader(PROBE), drift=True))
-    assert re.search(r"is at 'body.2' \(0.\d+\), then 'body.0' \(1.00\)", verdict(information))
+    assert re.search(r"is at 'body.2' \(0.\d+\)\.", verdict(information))
     information.clear()
     fit(model, fk.FeatureKernelMonitor(False, layers=layers))
-    assert re.search(r"changed most at 'body.2' .*, then 'body.0'", verdict(information))
+    assert re.search(r"changed most at 'body.2' \([^)]*\)\.", verdict(information))
 
 
 def test_it_names_the_worst_class(information):

@@ -1,0 +1,50 @@
+"""The rule `exploding`. It reads the weights, whose growth a norm layer hides from the head."""
+
+from lightning_fk._diagnosis.course import BATCHES_OF_A_LEAP, Course
+from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Suspicion
+from lightning_fk._diagnosis.scales import Scales
+from lightning_fk._output.findings import number
+
+_PLAIN_LEAP, _LEAP_WITH_SYMPTOM, _LEAP_WITH_SPIKE = 12.0, 5.0, 1.5
+_PRETRAINED_LEAP, _PRETRAINED_LEAP_WITH_SYMPTOM = 0.5, 0.1
+_GROWTH_BEFORE_NAN = 1e3
+
+
+def exploding(course: Course, scales: Scales, *, has_symptom: bool = False) -> Suspicion | None:
+    """A leap that only too high a rate explains, or a smaller one that did harm.
+
+    It `has_symptom` if the features have collapsed, died or lost what they knew of the labels.
+    """
+    first, loss, leap = course.evidence.first_loss, course.loss, course.largest_leap
+    has_spiked = is_up = has_fallen = False
+    if first is not None and loss is not None:
+        has_spiked, is_up = (x > first + abs(first) for x in (course.highest_loss, loss))
+        has_fallen = loss < first - abs(first) / 2
+    has_overflowed = scales.origin is not None and scales.growth > _GROWTH_BEFORE_NAN
+    is_under_way = course.evidence.batches >= LEAST_BATCHES or scales.origin is not None
+    signs = [
+        is_under_way and leap.size > _PLAIN_LEAP and (has_spiked or not has_fallen),
+        is_under_way and is_up and course.leap.size > _LEAP_WITH_SPIKE,
+        has_symptom and leap.size > (_LEAP_WITH_SPIKE if has_spiked else _LEAP_WITH_SYMPTOM),
+    ]
+    if course.evidence.is_pretrained and not has_fallen:
+        signs.append(is_under_way and has_spiked and leap.median > _PRETRAINED_LEAP)
+        signs.append(has_symptom and leap.median > _PRETRAINED_LEAP_WITH_SYMPTOM)
+    if any(signs):
+        block, step = leap.block, leap.step
+        symptom = (
+            f"Within {BATCHES_OF_A_LEAP} batches, weights from {block!r} on moved by up to "
+            f"{number(leap.size)} times their own size"
+        )
+        if has_spiked and first is not None:
+            symptom += f", and the loss rose from {number(first)} to {number(course.highest_loss)}"
+    elif has_overflowed and scales.origin is not None and course.spoilt_block is not None:
+        block, step = scales.origin.block or course.spoilt_block, scales.origin.step
+        symptom = f"The values grew by a factor of {scales.growth:.0e}, and overflowed at {block!r}"
+    else:
+        return None
+    remedy = (
+        f"The {course.learning_rate()} is too high. Divide it by 10 or more, and warm it up. Under "
+        "SGD, also check that the inputs and the targets have a size of about 1."
+    )
+    return course.quoting(Suspicion("exploding", block, step, symptom, remedy), block)

@@ -1,0 +1,144 @@
+"""The rule `not_learning`: weights that never move, or a model in which all move far too little."""
+
+import re
+from collections.abc import Mapping
+
+from torch import nn
+
+from lightning_fk._diagnosis.course import Course
+from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Suspicion
+from lightning_fk._diagnosis.weights import ENTRIES, Weight
+from lightning_fk._output.findings import number
+
+IDLE_BATCHES = 10
+_SURE_IDLE_BATCHES, _SURE_SLOW_BATCHES, _REPORTS_OF_A_WARM_UP = 50, 100, 3
+# The `weight_change` that some block reaches within 200 batches in any run that learns.
+_LEAST_CHANGE, _LEAST_CHANGE_WITHOUT_LOSS, _LEAST_PRETRAINED_CHANGE = 1e-2, 3e-3, 2e-4
+_BATCHES_OF_LEAST_CHANGE = 200
+_ACCELERATION, _LOSS_FALL = 1.3, 0.1
+
+Fault = tuple[str, bool]  # a remedy, and whether it is sure
+
+
+def not_learning(
+    course: Course, starts_graph: Mapping[str, bool], head: str | None, reports: int
+) -> Suspicion | None:
+    """`starts_graph` is the BlockWatcher's, and `reports` counts those of the training rows."""
+    trainable = {n: w for n, w in course.weights.by_name.items() if w.tensor.requires_grad}
+    moving = {name: weight for name, weight in trainable.items() if name in course.moving}
+    least = max(IDLE_BATCHES, course.batches // 2)
+    idle = [n for n in trainable if course.idle[n] >= least and _is_telling(course, n)]
+    if idle and not moving:
+        return _all_idle(course, idle, reports)
+    if slow := _too_slow(course, reports):
+        return slow
+    busy = {weight.block for weight in moving.values() if weight.is_matrix}
+    faults: dict[str, tuple[str, Fault]] = {}
+    for name in idle:
+        weight = trainable[name]
+        # If a block's input has a graph, the block may be on a branch that the loss does not use.
+        is_first = starts_graph.get(weight.block, not starts_graph) or weight.block == head
+        fault = _why_idle(course, weight, is_needed=is_first and weight.block not in busy)
+        if fault and not _has_twin(name, weight, moving):
+            module = name.rpartition(".")[0] if weight.block in busy else weight.block
+            faults.setdefault(module, (name, fault))
+    if not faults:
+        return None
+    name, (why, is_sure) = faults[module := course.first_of(faults)]
+    others = len({trainable[name].block for name in idle} - busy - {module})
+    symptom = f"The weights of {module!r} require a gradient, but do not move"
+    symptom += f", and nor do those of {others} more block{'s' * (others > 1)}" if others else ""
+    remedy = f"{why} If they are meant to be frozen, call `requires_grad_(False)` on them."
+    is_sure &= course.idle[name] >= _SURE_IDLE_BATCHES
+    found = Suspicion("not_learning", module, course.step, symptom, remedy, is_sure)
+    return course.quoting(found, trainable[name].block)
+
+
+def _is_telling(course: Course, name: str) -> bool:
+    """A bias may have no gradient, and the sample of a large table may lie in unused rows."""
+    weight = course.weights.by_name[name]
+    owner = course.host.model.get_submodule(name.rpartition(".")[0])
+    is_table = isinstance(owner, nn.Embedding | nn.EmbeddingBag)
+    return weight.is_matrix and not (is_table and len(weight.tensor) > ENTRIES)
+
+
+def _why_idle(course: Course, weight: Weight, *, is_needed: bool) -> Fault | None:
+    """None if the weight seems to rest on purpose. One that `is_needed` must get a gradient."""
+    groups, gradient = course.host.parameter_groups(), weight.tensor.grad
+    own = [group for group in groups or () if any(x is weight.tensor for x in group["params"])]
+    if groups is not None and not own:
+        why = "They are in no optimiser. Make it after the whole model, from all its parameters."
+        return None if gradient is None else (why, True)
+    if own and not any(group.get("lr", 1) for group in own):
+        return None
+    if gradient is None:
+        why = (
+            "No gradient reaches them. Look after that module for `.detach()`, `.data` or a tensor "
+            "that is made anew, and check that the loss uses its output."
+        )
+        return (why, True) if is_needed else None
+    if groups is None and not gradient.is_sparse and weight.entries(gradient).any():
+        return "They get a gradient, so check that they are in the optimiser.", True
+    why = "Their gradient or their learning rate is about 0. Look for weights that start at 0."
+    return (why, False) if is_needed else None
+
+
+def _has_twin(name: str, weight: Weight, moving: Mapping[str, Weight]) -> bool:
+    """Whether `weight` mirrors a moving one in another network, as a target's or teacher's does.
+
+    Their names then differ in one part, which is not the layer's own, and not just by a number.
+    """
+    parts = name.split(".")
+    for other_name, other in moving.items():
+        others = other_name.split(".")
+        if other.tensor.shape == weight.tensor.shape and len(others) == len(parts):
+            pairs = [pair for pair in zip(parts, others, strict=True) if pair[0] != pair[1]]
+            is_network = parts[-2:] == others[-2:] and len(pairs) == 1
+            if is_network and len({re.sub(r"\d+", "", part) for part in pairs[0]}) == 2:
+                return True
+    return False
+
+
+def _all_idle(course: Course, idle: list[str], reports: int) -> Suspicion | None:
+    if (batches := max(course.idle[name] for name in idle)) < LEAST_BATCHES:
+        return None
+    block = course.first_of([course.weights.by_name[name].block for name in idle])
+    symptom = f"No weight has moved in the last {batches:,} batches, from {block!r} on"
+    remedy = (
+        f"Check the {course.learning_rate()}, that the loss depends on the weights, that "
+        "`backward` and then `step` are called, and that the optimiser has this model's parameters."
+    )
+    is_overdue = bool(course.moved) or not _may_warm_up(course, reports)
+    is_sure = batches >= _SURE_SLOW_BATCHES and is_overdue
+    found = Suspicion("not_learning", block, course.step, symptom, remedy, is_sure)
+    return course.quoting(found, block)
+
+
+def _too_slow(course: Course, reports: int) -> Suspicion | None:
+    evidence, first, loss = course.evidence, course.evidence.first_loss, course.loss
+    has_fallen = first is not None and loss is not None and loss < first - _LOSS_FALL * abs(first)
+    least = _LEAST_CHANGE_WITHOUT_LOSS if first is None else _LEAST_CHANGE
+    # One batch's loss is a noisy start, so a fall excuses only what a fine-tune would move.
+    least = _LEAST_PRETRAINED_CHANGE if evidence.is_pretrained or has_fallen else least
+    least *= min(evidence.batches / _BATCHES_OF_LEAST_CHANGE, 1)
+    changes = course.changes.values()
+    if evidence.batches < LEAST_BATCHES or not course.moved or not changes:
+        return None
+    if not all(change < least for change in changes):
+        return None
+    block, most = course.first_of(course.changes), number(max(changes))
+    symptom = f"In {evidence.batches:,} batches, no block has moved by more than {most} of its size"
+    remedy = f"The {course.learning_rate()} is far too low. Multiply it by 100 or more."
+    is_sure = evidence.batches >= _SURE_SLOW_BATCHES and not _may_warm_up(course, reports)
+    found = Suspicion("not_learning", block, course.step, symptom, remedy, is_sure)
+    return course.quoting(found, block)
+
+
+def _may_warm_up(course: Course, reports: int) -> bool:
+    """Whether the updates are growing, or a schedule may yet raise the learning rate."""
+    if course.speed > _ACCELERATION * course.first_speed:
+        return True
+    if (groups := course.host.parameter_groups()) is None:
+        return reports < _REPORTS_OF_A_WARM_UP
+    peaks = ((x.get("lr") or 0, x.get("max_lr", x.get("initial_lr")) or 0) for x in groups)
+    return any(rate < peak / 2 for rate, peak in peaks)
