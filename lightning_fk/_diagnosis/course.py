@@ -36,6 +36,7 @@ class Course:
         self.changes: dict[str, float] = {}  # the `weight_change` of each block that trains
         self.moved: set[str] = set()  # the blocks in which any weight has
         self.moving: set[str] = set()  # the weights that did in the later half of the batches
+        self.with_gradient: set[str] = set()  # the weights that had one after a recent batch
         self.spoilt_block: str | None = None  # the first whose weights are not finite
         self.idle: Counter[str] = Counter()  # each weight's batches with a graph since it moved
         self.leap = self.largest_leap = Leap()
@@ -87,6 +88,11 @@ class Course:
             self.idle[name] = self.idle[name] + count if is_idle else 0
         self.moving = {name for name, at in self._last_moved.items() if 2 * at > self.batches}
         self._measure(samples)
+
+    def note_gradients(self) -> None:
+        """Call it at the end of a batch, since a loop may clear them before it validates."""
+        weights = self.weights.by_name
+        self.with_gradient = {name for name in weights if weights[name].tensor.grad is not None}
 
     def first_of(self, modules: Collection[str]) -> str:
         """The one whose block runs first, or else that comes first in the model."""

@@ -1,13 +1,13 @@
 """The rule `exploding`. It reads the weights, whose growth a norm layer hides from the head."""
 
 from lightning_fk._diagnosis.course import BATCHES_OF_A_LEAP, Course
-from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Suspicion
+from lightning_fk._diagnosis.evidence import Suspicion
 from lightning_fk._diagnosis.scales import Scales
 from lightning_fk._output.findings import number
 
 _PLAIN_LEAP, _LEAP_WITH_SYMPTOM, _LEAP_WITH_SPIKE = 12.0, 5.0, 1.5
 _PRETRAINED_LEAP, _PRETRAINED_LEAP_WITH_SYMPTOM = 0.5, 0.1
-_GROWTH_BEFORE_NAN = 1e3
+_GROWTH_BEFORE_NAN, _LEAST_BATCHES = 1e3, 20
 
 
 def exploding(course: Course, scales: Scales, *, has_symptom: bool = False) -> Suspicion | None:
@@ -21,7 +21,7 @@ def exploding(course: Course, scales: Scales, *, has_symptom: bool = False) -> S
         has_spiked, is_up = (x > first + abs(first) for x in (course.highest_loss, loss))
         has_fallen = loss < first - abs(first) / 2
     has_overflowed = scales.origin is not None and scales.growth > _GROWTH_BEFORE_NAN
-    is_under_way = course.evidence.batches >= LEAST_BATCHES or scales.origin is not None
+    is_under_way = course.evidence.batches >= _LEAST_BATCHES or scales.origin is not None
     signs = [
         is_under_way and leap.size > _PLAIN_LEAP and (has_spiked or not has_fallen),
         is_under_way and is_up and course.leap.size > _LEAP_WITH_SPIKE,

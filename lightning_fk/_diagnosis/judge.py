@@ -162,9 +162,10 @@ class Judge:
         block = course.spoilt_block or (self._signs.main.name if self._signs.main else "")
         origin = origin or Origin(course.step, block, "weights")
         found = nonfinite(origin._replace(block=origin.block or block), source)
+        quoted = found.module if found.module in course.changes else block
         earlier = self._suspicions.get(("nonfinite", source))
         if earlier is None or found.step < earlier.step:
-            self._note("nonfinite", source, course.quoting(found, found.module))
+            self._note("nonfinite", source, course.quoting(found, quoted))
             # Another rank may have met it a step before it reached this one.
             self.findings = [
                 x if x.kind != "nonfinite" or x.step <= found.step else self._moved(x, found)

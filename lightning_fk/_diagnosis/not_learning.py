@@ -38,7 +38,7 @@ def not_learning(
         weight = trainable[name]
         # If a block's input has a graph, the block may be on a branch that the loss does not use.
         is_first = starts_graph.get(weight.block, not starts_graph) or weight.block == head
-        fault = _why_idle(course, weight, is_needed=is_first and weight.block not in busy)
+        fault = _why_idle(course, name, is_needed=is_first and weight.block not in busy)
         if fault and not _has_twin(name, weight, moving):
             module = name.rpartition(".")[0] if weight.block in busy else weight.block
             faults.setdefault(module, (name, fault))
@@ -62,22 +62,26 @@ def _is_telling(course: Course, name: str) -> bool:
     return weight.is_matrix and not (is_table and len(weight.tensor) > ENTRIES)
 
 
-def _why_idle(course: Course, weight: Weight, *, is_needed: bool) -> Fault | None:
+def _why_idle(course: Course, name: str, *, is_needed: bool) -> Fault | None:
     """None if the weight seems to rest on purpose. One that `is_needed` must get a gradient."""
-    groups, gradient = course.host.parameter_groups(), weight.tensor.grad
+    groups, weight = course.host.parameter_groups(), course.weights.by_name[name]
+    gradient = weight.tensor.grad
+    has_gradient = gradient is not None or name in course.with_gradient
     own = [group for group in groups or () if any(x is weight.tensor for x in group["params"])]
     if groups is not None and not own:
         why = "They are in no optimiser. Make it after the whole model, from all its parameters."
-        return None if gradient is None else (why, True)
+        return (why, True) if has_gradient else None
     if own and not any(group.get("lr", 1) for group in own):
         return None
-    if gradient is None:
+    if not has_gradient:
         why = (
             "No gradient reaches them. Look after that module for `.detach()`, `.data` or a tensor "
             "that is made anew, and check that the loss uses its output."
         )
         return (why, True) if is_needed else None
-    if groups is None and not gradient.is_sparse and weight.entries(gradient).any():
+    if groups is None and (
+        gradient is None or gradient.is_sparse or weight.entries(gradient).any()
+    ):
         return "They get a gradient, so check that they are in the optimiser.", True
     why = "Their gradient or their learning rate is about 0. Look for weights that start at 0."
     return (why, False) if is_needed else None

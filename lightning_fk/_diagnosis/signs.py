@@ -73,6 +73,8 @@ class Signs:
         notes = self._notes.setdefault(source, [])
         value = returned if loss.output is None else loss_in(loss.output)
         notes.append(Notes(step, calls, value, loss.factor))
+        if len(notes) == 1 and source == "train":
+            self.course.note_gradients()
         if len(notes) >= CHECK_INTERVAL or source not in self._scales:
             self._send(source)
         return has_read

@@ -11,7 +11,15 @@ from pytorch_lightning.strategies import DDPStrategy
 from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 import lightning_fk as fk
-from tests.support import ddp_choice, ddp_faults, ddp_labels, ddp_loops, ddp_settings, ddp_shaping
+from tests.support import (
+    ddp_choice,
+    ddp_faults,
+    ddp_findings,
+    ddp_labels,
+    ddp_loops,
+    ddp_settings,
+    ddp_shaping,
+)
 from tests.support.models import (
     PROBE,
     TRAIN,
@@ -242,4 +250,4 @@ def run_on_this_rank(scenarios):
 if __name__ == "__main__":
     others = ddp_shaping.SCENARIOS + ddp_settings.SCENARIOS + ddp_labels.SCENARIOS
     others += ddp_loops.SCENARIOS + ddp_choice.SCENARIOS + ddp_faults.SCENARIOS
-    run_on_this_rank(SCENARIOS + others)
+    run_on_this_rank(SCENARIOS + others + ddp_findings.SCENARIOS)
