@@ -100,8 +100,8 @@ def plot_depth(axes: Axes, ranks: Mapping[str, tuple[float, float]]) -> None:
     axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.2, 1), ncols=2, borderpad=0)
 
 
-def short_name(layer: str) -> str:
-    return layer if len(layer) <= 20 else f"…{layer[-19:]}"
+def short_name(layer: str, most: int = 20) -> str:
+    return layer if len(layer) <= most else f"…{layer[1 - most :]}"
 
 
 def use_log_scale(axes: Axes, name: str) -> None:

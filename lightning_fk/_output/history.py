@@ -136,7 +136,7 @@ class History:
 
         Args:
             *others: More runs to lay over this one.
-            labels: The runs' names in the legend. By default they are those of their folders.
+            labels: The runs' names in the picture. By default they are those of their folders.
 
         Returns:
             A matplotlib Figure. To keep it, call its `savefig("overview.pdf")`.
@@ -150,7 +150,7 @@ class History:
                 labels = [f"run {number}" for number in range(1, len(runs) + 1)]
         if isinstance(labels, str) or len(labels) != len(runs):
             raise ValueError(f"`labels` must be a list with one for each of the {len(runs)} runs.")
-        if not all(run._curves.scalars for run in runs):
+        if any(run._curves == Curves() for run in runs):
             raise ValueError(f"There is nothing to draw. {_IF_EMPTY}")
         figure = figures.new_figure()
         overview.draw(

@@ -1,21 +1,32 @@
-"""The overview picture: six panels, for one run or for several over each other."""
+"""The overview picture: the findings and ten panels, for one run or for several over each other."""
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from lightning_fk._figures import short_name, use_log_scale
 from lightning_fk._output.curves import Curves, tag
+from lightning_fk._output.findings import Finding
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MOST_SPECTRA, _MOST_NAMED_LAYERS, _MOST_MARKED_POINTS = 6, 12, 30
+_MOST_CAUSES, _MOST_LETTERS = 3, 140
+_LARGEST = 1e100  # The margins and ticks of an axis overflow well before a float does.
 _DASHES = "-", "--", ":", "-."
+_RED = "firebrick"
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+# In inches, and fixed, since a layout engine would draw everything twice.
+_WIDTH, _HEIGHT, _TEXT_LINE, _PANEL_HEIGHT = 13, 9.6, 0.24, 2.05
+_ROW_BOTTOMS = 7.1, 4.15, 0.95
 
 
 class _Line(NamedTuple):
@@ -34,18 +45,56 @@ class _Panel(NamedTuple):
 
 def draw(figure: Figure, runs: Sequence[tuple[str, Curves]]) -> None:
     """One run has a colour for each curve. Several have one for each run, and dashes for curves."""
-    figure.set_size_inches(13, 7.4)
-    # Fixed margins, since a layout engine would draw everything twice.
-    margins = {"left": 0.055, "right": 0.985, "bottom": 0.14, "top": 0.89, "hspace": 0.36}
-    grid = figure.subplots(2, 3, gridspec_kw=margins)
-    for axes, panel in zip(grid.flat, _PANELS, strict=True):
-        _draw_panel(axes, panel, [curves for _, curves in runs])
-    names = [f"{label} ({curves.main_source()} rows)" for label, curves in runs]
-    if len(runs) == 1:
-        figure.suptitle(f"The features on the {runs[0][1].main_source()} rows", weight="bold")
-        return
-    keys = [_key(color=f"C{index}", linewidth=3) for index in range(len(runs))]
-    _as_plain_text(figure.legend(keys, names, loc="upper center", ncols=4, frameon=False))
+    all_curves = [curves for _, curves in runs]
+    banner = _banner_of_one(*all_curves) if len(runs) == 1 else _banner_of_several(runs)
+    height = _HEIGHT + _TEXT_LINE * len(banner)
+    figure.set_size_inches(_WIDTH, height)
+    for row, (text, look) in enumerate(banner):
+        figure.text(0.015, 1 - (0.3 + _TEXT_LINE * row) / height, text, size=11, **look, **_PLAIN)
+    has_layers = any(curves.layers(curves.main_source())[1:] for curves in all_curves)
+    for bottom, panels in zip(_ROW_BOTTOMS, _panels(has_layers), strict=True):
+        width = 0.99 / len(panels)
+        for column, panel in enumerate(panels):
+            box = column * width + 0.06, bottom / height, width - 0.06, _PANEL_HEIGHT / height
+            _draw_panel(figure.add_axes(box), panel, all_curves)
+
+
+def _banner_of_one(curves: Curves) -> list[tuple[str, dict[str, Any]]]:
+    """Lines of text, each with its look."""
+    lines: list[tuple[str, dict[str, Any]]] = []
+    for cause in (causes := _causes(curves))[:_MOST_CAUSES]:
+        lines.append((_title(cause), {"color": _RED, "weight": "bold"}))
+        sentence = re.split(r"(?<=\.)\s", cause.message)[0]
+        texts = textwrap.wrap(sentence, _MOST_LETTERS, max_lines=2, placeholder=" …")
+        if kinds := [found.kind for found in curves.last_findings() if found.cause == cause.kind]:
+            texts.append(f"Symptoms: {', '.join(dict.fromkeys(kinds))}.")
+        lines += [(f"    {text}", {}) for text in texts]
+    if kinds := [cause.kind for cause in causes[_MOST_CAUSES:]]:
+        lines.append((f"And {len(kinds)} more: {', '.join(dict.fromkeys(kinds))}", {"color": _RED}))
+    # A run that was never checked has no entry, and must not pass for healthy.
+    start = "No findings. " if curves.findings and not causes else ""
+    return [*lines, (f"{start}The features on the {curves.main_source()} rows", {"weight": "bold"})]
+
+
+def _banner_of_several(runs: Sequence[tuple[str, Curves]]) -> list[tuple[str, dict[str, Any]]]:
+    """A line for each run in its colour, which also serves as the legend."""
+    lines = []
+    for run, (label, curves) in enumerate(runs):
+        text = f"{label} ({curves.main_source()} rows)"
+        if causes := _causes(curves):
+            text += f": {_title(causes[0])}" + f", and {len(causes) - 1} more" * (len(causes) > 1)
+        elif curves.findings:
+            text += ": no findings"
+        lines.append((text, {"color": f"C{run}", "weight": "bold"}))
+    return lines
+
+
+def _causes(curves: Curves) -> list[Finding]:
+    return [finding for finding in curves.last_findings() if finding.cause is None]
+
+
+def _title(finding: Finding) -> str:
+    return f"{finding.kind} at {short_name(finding.module, 60)!r}, step {finding.step}"
 
 
 def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
@@ -53,31 +102,59 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
 
     is_alone, keys = len(runs) == 1, {}
     found = [panel.lines(curves, is_alone) for curves in runs]
-    labels = list(dict.fromkeys(line.label for lines in found for line in lines))
-    for run, lines in enumerate(found):
-        for label, x, y in lines:
+    lines = [line for of_run in found for line in of_run]
+    labels = list(dict.fromkeys(line.label for line in lines))
+    layers = [] if panel.xlabel else list(dict.fromkeys(x for line in lines for x in line.x))
+    values = np.array([y for line in lines for y in line.y], dtype=float)
+    axes.set_title(panel.title, y=1.02)
+    if not len(values):
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, panel.if_empty, ha="center", color="gray", transform=axes.transAxes)
+        return
+    values = values[abs(values) < _LARGEST]
+    # Some losses are negative.
+    is_log = "y" in panel.log_axes and any(values > 0) and all(values >= 0)
+    for run, of_run in enumerate(found):
+        for label, x, y in of_run:
             place, y = labels.index(label), np.array(y, dtype=float)
+            x = np.array([*map(layers.index, x)] if layers else x)
             look: dict[str, Any] = {"color": f"C{place}"}
             if not is_alone:
                 look = {"color": f"C{run}", "linestyle": _DASHES[place % len(_DASHES)]}
             elif panel.lines is _spectra:
                 look = {"color": colormaps["Blues"](0.3 + 0.7 * (place + 1) / len(labels))}
-            y[(y <= 0) & ("y" in panel.log_axes)] = np.nan
-            axes.plot(
-                x, y, marker="." if len(y) <= _MOST_MARKED_POINTS else "", label=label, **look
-            )
             keys[label] = _key(**look if is_alone else look | {"color": "gray"})
-    axes.set(title=panel.title, xlabel=panel.xlabel)
-    if not any(np.isfinite(line.get_ydata()).any() for line in axes.lines):
-        axes.set(xlabel="", xticks=[], yticks=[])
-        axes.text(0.5, 0.5, panel.if_empty, ha="center", color="gray", transform=axes.transAxes)
-        return
-    for name in panel.log_axes:
+            keys |= _plot(axes, _Line(label, x, y), look, is_log)
+        for cause in _causes(runs[run])[: _MOST_CAUSES if is_alone else 1]:
+            if panel.xlabel == "step":
+                color = _RED if is_alone else f"C{run}"
+                axes.axvline(cause.step, color=color, linestyle="--", linewidth=1)
+    for name in panel.log_axes if is_log else "":
         use_log_scale(axes, name)
-    if not panel.xlabel:
-        _name_layers(axes)
+    if not len(values):
+        axes.set_yticks([])
+    if layers:
+        _name_layers(axes, layers)
+    elif panel.xlabel == "step":
+        axes.locator_params("x", nbins=5, integer=True)
+    axes.set_xlabel(panel.xlabel)
     axes.grid(alpha=0.25)
-    _as_plain_text(axes.legend(keys.values(), keys.keys(), fontsize=8, framealpha=0.7))
+    for text in axes.legend(keys.values(), keys.keys(), fontsize=8, framealpha=0.7).get_texts():
+        text.set(**_PLAIN)
+
+
+def _plot(axes: Axes, line: _Line, look: dict[str, Any], is_log: bool) -> dict[str, Any]:
+    """What the axis has no place for is marked on its edge. Returns the keys to those marks."""
+    (label, x, y), keys = line, {}
+    is_huge, is_zero = ~(abs(y) < _LARGEST), (y == 0) & is_log
+    marker = "." if len(y) <= _MOST_MARKED_POINTS or (is_huge | is_zero).any() else ""
+    axes.plot(x, np.where(is_huge | is_zero, np.nan, y), marker=marker, label=label, **look)
+    for name, marker, edge, at in ("NaN or inf", "x", 1, x[is_huge]), ("0", "v", 0, x[is_zero]):
+        if len(at):
+            on_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(at, [edge] * len(at), marker, color=look["color"], label=name, **on_edge)
+            keys[name] = _key(marker=marker, linestyle="", color="gray")
+    return keys
 
 
 def _key(**look: Any) -> Any:
@@ -86,21 +163,19 @@ def _key(**look: Any) -> Any:
     return Line2D([], [], **look)
 
 
-def _as_plain_text(legend: Any) -> None:
-    for text in legend.get_texts():
-        text.set(parse_math=False, usetex=False)
-
-
-def _name_layers(axes: Axes) -> None:
-    layers = list(dict.fromkeys(x for line in axes.lines for x in np.ravel(line.get_xdata())))
+def _name_layers(axes: Axes, layers: list[str]) -> None:
     places = range(len(layers))[:: -(-len(layers) // _MOST_NAMED_LAYERS)]
     names = [short_name(layers[place]) for place in places]
-    axes.set_xticks(places, names, rotation=30, ha="right", size=8, parse_math=False, usetex=False)
+    axes.set_xticks(places, names, rotation=35, ha="right", size=8, **_PLAIN)
 
 
 def _over_steps(curves: Curves, wanted: dict[str, tuple[str, str, str]]) -> list[_Line]:
     logged = {label: curves.scalars[key] for label, key in wanted.items() if key in curves.scalars}
     return [_Line(label, *zip(*points, strict=True)) for label, points in logged.items()]
+
+
+def _losses(curves: Curves, is_alone: bool) -> list[_Line]:
+    return [_Line(name, *zip(*curves.losses[name], strict=True)) for name in sorted(curves.losses)]
 
 
 def _spectra(curves: Curves, is_alone: bool) -> list[_Line]:
@@ -113,10 +188,14 @@ def _spectra(curves: Curves, is_alone: bool) -> list[_Line]:
     return [_Line(f"step {spectra[i][0]}", *spectra[i][1].T) for i in places]
 
 
-def _ranks(curves: Curves, is_alone: bool) -> list[_Line]:
-    source, names = curves.main_source(), ("effective_rank", "rankme")
-    layers = curves.telling_layers(source)
-    return _over_steps(curves, {tag(at, n): (source, at, n) for at in layers for n in names})
+def _telling(names: Sequence[str], curves: Curves, is_alone: bool) -> list[_Line]:
+    source = curves.main_source()
+    keys = [(source, layer, name) for layer in curves.telling_layers(source) for name in names]
+    return _over_steps(curves, {tag(short_name(key[1]), key[2]): key for key in keys})
+
+
+def _residual(curves: Curves, is_alone: bool) -> list[_Line]:
+    return _over_steps(curves, {"steady_residual": ("probe", "", "steady_residual")})
 
 
 def _norms(curves: Curves, is_alone: bool) -> list[_Line]:
@@ -130,34 +209,58 @@ def _usefulness(curves: Curves, is_alone: bool) -> list[_Line]:
     layer = (curves.telling_layers(curves.main_source()) or [""])[0]
     names = "linear_probe_accuracy", "linear_probe_r2", "knn_accuracy"
     keys = [(source, layer, name) for name in names for source in ("val", "probe")]
-    return _over_steps(curves, {tag(*key): key for key in keys})
+    return _over_steps(curves, {tag(key[0], short_name(layer), key[2]): key for key in keys})
 
 
-def _by_layer(curves: Curves, name: str, places: dict[str, int]) -> list[_Line]:
+def _by_layer(name: str, curves: Curves, is_alone: bool) -> list[_Line]:
     source = curves.main_source()
+    layers = curves.layers(source)
+    if name == "weight_change":  # Its blocks need not be watched.
+        source, layers = "train", [at for _, at, other in curves.scalars if other == name]
     found = {
         layer or "head's input": curves.scalars[source, layer, name]
-        for layer in curves.layers(source)
+        for layer in layers
         if (source, layer, name) in curves.scalars
     }
-    values = {label: [points[i][1] for points in found.values()] for label, i in places.items()}
-    return [_Line(label, list(found), values[label]) for label in values if found]
-
-
-def _ranks_by_layer(curves: Curves, is_alone: bool) -> list[_Line]:
-    return _by_layer(curves, "effective_rank", {"last report": -1, "first report": 0})
+    return [
+        _Line(label, list(found), [points[place][1] for points in found.values()])
+        for label, place in (("last report", -1), ("first report", 0))
+        if found
+    ]
 
 
 def _drift_by_layer(curves: Curves, is_alone: bool) -> list[_Line]:
-    lines = _by_layer(curves, "cka_to_start", {"1 − cka_to_start, last report": -1})
-    return [line._replace(y=1 - np.array(line.y)) for line in lines]
+    last = _by_layer("cka_to_start", curves, is_alone)[:1]
+    return [_Line("1 − cka_to_start, last report", x, 1 - np.array(y)) for _, x, y in last]
 
 
-_PANELS = (
-    _Panel("Spectrum", "index of the eigenvalue", "xy", _spectra, "All features are 0."),
-    _Panel("Rank", "step", "y", _ranks, "No rank was logged."),
-    _Panel("The head's norm and its bound", "step", "y", _norms, "There is no linear head."),
-    _Panel("Usefulness", "step", "", _usefulness, "This needs labels."),
-    _Panel("effective_rank by layer", "", "y", _ranks_by_layer, "No rank was logged."),
-    _Panel("Drift by layer", "", "", _drift_by_layer, "Pass drift=True and a probe."),
-)
+def _panels(has_layers: bool) -> list[list[_Panel]]:
+    """By rows. The first has the curves that docs/which-curve.md trusts."""
+    ranks, missing = partial(_telling, ["rankme", "effective_rank"]), "This was not logged."
+
+    def by_layer(name: str, part: str = "layer") -> _Panel:
+        return _Panel(f"{name} by {part}", "", "y", partial(_by_layer, name), missing)
+
+    scale = _Panel("trace", "step", "y", partial(_telling, ["trace"]), missing)
+    return [
+        [
+            _Panel("Loss", "step", "y", _losses, missing),
+            _Panel("Usefulness", "step", "", _usefulness, "This needs labels."),
+            _Panel("Rank", "step", "y", ranks, missing),
+            _Panel(
+                "steady_residual", "step", "y", _residual, "This needs a probe\nand validation."
+            ),
+        ],
+        [
+            by_layer("trace") if has_layers else scale,
+            by_layer("weight_change", "block"),
+            by_layer("effective_rank"),
+        ],
+        [
+            _Panel(
+                "Spectrum", "index of the eigenvalue", "xy", _spectra, "No eigenvalue is positive."
+            ),
+            _Panel("The head's norm and its bound", "step", "y", _norms, "No norm was logged."),
+            _Panel("Drift by layer", "", "", _drift_by_layer, "Pass drift=True and a probe."),
+        ],
+    ]

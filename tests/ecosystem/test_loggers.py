@@ -11,7 +11,7 @@ from tests.support.models import Net, fit
 
 pytestmark = pytest.mark.ecosystem
 
-SIZES = [(600, 450), (600, 450), (1300, 740)]  # the spectrum, the head's energy and the overview
+SIZES = [(600, 450), (600, 450), (1300, 984)]  # the spectrum, the head's energy and the overview
 
 
 def sizes_under(folder):

@@ -17,6 +17,7 @@ import lightning_fk as fk
 from tests.support.models import PROBE, TRAIN, VAL, Net, expected, fit, loader, make_trainer
 from tests.support.processes import ROOT
 from tests.support.reference import close
+from tests.support.reports import panels
 
 FORMATS = ROOT / "tests" / "formats"
 
@@ -147,7 +148,7 @@ def test_the_logs_of_release_0_1():
     _, indices, values = history.spectra("val/dataloader_1")[-1]
     assert indices[-1] == 5
     assert abs(np.log10(values / np.array(truth["eigenvalues"])[indices - 1])).max() <= 1 / 8
-    assert history.plot().axes[0].lines
+    assert panels(history.plot())["Spectrum"].lines
 
 
 def test_it_is_pickled_alone_and_with_its_monitor():
@@ -175,11 +176,13 @@ def test_runs_are_laid_over_each_other_and_saved_as_pdf():
     figure = histories[0].plot(histories[1], labels=["slow", r"$\fast_"])
     figure.savefig("runs.pdf")
     assert Path("runs.pdf").read_bytes().startswith(b"%PDF")
-    assert [axes.get_yscale() for axes in figure.axes[:3]] == ["log"] * 3
-    assert all(axes.get_legend() for axes in figure.axes)
-    norms = [list(x.get_ydata()) for x in figure.axes[2].lines if x.get_label() == "rkhs_norm"]
-    assert norms == [list(history.curve("probe", "rkhs_norm")[1]) for history in histories]
-    assert [text.get_text().split()[0] for text in figure.legends[0].texts] == ["slow", r"$\fast_"]
+    found = panels(figure)
+    norms = found["The head's norm and its bound"]
+    assert [axes.get_yscale() for axes in (found["Spectrum"], found["Rank"], norms)] == ["log"] * 3
+    assert found["Drift by layer"].get_legend()
+    drawn = [list(line.get_ydata()) for line in norms.lines if line.get_label() == "rkhs_norm"]
+    assert drawn == [list(history.curve("probe", "rkhs_norm")[1]) for history in histories]
+    assert [text.get_text().split()[0] for text in figure.texts] == ["slow", r"$\fast_"]
 
 
 def test_a_kernel_plots_its_spectrum():
