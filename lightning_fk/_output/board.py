@@ -1,6 +1,5 @@
 """Write to TensorBoard: scalars, spectra, text, and the charts of the Custom Scalars tab."""
 
-import math
 import os
 import re
 import tempfile
@@ -18,7 +17,7 @@ from lightning_fk._output.curves import SOURCES, Report, tag, thinned
 
 # The tag PREFIX/eigenvalues/LAYER also tells where a source's name ends and a layer's begins.
 EIGENVALUES = "eigenvalues"
-DASHBOARD = "dashboard"  # the group of charts that TensorBoard lists first
+DASHBOARD = "dashboard"  # the group of ours that TensorBoard lists first
 LOSSES = "losses"  # within that group
 FINDINGS = "findings"  # a text with all findings so far
 RESUMED_FROM = "resumed_from"  # a text, at the first step of a run: the folder of the earlier one
@@ -30,7 +29,7 @@ _BINS_PER_DECADE = 4
 _MOST_LAYERS = 4
 _SCORES = "linear_probe_accuracy", "linear_probe_r2"
 _QUESTIONS = {
-    "Is it collapsing?": ("dead_units", "op_norm", "lidar"),
+    "Is it collapsing?": ("effective_rank", "dead_units", "op_norm", "lidar"),
     "Are the features useful?": ("knn_accuracy", "alignment", "nc1"),
     "Is a class failing?": (
         "linear_probe_worst_recall",
@@ -121,24 +120,43 @@ def write_spectra(writer: Any, report: Report) -> None:
 
 
 def write_layout(writer: Any, report: Report) -> None:
-    """Write the Custom Scalars layout again, if the report changes it."""
+    """Copy the trusted curves to the first group, and write the Custom Scalars layout if new."""
     source, scalars, monitors = report.source, report.scalars, _CHARTED.setdefault(writer, {})
     if source not in SOURCES:  # A further loader has no chart.
         return
-    if (bound := scalars.get("", {}).get("norm_bound", 0)) > 0:
-        writer.add_scalar(_log_bound_tag(report.name, source), math.log10(bound), report.step)
-    lines = dict.fromkeys((source, layer, name) for layer in scalars for name in scalars[layer])
+    values = {(source, at, name): x for at in scalars for name, x in scalars[at].items()}
+    lines = dict.fromkeys([*values, *((DASHBOARD, LOSSES, name) for name in report.losses)])
     if not lines.keys() <= (known := monitors.setdefault(report.name, {})).keys():
         before = _layout_of(report.name, known)
         known |= lines
         if _layout_of(report.name, known) != before:
             layouts = (_layout_of(*monitor).items() for monitor in monitors.items())
             writer.add_custom_scalars(dict(item for items in layouts for item in items))
+    for line in filter(values.__contains__, _trusted(known)):
+        writer.add_scalar(tag(f"{report.name}_{DASHBOARD}", *line), values[line], report.step)
 
 
-def _log_bound_tag(monitor: str, source: str) -> str:
-    """`norm_bound` spans many decades, and a layout cannot ask for a log axis."""
-    return f"{monitor}_dashboard/{source}/log10_norm_bound"
+def _trusted(logged: Collection[Line]) -> list[Line]:
+    """The lines that docs/which-curve.md trusts."""
+    _, main = _layers_and_main(logged)
+    # A curve that has begun must go on, even once a more telling source has reported.
+    first = next((source for source, *rest in logged if rest == [main, "rankme"]), SOURCES[0])
+    ranks = [(source, main, "rankme") for source in SOURCES[: SOURCES.index(first) + 1]]
+    scores = [(source, main, name) for source in ("probe", "val") for name in _SCORES]
+    return [*scores, *ranks, ("probe", "", "steady_residual")]
+
+
+def _layers_and_main(logged: Collection[Line]) -> tuple[list[str], str]:
+    """The watched layers with the head's last, and the one that most charts are about."""
+    watched = dict.fromkeys(layer for _, layer, name in logged if name == "num_samples")
+    layers = sorted(watched, key=lambda layer: not layer) or [""]
+    return layers, layers[0] if layers[1:] == [""] else layers[-1]
+
+
+def _few(layers: list[str]) -> list[str]:
+    """Evenly from the first to the last."""
+    places = np.linspace(0, len(layers) - 1, min(len(layers), _MOST_LAYERS))
+    return [layers[round(place)] for place in places]
 
 
 def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
@@ -157,32 +175,24 @@ def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
     def best_of(layer: str, name: str) -> list[str]:
         return tags(*((source, layer, name) for source in SOURCES))[:1]
 
-    watched = dict.fromkeys(layer for _, layer, name in logged if name == "num_samples")
-    layers = sorted(watched, key=lambda layer: not layer)
-    if not layers:
-        return {}
-    main = layers[0] if layers[1:] == [""] else layers[-1]
+    def of_few(layers: list[str], name: str) -> list[str]:
+        return [line for layer in _few(layers) for line in best_of(layer, name)]
+
+    layers, main = _layers_and_main(logged)
     place = f" of {main}" if main else ""
-    for name in ("effective_rank", "rankme", "trace"):
-        chart("At a glance", name + place, best_of(main, name))
-    chart("At a glance", "rkhs_norm", best_of("", "rkhs_norm"))
-    chart("At a glance", "steady_bound", steady := best_of("", "steady_bound"))
-    if not steady:
-        sources = [source for source in SOURCES if (source, "", "norm_bound") in logged]
-        chart(
-            "At a glance", "log10 of norm_bound", [_log_bound_tag(monitor, s) for s in sources[:1]]
-        )
+    chart("At a glance", "loss", tags(*(line for line in logged if line[0] == DASHBOARD)))
     for name in _SCORES:
         chart("At a glance", name + place, tags(("probe", main, name), ("val", main, name)))
+    chart("At a glance", "rankme" + place, best_of(main, "rankme"))
+    chart("At a glance", "steady_residual", best_of("", "steady_residual"))
+    for name in ("trace", "weight_change", "feature_shift", "dormant_units"):
+        found = list(dict.fromkeys(layer for _, layer, other in logged if other == name))
+        chart("Is it broken?", name, of_few(sorted(found, key=lambda layer: not layer), name))
     for question, names in _QUESTIONS.items():
         for name in names:
             chart(question, name + place, best_of(main, name))
-    for name in ("steady_gap", "steady_residual"):
-        chart("The chain: gap ≤ residual ≤ bound", name, best_of("", name))
-    last = len(layers) - 1
-    chosen = dict.fromkeys(
-        layers[round(i * last / (_MOST_LAYERS - 1))] for i in range(_MOST_LAYERS)
-    )
-    for name in ("cka_to_start", *(("effective_rank", *_SCORES) if last else ())):
-        chart("By layer", name, [line for layer in chosen for line in best_of(layer, name)])
+    for name in ("cka_to_start", *(("effective_rank", *_SCORES) if layers[1:] else ())):
+        chart("By layer", name, of_few(layers, name))
+    for name in ("rkhs_norm", "steady_bound", "steady_gap"):
+        chart("The head's norm and its bound", name, best_of("", name))
     return sections

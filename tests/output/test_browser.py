@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 
 import lightning_fk as fk
 from tests.support.models import PROBE, Net, data, fit, loader
+from tests.support.reports import CAUSE, SYMPTOM, history_of
 
 pytestmark = pytest.mark.browser
 
@@ -46,7 +48,7 @@ def test_the_charts_pictures_and_alert_are_on_the_page():
             assert all(f"{tag} (version_{run})" in listed for tag in tags for run in (0, 1)), listed
             expect(card.locator("path.line[d*=L]").first).to_be_attached()
 
-        for name in ("effective_rank", "rankme", "rkhs_norm", "steady_bound"):
+        for name in ("effective_rank", "rankme", "steady_residual", "rkhs_norm", "steady_bound"):
             check_chart(name, [f"fk_probe/{name}"])
         score = "linear_probe_accuracy"
         check_chart(score, [f"fk_probe/{score}", f"fk_val/{score}"])
@@ -64,3 +66,29 @@ def test_the_charts_pictures_and_alert_are_on_the_page():
         texts = page.locator("tf-text-loader pre")
         expect(texts.filter(has_text=f"At the output of {LAYER!r}").first).to_be_attached()
         expect(texts.filter(has_text="The features on the probe rows")).to_have_count(2)
+
+
+def test_the_losses_come_first_and_the_signs_and_findings_are_on_the_page():
+    from playwright.sync_api import expect
+
+    from scripts.browser import open_tab, tensorboard_page
+
+    with SummaryWriter("logs/run") as writer:
+        history_of({10: 1.0, 20: 2.0, 30: 4.0}, {30: [CAUSE, SYMPTOM]}, writer)
+
+    expect.set_options(timeout=30_000)
+    with tensorboard_page(Path("logs"), 1440, 2000) as page:
+        expect(page.locator("scalar-card").first).to_contain_text("losses/train/loss")
+
+        open_tab(page, "custom_scalars")
+        cards = page.locator("tf-custom-scalar-multi-line-chart-card")
+        expect(cards.first.locator("tf-card-heading")).to_contain_text("loss")
+        expect(cards.first.locator(".match-list-entry")).to_have_count(2)
+        blocks = cards.filter(has_text="weight_change")
+        expect(blocks.locator(".match-list-entry")).to_have_count(4)
+        expect(blocks.locator("path.line[d*=L]").first).to_be_attached()
+
+        open_tab(page, "text")
+        text = page.locator("tf-text-loader pre").first
+        expect(text).to_contain_text(f"exploding at {CAUSE.module!r}, step 20:")
+        expect(text).to_contain_text(f"dead_units at {SYMPTOM.module!r}, step 30, from exploding:")

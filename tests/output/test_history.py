@@ -1,8 +1,10 @@
 """A run's history, from the monitor and from real event files."""
 
+import math
 import pickle
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ import lightning_fk as fk
 from tests.support.models import PROBE, TRAIN, VAL, Net, expected, fit, loader, make_trainer
 from tests.support.processes import ROOT
 from tests.support.reference import close
-from tests.support.reports import panels
+from tests.support.reports import CAUSE, ODD_NAMES, SYMPTOM, history_of, panels
 
 FORMATS = ROOT / "tests" / "formats"
 
@@ -166,6 +168,43 @@ def test_pickles_of_format_1():
         assert found.spectra("probe")[0][2].tolist() == close(truth["eigenvalues"])
     assert monitor.latest["probe"].eigenvalues.tolist() == close(truth["eigenvalues"])
     assert fit(Net(), monitor).callback_metrics["fk_probe/num_samples"] == len(TRAIN)
+
+
+def assert_all_same(found, truth):
+    assert_same(found, truth)
+    np.testing.assert_equal(found._curves.losses, truth._curves.losses)
+    assert found._curves.findings == truth._curves.findings
+
+
+@pytest.mark.parametrize("name", [*ODD_NAMES, "", "a, step 3, from b:"])
+def test_findings_losses_and_blocks_come_back_from_the_logs_and_from_a_pickle(name):
+    findings = {10: [], 20: [replace(CAUSE, module=name)], 30: [CAUSE, SYMPTOM]}
+    values = {10: 0.5, 20: math.inf, 30: math.nan}
+    with SummaryWriter("run") as writer:
+        history = history_of(values, findings, writer, layers=["a", ""], blocks=[name, "a", "a/c"])
+    assert history.findings == [CAUSE, SYMPTOM]
+    assert history.curve("train", "weight_change", name)[1][:2].tolist() == [0.5, math.inf]
+    assert_all_same(fk.History.load("run"), history)
+    assert_all_same(pickle.loads(pickle.dumps(history)), history)
+
+
+@pytest.mark.parametrize("later", [{}, {40: [CAUSE, SYMPTOM]}])
+def test_findings_outlive_a_resume_unless_their_steps_are_trained_again(later):
+    with SummaryWriter("first") as writer:
+        undone = replace(CAUSE, kind="nonfinite")
+        history_of({10: 1.0, 20: 2.0, 30: 9.0}, {20: [CAUSE], 30: [undone]}, writer)
+    with SummaryWriter("second") as writer:
+        resumed = history_of({30: 3.0, 40: 4.0}, later, writer, (21, str(Path("first").resolve())))
+    whole = history_of({10: 1.0, 20: 2.0, 30: 3.0, 40: 4.0}, {20: [CAUSE]} | later)
+    for history in (resumed, fk.History.load("second"), pickle.loads(pickle.dumps(resumed))):
+        assert_all_same(history, whole)
+
+
+def test_a_pickle_of_format_2():
+    history = pickle.loads((FORMATS / "history-2.pkl").read_bytes())
+    assert history.findings == [CAUSE, SYMPTOM]
+    assert_all_same(history, history_of({20: 1.0, 30: 2.0}, {30: [CAUSE, SYMPTOM]}))
+    assert history.spectra("val")[-1][2].tolist() == close([0.5, 0.5])
 
 
 def test_runs_are_laid_over_each_other_and_saved_as_pdf():

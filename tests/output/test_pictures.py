@@ -12,8 +12,11 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 from PIL import Image
 from tensorboard.plugins.custom_scalar import layout_pb2
+from torch.utils.tensorboard import SummaryWriter
 
 import lightning_fk as fk
+from lightning_fk._output import board
+from lightning_fk._output.curves import Report
 from lightning_fk._output.pictures import Gallery, SpectrumHistory
 from tests.support.models import (
     PROBE,
@@ -26,6 +29,7 @@ from tests.support.models import (
     read_tensors,
 )
 from tests.support.reference import close
+from tests.support.reports import history_of
 
 
 @pytest.mark.parametrize(
@@ -180,26 +184,58 @@ def test_the_layout_serves_two_monitors_and_a_later_test():
     trainer.test(model, loader(VAL), verbose=False)
     found = charts(trainer)
     assert all(found.values())
-    assert found["fk: At a glance", "trace"] == {"fk_val/trace"}
-    assert found["other: At a glance", "rkhs_norm"] == {"other_val/rkhs_norm"}
-    assert found["fk: At a glance", "log10 of norm_bound"] == {"fk_dashboard/val/log10_norm_bound"}
+    assert found["fk: At a glance", "rankme"] == {"fk_val/rankme"}
+    assert found["other: The head's norm and its bound", "rkhs_norm"] == {"other_val/rkhs_norm"}
     layers = {f"fk_val/{layer}effective_rank" for layer in ("body.0/", "body_0/", "")}
     assert found["fk: By layer", "effective_rank"] == layers
-    scalars = read_events(trainer.log_dir)["scalars"]
-    bound, logarithm = scalars["fk_val/norm_bound"], scalars["fk_dashboard/val/log10_norm_bound"]
-    assert [10**event.value for event in logarithm] == pytest.approx([e.value for e in bound], 1e-5)
 
 
-def test_the_first_charts_have_one_line_each_and_the_steady_bound():
+def test_the_first_charts_and_the_first_group_have_the_trusted_curves():
     monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), layers="body.*", figures=False)
-    found = charts(fit(Net(), monitor, logger=True))
-    names = "effective_rank", "rankme", "trace", "rkhs_norm", "steady_bound"
+    found = charts(trainer := fit(Net(), monitor, logger=True))
     score = "linear_probe_accuracy"
-    assert {title: found[at, title] for at, title in found if at == "fk: At a glance"} == {
-        **{name: {f"fk_probe/{name}"} for name in names},
-        score: {f"fk_probe/{score}", f"fk_val/{score}"},
-    }
+    first = [(title, tags) for (at, title), tags in found.items() if at == "fk: At a glance"]
+    assert first[-3:] == [
+        (score, {f"fk_probe/{score}", f"fk_val/{score}"}),
+        *((name, {f"fk_probe/{name}"}) for name in ("rankme", "steady_residual")),
+    ]
     assert max(map(len, found.values())) == 4
+    scalars = read_events(trainer.log_dir)["scalars"]
+    assert min(tag for tag in scalars if tag.startswith("fk_")).startswith("fk_dashboard/")
+    copies = {
+        tag.replace("dashboard/", ""): points
+        for tag, points in scalars.items()
+        if tag.startswith("fk_dashboard/") and "/losses/" not in tag
+    }
+    assert copies.keys() == set().union(*(tags for _, tags in first[-3:]))
+    for tag, points in copies.items():
+        assert [(e.step, e.value) for e in points] == [(e.step, e.value) for e in scalars[tag]]
+
+
+def test_the_losses_lead_the_layout_and_a_few_blocks_follow():
+    with SummaryWriter("run") as writer:
+        history_of({1: 1.0}, writer=writer, blocks=[f"block.{i}" for i in range(49)])
+    found = charts(writer)
+    losses = {f"fk_dashboard/losses/{source}/loss" for source in ("train", "val")}
+    assert next(iter(found.items())) == (("fk: At a glance", "loss"), losses)
+    blocks = {f"fk_train/block.{i}/weight_change" for i in (0, 16, 32, 48)}
+    assert found["fk: Is it broken?", "weight_change"] == blocks
+    assert found["fk: Is it broken?", "feature_shift"] == {"fk_val/feature_shift"}
+
+
+def test_a_run_with_no_finite_features_has_its_losses_charted():
+    with SummaryWriter("run") as writer:
+        history_of({1: float("nan")}, writer=writer, layers=[])
+    assert [title for _, title in charts(writer)] == ["loss", "weight_change"]
+
+
+def test_a_copy_goes_on_after_a_more_telling_source_has_reported():
+    with SummaryWriter("run") as writer:
+        for step, source in enumerate(["train", "val", "train", "test"]):
+            board.write_layout(writer, Report("fk", source, step, {"": {"rankme": 1.0}}, {}, {}))
+    scalars = read_events("run")["scalars"]
+    steps = {tag: [event.step for event in events] for tag, events in scalars.items()}
+    assert steps == {"fk_dashboard/train/rankme": [0, 2], "fk_dashboard/val/rankme": [1]}
 
 
 def test_further_loaders_do_not_rewrite_the_layout():
