@@ -19,6 +19,7 @@ from lightning_fk._features.options import HeadName
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.run import CallbackRun
 from lightning_fk._output.board import log_dir_of
+from lightning_fk._output.curves import SOURCES
 from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
 from lightning_fk._stats.kernel import FeatureKernel
@@ -39,8 +40,10 @@ class FeatureKernelCallback(TrainerCallback):
     """Logs what `FeatureKernelMonitor` does, under the same names, in a `transformers.Trainer`.
 
     The training rows are reported at the end of each epoch, and each evaluation as `fk_val`. All
-    goes to TensorBoard, under `OUTPUT_DIR/runs`. An evaluation's metrics gain each value with
-    `eval_` in front, so `metric_for_best_model="fk_val/effective_rank"` works.
+    goes to TensorBoard, under `OUTPUT_DIR/runs`, and the scalars to each logger in `report_to`. An
+    evaluation's metrics gain each value with `eval_` in front, so
+    `metric_for_best_model="fk_val/effective_rank"` works. The default objective of
+    `hyperparameter_search` leaves them out.
 
     Args:
         head: The module whose input is the features. None finds it, and False watches `layers`
@@ -142,9 +145,12 @@ class FeatureKernelCallback(TrainerCallback):
                 if log_dir := log_dir_of(self._writers()):
                     path.with_name(_LOG_DIR).write_text(log_dir, "utf-8")
 
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The loggers get `on_train_end` first, and after that MLflow would log to a new run.
+        if internals.is_last_log(kwargs["logs"]):
+            self._end_run(with_verdict=True)
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        with self._ending_on_error():
-            self._current_run(is_training=True).end_training()
         self._end_run(with_verdict=True)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,9 +165,7 @@ class FeatureKernelCallback(TrainerCallback):
         if trainer is self._trainer:
             return
         self._end_run()
-        callbacks = trainer.callback_handler.callbacks
-        names = [other._options.name for other in callbacks if isinstance(other, type(self))]
-        if names.count(self._options.name) > 1:
+        if self._names_in(trainer).count(self._options.name) > 1:
             raise ValueError(
                 f"Two callbacks are called {self._options.name!r}, and their values would be "
                 "mixed. Give each its own `name=`."
@@ -169,6 +173,10 @@ class FeatureKernelCallback(TrainerCallback):
         self._trainer, self._writers = trainer, internals.SharedWriter(trainer)
         if trainer not in self._surrounded:
             self._surround_evaluation(trainer)
+
+    def _names_in(self, trainer: Trainer) -> list[str]:
+        callbacks = trainer.callback_handler.callbacks
+        return [one._options.name for one in callbacks if isinstance(one, FeatureKernelCallback)]
 
     def _surround_evaluation(self, trainer: Trainer) -> None:
         """This wrapper stays between runs, since no callback is told that an evaluation begins."""
@@ -204,6 +212,8 @@ class FeatureKernelCallback(TrainerCallback):
             self._new_metrics.setdefault(best, math.nan)  # The Trainer would raise without it.
         if best in self._new_metrics:
             output.metrics[best] = self._new_metrics[best]
+        ours = (f"eval_{name}_{source}/" for name in self._names_in(trainer) for source in SOURCES)
+        internals.hide_from_default_objective(trainer, tuple(ours))
         return output
 
     def _check_best_metric(self, args: Any) -> None:

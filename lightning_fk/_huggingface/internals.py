@@ -5,13 +5,16 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer
-from transformers.trainer_utils import has_length
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+from transformers.trainer_utils import default_compute_objective, has_length
 
 from lightning_fk._features.host import Host, ModelCall, host_of, with_attributes
 from lightning_fk._features.repeats import Repeats, is_prepared, repeats_in_last_batch
@@ -167,6 +170,38 @@ def more_datasets_follow(trainer: Trainer, metric_key_prefix: str) -> bool:
     """Whether this evaluation is of one in a dict of data sets, and not of the last."""
     names = list(trainer.eval_dataset) if isinstance(trainer.eval_dataset, dict) else []
     return metric_key_prefix in [f"eval_{name}" for name in names[:-1]]
+
+
+def hide_from_default_objective(trainer: Trainer, prefixes: tuple[str, ...]) -> None:
+    """That of `hyperparameter_search` sums all metrics. Each search sets its objective anew.
+
+    The metrics themselves stay whole, since `metric_for_best_model` may name one of these.
+    """
+    if getattr(trainer, "compute_objective", None) is default_compute_objective:
+        trainer.compute_objective = partial(_default_objective_without, prefixes)
+
+
+def _default_objective_without(prefixes: tuple[str, ...], metrics: dict[str, float]) -> float:
+    kept = {name: value for name, value in metrics.items() if not name.startswith(prefixes)}
+    return default_compute_objective(kept)
+
+
+def is_last_log(logs: Mapping[str, Any]) -> bool:
+    """Whether these are the totals that `train` logs before it tells the callbacks of its end."""
+    return "train_runtime" in logs
+
+
+def other_loggers(trainer: Trainer) -> list[Any]:
+    """The callbacks of a kind that `report_to` can name, but for that of TensorBoard."""
+    kinds, callbacks = tuple(INTEGRATION_TO_CALLBACK.values()), trainer.callback_handler.callbacks
+    return [one for one in callbacks if isinstance(one, kinds) and not hasattr(one, "tb_writer")]
+
+
+def write_to_logger(trainer: Trainer, logger: Any, values: Mapping[str, float], step: int) -> None:
+    """`Trainer.log` would also print them, keep them in its state, and cancel a log that is due."""
+    handler, state = copy(trainer.callback_handler), copy(trainer.state)
+    handler.callbacks, state.global_step = [logger], step
+    handler.on_log(trainer.args, state, copy(trainer.control), dict(values))
 
 
 class SharedWriter:

@@ -12,8 +12,8 @@ from lightning_fk._diagnosis.signs import Loss
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.inputs import ModelInputs
+from lightning_fk._huggingface.outputs import CallbackOutputs
 from lightning_fk._output.curves import Scalars, is_validation
-from lightning_fk._output.outputs import Outputs
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.run import TrackedRun
@@ -39,7 +39,9 @@ class CallbackRun:
         memory.turn_to(self.host.model, trains=is_training)
         will_evaluate = not is_training or trainer.args.eval_strategy != "no"
         pictures = options.pictures(will_evaluate=will_evaluate)
-        self._outputs = Outputs(options.name, memory.record, writers, pictures, memory.warn)
+        self._outputs = CallbackOutputs(
+            trainer, options.name, memory.record, writers, pictures, memory.warn
+        )
         self._run = TrackedRun("FeatureKernelCallback", self.host, options, memory, self._outputs)
         self.is_training, self._trainer, self._writers = is_training, trainer, writers
         self.prefixes_with_gaps: set[str] = set()  # of the sources whose last report had one
@@ -77,12 +79,6 @@ class CallbackRun:
         self._run.end_epoch(is_last=is_stopping)
         self._report_what_is_due(evaluation_follows=evaluation_follows)
 
-    def end_training(self) -> None:
-        """An evaluation can stop the run after its epoch's end. A best model has been evaluated."""
-        if not self._trainer.args.load_best_model_at_end:
-            self._run.end_epoch(is_last=True)
-            self._report_what_is_due(evaluation_follows=False)
-
     def evaluation(
         self, loop: Callable[[], Any], source: str, prefix: str, loader: Any, is_last: bool
     ) -> tuple[Any, Scalars]:
@@ -107,6 +103,10 @@ class CallbackRun:
     def end(self, *, with_verdict: bool) -> None:
         while self._surroundings:
             self._surroundings.pop().remove()
+        # An evaluation can stop the run after its epoch's end. A best model has been evaluated.
+        if with_verdict and not self._trainer.args.load_best_model_at_end:
+            self._run.end_epoch(is_last=True)
+            self._report_what_is_due(evaluation_follows=False)
         self._run.end(with_verdict=with_verdict)
         self._writers.release()
 

@@ -1,6 +1,7 @@
 """Where a Trainer's reports go: scalars to callbacks and loggers, and all else to TensorBoard."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ class TrainerOutputs(Outputs):
         super().__init__(options.name, memory.record, writers, pictures, memory.warn)
         self._trainer = trainer
         self._waiting: list[tuple[Report, int]] = []  # each with its epoch
-        self._epoch = 0  # of the report that is being written
+        self._epoch: int | None = None  # of the report that is being written
         self._excused: dict[Any, tuple[bool, int]] = {}  # each EarlyStopping's own two settings
 
     def write(self, report: Report) -> None:
@@ -43,6 +44,7 @@ class TrainerOutputs(Outputs):
             step, self._epoch = internals.users_step(self._trainer), epoch
             is_moved = step is not None and not report.is_opening
             super().write(report._replace(step=step) if is_moved else report)  # type: ignore[arg-type]
+        self._epoch = None
 
     def close(self) -> None:
         self.flush()
@@ -50,10 +52,10 @@ class TrainerOutputs(Outputs):
         for stopper in list(self._excused):
             self._end_excuse(stopper)
 
-    def _write_scalars(self, report: Report) -> None:
-        if self._trainer.state.fn == "fit" and (values := report.values):
-            values["epoch"] = self._epoch
-            internals.write_to_loggers(self._trainer, values, report.step, self._warn)
+    def _write_numbers(self, values: Mapping[str, float], step: int) -> None:
+        if self._trainer.state.fn == "fit" and values:
+            epoch = self._trainer.current_epoch if self._epoch is None else self._epoch
+            internals.write_to_loggers(self._trainer, {**values, "epoch": epoch}, step, self._warn)
 
     def _picture_outlets(self) -> list[Outlet]:
         """Loggers are told by their class names, since the two Lightnings share no class."""

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import textwrap
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -88,9 +88,9 @@ def write_text(writer: Any, name: str, text: str, step: int) -> None:
     writer.add_text(name, textwrap.indent(text, "    "), step)
 
 
-def write_scalars(writer: Any, report: Report) -> None:
-    for name, value in report.values.items():
-        writer.add_scalar(name, value, report.step)
+def write_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
+    for name, value in values.items():
+        writer.add_scalar(name, value, step)
 
 
 def write_losses(writer: Any, report: Report) -> None:

@@ -1,7 +1,7 @@
 """The last phase of a report: write it to the history, the loggers and the pictures."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,7 @@ class Outputs:
                 self.write_text(board.RESUMED_FROM, os.path.relpath(earlier_log, own_log), step)
 
     def write(self, report: Report) -> None:
-        self._write_scalars(report)
+        self._write_numbers(report.values, report.step)
         self._record.add(report)
         self._to_writers("Writing the losses", board.write_losses, report)
         self._to_writers("Writing the layout", board.write_layout, report)
@@ -62,6 +62,8 @@ class Outputs:
         """From `step` on, these are all findings of the run."""
         self._record.add_findings(step, findings)
         self.write_text(board.FINDINGS, text_of(findings, 80) or "None so far.", step)
+        prefix = f"{self._name}_{board.FINDINGS}"
+        self._write_numbers({f"{prefix}/{finding.kind}": 1.0 for finding in findings}, step)
 
     def write_text(self, title: str, text: str, step: int) -> None:
         self._to_writers("Writing text", board.write_text, f"{self._name}_{title}", text, step)
@@ -69,8 +71,8 @@ class Outputs:
     def close(self) -> None:
         self._draw(is_last=True)
 
-    def _write_scalars(self, report: Report) -> None:
-        self._to_writers("Writing to TensorBoard", board.write_scalars, report)
+    def _write_numbers(self, values: Mapping[str, float], step: int) -> None:
+        self._to_writers("Writing to TensorBoard", board.write_scalars, values, step)
 
     def _picture_outlets(self) -> list[Outlet]:
         return [partial(_add_image, writer) for writer in self._writers()]

@@ -10,8 +10,10 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 
 import lightning_fk as fk
+from lightning_fk._lightning.outputs import TrainerOutputs
 from tests.support.models import PROBE, VAL, Net, expected, fit, loader, read_events
 from tests.support.reference import close
+from tests.support.reports import CAUSE, SYMPTOM
 
 
 class Truth(pl.Callback):
@@ -84,6 +86,23 @@ def test_every_logger_gets_the_scalars():
     assert len(ranks) == 2
     assert float(ranks[-1]) == close(expected(model, VAL)["rankme"])
     assert "fk_val/spectrum" in read_events(board.log_dir)["histograms"]
+
+
+def test_a_logger_of_numbers_gets_each_kind_of_finding_with_its_epoch(monkeypatch):
+    class Finding(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 7:
+                seen[0].write_findings([CAUSE, SYMPTOM], 6)
+
+    seen, write = [], TrainerOutputs.write
+    monkeypatch.setattr(TrainerOutputs, "write", lambda *args: seen.append(args[0]) or write(*args))
+    monitor, table = fk.FeatureKernelMonitor(figures=False), CSVLogger("csv")
+    fit(Net(), monitor, Finding(), logger=table)
+    with Path(table.log_dir, "metrics.csv").open() as file:
+        (row,) = [row for row in csv.DictReader(file) if row["fk_findings/exploding"]]
+    kinds = {"fk_findings/exploding": 1, "fk_findings/dead_units": 1}
+    assert {name: float(x) for name, x in row.items() if x} == kinds | {"step": 6, "epoch": 1}
+    assert set(monitor.history.to_dataframe().source) == {"train", "val"}
 
 
 def test_a_dead_network_has_scalars_and_no_histogram():
