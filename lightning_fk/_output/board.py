@@ -99,8 +99,8 @@ def write_losses(writer: Any, report: Report) -> None:
 
 
 def loss_tag(monitor: str, name: str) -> str:
-    """The tag of a loss with a `name` such as "val/loss"."""
-    return f"{monitor}_{DASHBOARD}/{LOSSES}/{name}"
+    """The tag of a loss such as "val/loss". A card's title shows only a tag's last part."""
+    return f"{monitor}_{DASHBOARD}/{LOSSES}/{name.replace('/', '_', 1)}"
 
 
 def write_spectra(writer: Any, report: Report) -> None:
@@ -132,8 +132,9 @@ def write_layout(writer: Any, report: Report) -> None:
         if _layout_of(report.name, known) != before:
             layouts = (_layout_of(*monitor).items() for monitor in monitors.items())
             writer.add_custom_scalars(dict(item for items in layouts for item in items))
-    for line in filter(values.__contains__, _trusted(known)):
-        writer.add_scalar(tag(f"{report.name}_{DASHBOARD}", *line), values[line], report.step)
+    for _, layer, name in filter(values.__contains__, _trusted(known)):
+        copy = tag(f"{report.name}_{DASHBOARD}/trusted", layer, f"{source}_{name}")
+        writer.add_scalar(copy, values[source, layer, name], report.step)
 
 
 def _trusted(logged: Collection[Line]) -> list[Line]:
@@ -180,7 +181,8 @@ def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
 
     layers, main = _layers_and_main(logged)
     place = f" of {main}" if main else ""
-    chart("At a glance", "loss", tags(*(line for line in logged if line[0] == DASHBOARD)))
+    losses = [loss_tag(monitor, name) for source, _, name in logged if source == DASHBOARD]
+    chart("At a glance", "loss", losses)
     for name in _SCORES:
         chart("At a glance", name + place, tags(("probe", main, name), ("val", main, name)))
     chart("At a glance", "rankme" + place, best_of(main, "rankme"))

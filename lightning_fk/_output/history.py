@@ -327,8 +327,10 @@ def _curves_of(values: dict[str, list[tuple[int, Any]]]) -> Curves:
     for label, points in values.items():
         if block := re.fullmatch(r"train/(.+)/weight_change", label):
             places.setdefault(f"train/{block[1]}", ("train", block[1]))
-        if loss := re.fullmatch(rf"{DASHBOARD}/{LOSSES}/(.+)", label):
-            curves.losses[loss[1]] = [(step, value.simple_value) for step, value in points]
+        if loss := re.fullmatch(rf"{DASHBOARD}/{LOSSES}/(.+?)_(.+)", label):
+            curves.losses[tag(*loss.groups())] = [
+                (step, value.simple_value) for step, value in points
+            ]
         if label == f"{FINDINGS}/text_summary":
             texts = ((step, value.tensor.string_val[0].decode()) for step, value in points)
             curves.findings = [(step, findings_in(text)) for step, text in texts]

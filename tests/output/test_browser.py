@@ -78,7 +78,7 @@ def test_the_losses_come_first_and_the_signs_and_findings_are_on_the_page():
 
     expect.set_options(timeout=30_000)
     with tensorboard_page(Path("logs"), 1440, 2000) as page:
-        expect(page.locator("scalar-card").first).to_contain_text("losses/train/loss")
+        expect(page.locator("scalar-card").first).to_contain_text("train_loss")
 
         open_tab(page, "custom_scalars")
         cards = page.locator("tf-custom-scalar-multi-line-chart-card")

@@ -46,7 +46,7 @@ def test_the_event_file_has_the_right_values_at_the_right_steps(accumulate, at):
     assert histograms.keys() == {f"{prefix}/spectrum" for prefix in prefixes}
     assert steps(scalars["users_own"]) == at
     for tag, series in (scalars | histograms).items():
-        has_opening = "probe" in tag.split("/")[:2] or tag.startswith("fk_probe/")
+        has_opening = tag.startswith("fk_probe/") or "/probe_" in tag
         has_opening &= "steady" not in tag
         assert not tag.startswith("fk_") or steps(series) == [0] * has_opening + at, tag
 

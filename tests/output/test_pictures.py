@@ -203,7 +203,7 @@ def test_the_first_charts_and_the_first_group_have_the_trusted_curves():
     scalars = read_events(trainer.log_dir)["scalars"]
     assert min(tag for tag in scalars if tag.startswith("fk_")).startswith("fk_dashboard/")
     copies = {
-        tag.replace("dashboard/", ""): points
+        re.sub(r"dashboard/trusted/([a-z]+)_", r"\1/", tag): points
         for tag, points in scalars.items()
         if tag.startswith("fk_dashboard/") and "/losses/" not in tag
     }
@@ -216,7 +216,7 @@ def test_the_losses_lead_the_layout_and_a_few_blocks_follow():
     with SummaryWriter("run") as writer:
         history_of({1: 1.0}, writer=writer, blocks=[f"block.{i}" for i in range(49)])
     found = charts(writer)
-    losses = {f"fk_dashboard/losses/{source}/loss" for source in ("train", "val")}
+    losses = {f"fk_dashboard/losses/{source}_loss" for source in ("train", "val")}
     assert next(iter(found.items())) == (("fk: At a glance", "loss"), losses)
     blocks = {f"fk_train/block.{i}/weight_change" for i in (0, 16, 32, 48)}
     assert found["fk: Is it broken?", "weight_change"] == blocks
@@ -234,8 +234,8 @@ def test_a_copy_goes_on_after_a_more_telling_source_has_reported():
         for step, source in enumerate(["train", "val", "train", "test"]):
             board.write_layout(writer, Report("fk", source, step, {"": {"rankme": 1.0}}, {}, {}))
     scalars = read_events("run")["scalars"]
-    steps = {tag: [event.step for event in events] for tag, events in scalars.items()}
-    assert steps == {"fk_dashboard/train/rankme": [0, 2], "fk_dashboard/val/rankme": [1]}
+    steps = {tag.split("/")[-1]: [event.step for event in scalars[tag]] for tag in scalars}
+    assert steps == {"train_rankme": [0, 2], "val_rankme": [1]}
 
 
 def test_further_loaders_do_not_rewrite_the_layout():
