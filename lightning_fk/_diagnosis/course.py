@@ -41,7 +41,7 @@ class Course:
         self.idle: Counter[str] = Counter()  # each weight's batches with a graph since it moved
         self.leap = self.largest_leap = Leap()
         self.first_speed = self.speed = 0.0  # the leap for each batch
-        self.highest_loss = -math.inf
+        self.lowest_loss, self.highest_loss = math.inf, -math.inf
         self._name = name
         self._losses: deque[float] = deque(maxlen=CHECK_INTERVAL)
         self._recent: deque[tuple[int, Samples]] = deque()  # each with the batches until then
@@ -62,6 +62,7 @@ class Course:
             self._order |= dict.fromkeys(block for block, _ in reading.scales)
             if reading.loss is not None and math.isfinite(reading.loss):
                 self._losses.append(reading.loss)
+                self.lowest_loss = min(self.lowest_loss, reading.loss)
                 self.highest_loss = max(self.highest_loss, reading.loss)
         if evidence.first_loss is None and self._losses:
             evidence.first_loss = self._losses[0]

@@ -71,7 +71,7 @@ class Diagnosis:
         """Training begins at `step`, and adds to the `evidence` of any run that it resumes."""
         self._has_begun, self._step = True, step
         self._start_from(evidence)
-        if evidence.batches and self.gives_findings:
+        if self.gives_findings and (evidence.findings or evidence.batches):
             self._outputs.write_findings(evidence.findings, step)
 
     def watch(self, step: Step, source: str, only_if: Callable[[], bool] | None) -> None:
@@ -131,7 +131,7 @@ class Diagnosis:
         with self._warn.instead_of_failing(_DOING):
             share = self._signs.share(source)
             share = share if loss is None else share._replace(losses=[loss])
-            share = share if has_same_weights else share._replace(recent={})
+            share = share if has_same_weights else share._replace(recent={}, latest=None)
         shares = [share] if self._ranks.is_alone else self._ranks.gather_objects(share)
         final = self._evidence.final_findings
         if self._ranks.is_first and all(shares):
@@ -155,6 +155,8 @@ class Diagnosis:
                 self._judge.on_batches()
                 final = self._judge.final_findings()
         self._say(final, self._step, is_agreed=True)
+        if not final and self._evidence.batches:
+            self._outputs.write_findings([], self._step)
 
     def unchecked(self) -> dict[str, str]:
         """The kinds that could not be checked, each with what it lacked."""
@@ -193,7 +195,7 @@ class Diagnosis:
                 comparison = Comparison.of(
                     module.kernel.head,
                     size,
-                    (recent, joined([share.sample for share in shares])),
+                    (joined([x.latest for x in shares]), joined([x.sample for x in shares])),
                     (signs.course.loss, losses.get(f"{source}/loss")),
                     (signs.scales("train").latest, signs.scales(source).latest),
                 )

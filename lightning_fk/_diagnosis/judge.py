@@ -10,7 +10,12 @@ from lightning_fk._diagnosis.collapse import CollapseRule, Vitals
 from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Suspicion
 from lightning_fk._diagnosis.exploding import exploding
 from lightning_fk._diagnosis.generalisation import Comparison, overfitting, shift
-from lightning_fk._diagnosis.labels import ClassRule, SignalRule, is_above_chance
+from lightning_fk._diagnosis.labels import (
+    ClassRule,
+    SignalRule,
+    is_above_chance,
+    no_signal_in_tokens,
+)
 from lightning_fk._diagnosis.measured import Measured
 from lightning_fk._diagnosis.not_learning import not_learning
 from lightning_fk._diagnosis.scales import Origin, nonfinite
@@ -43,7 +48,7 @@ class Judge:
         self.findings = list(evidence.findings)
         self._checked: set[str] = set()
         self.collapse = CollapseRule(capture, evidence)
-        self._signal, self._classes = SignalRule(evidence), ClassRule()
+        self._signal, self._classes = SignalRule(evidence), ClassRule(evidence)
         self._capture, self._signs, self._has_targets = capture, signs, has_targets
         self._suspicions: dict[tuple[str, str], Suspicion] = {}  # by rule and source
         self._training_reports = self._reports_with_classes = 0
@@ -134,7 +139,8 @@ class Judge:
 
     def _harmful_leap(self) -> Suspicion | None:
         """`exploding`, if it would explain what the features show."""
-        rules = {"collapse", "no_signal"} if self._evidence.began_with_signal else {"collapse"}
+        had_signal = self._evidence.began_with_signal or self._evidence.is_pretrained
+        rules = {"collapse", "no_signal"} if had_signal else {"collapse"}
         symptoms = [x for (rule, _), x in self._suspicions.items() if rule in rules]
         course, scales = self._signs.course, self._signs.scales("train")
         found = exploding(course, scales, has_symptom=True) if symptoms else None
@@ -187,6 +193,18 @@ class Judge:
             self._note("class", source, self._classes.check(module, score, may_miss=may_miss))
             self._reports_with_classes += 1
             self._checked |= {"class"} if self._reports_with_classes > 1 else set()
+        if (
+            labelled is None
+            and comparison
+            and comparison.scores
+            and source == self._first_validation
+        ):
+            self._checked |= {"no_signal"} if self._evidence.batches >= LEAST_BATCHES else set()
+            self._note(
+                "no_signal",
+                source,
+                no_signal_in_tokens(module, comparison.scores[0], self._evidence),
+            )
         if labelled is None or not (is_classifier or self._has_targets):
             return
         if labelled.rows.num_samples >= labels.LEAST_ROWS:

@@ -17,6 +17,11 @@ _PLAIN_ALIGNMENT, _PLAIN_CORRELATION, _DEVIATIONS = 0.1, 0.25, 3
 # A class that is never recognised is news only once the others mostly are. A rare one is learnt
 # last, so the run has to end that way or go on so for some reports.
 _GOOD_RECALL, _LOW_SPREAD, _REPORTS, _SURE_REPORTS = 0.6, 1e-3, 2, 8
+_LEAST_INFORMATION, _LEAST_VOCABULARY = 0.05, 8
+_REMEDY = (
+    "Check that each input keeps its label when the data is shuffled, split and batched, and that "
+    "preprocessing leaves something of the inputs. Look at a few samples."
+)
 
 
 def is_above_chance(paired: Paired) -> bool:
@@ -64,11 +69,7 @@ class SignalRule:
             return None
         alignment = module.of_labels["alignment"]
         never_holds = self._validation is not None and not evidence.has_generalised
-        symptom = "the features say nothing about the labels"
-        remedy = (
-            "Check that each input keeps its label when the data is shuffled, split and batched, "
-            "and that preprocessing leaves something of the inputs. Look at a few samples."
-        )
+        symptom, remedy = "the features say nothing about the labels", _REMEDY
         if not self._is_silent:
             if not (never_holds and (evidence.began_silent or alignment > _PLAIN_ALIGNMENT)):
                 return None
@@ -79,10 +80,31 @@ class SignalRule:
         return module.suspicion("no_signal", symptom, curves, remedy, is_sure=is_sure)
 
 
+def no_signal_in_tokens(module: Measured, score: HeadScore, evidence: Evidence) -> Suspicion | None:
+    """A language model that has learnt how frequent each token is, and predicts that everywhere.
+
+    Its labels need not be known for this. `score` is that on the last training rows.
+    """
+    is_of_tokens = (
+        len(score.labels) >= LEAST_ROWS and len(score.labels.unique()) >= _LEAST_VOCABULARY
+    )
+    if (
+        not is_of_tokens
+        or evidence.batches < LEAST_BATCHES
+        or score.information > _LEAST_INFORMATION
+    ):
+        return None
+    symptom = "the features say nothing about the labels, and all tokens get the same prediction"
+    # A model that starts from scratch passes through this state.
+    curves = module.kernel.scalars(["effective_rank"])
+    return module.suspicion("no_signal", symptom, curves, _REMEDY, is_sure=False)
+
+
 class ClassRule:
     """Names the classes that are never recognised, or whose rows are all the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence = evidence
         self._streaks: dict[tuple[str, str], Counter[int]] = {}
 
     def check(
@@ -93,19 +115,26 @@ class ClassRule:
             return None
         labels, sizes, recalls = classes.labels, classes.sizes, classes.recalls
         judge, curve = "the linear probe", "linear_probe_worst_recall"
+        known = module.linear_probe.classes if module.linear_probe else None
+        is_new = ~torch.isin(labels, labels if known is None else known.cpu())
         if score is not None:
             size = int(max(labels.max(), score.labels.max())) + 1
             sizes = score.labels.bincount(minlength=size)[labels]
             hits = score.labels[score.is_right].bincount(minlength=size)[labels]
             recalls, judge = hits / sizes, "the head"
-        elif (fit := module.linear_probe) is not None and fit.classes is not None:
-            recalls = recalls.where(torch.isin(labels, fit.classes.cpu()), torch.nan)
+        else:  # A linear probe cannot know a class that it was not fitted on.
+            recalls = recalls.where(~is_new, torch.nan)
+        is_missed = (sizes >= LEAST_ROWS_OF_A_CLASS) & (recalls == 0) & may_miss
         others_are_known = recalls[recalls > 0].sum() >= _GOOD_RECALL * (len(recalls) - 1)
-        is_missed = (sizes >= LEAST_ROWS_OF_A_CLASS) & (recalls == 0) & others_are_known & may_miss
+        # One report is enough for a class that training does not have.
+        absent = (
+            labels[is_missed & is_new].tolist() if self._evidence.batches >= LEAST_BATCHES else []
+        )
+        is_missed &= others_are_known
         is_a_point = (classes.sizes >= LEAST_ROWS_OF_A_CLASS) & (classes.spreads < _LOW_SPREAD)
         missed, reports = self._lasting(module.prefix, "missed", labels[is_missed].tolist())
         points, _ = self._lasting(module.prefix, "point", labels[is_a_point].tolist())
-        if missed:
+        if missed := missed or _in_words(absent):
             symptom, is_sure = f"{judge} never recognises {missed}", reports >= _SURE_REPORTS
             curve = curve if curve in module.of_labels else "alignment"
             remedy = (
@@ -125,4 +154,9 @@ class ClassRule:
         before = self._streaks.get((prefix, kind), Counter())
         streaks = self._streaks[prefix, kind] = Counter({x: before[x] + 1 for x in labels})
         lasting = [label for label in labels if streaks[label] >= _REPORTS]
-        return " and ".join(f"class {x}" for x in lasting[:5]), max(streaks.values(), default=0)
+        return _in_words(lasting), max(streaks.values(), default=0)
+
+
+def _in_words(labels: list[int]) -> str:
+    more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
+    return " and ".join(f"class {label}" for label in labels[:5]) + more

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
+from torch.special import entr
 
 from lightning_fk._features.batches import tensors_of_batch
 from lightning_fk._stats.head import Head
@@ -17,6 +19,7 @@ from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.rows import Rows, finite_rows, unit_length
 
 _RECENT_ROWS, _RECENT_BATCHES, _VALIDATION_ROWS, _VALIDATION_NUMBERS = 1000, 64, 8192, 2**22
+_LATEST_SHARE, _LATEST_BATCHES = 0.256, 4
 # The tokens of one batch have much in common, so few are taken from each.
 _ROWS_OF_A_CALL, _TOKENS_OF_A_CALL = 1024, 128
 _MOST_PRODUCTS, _LEAST_SCORED_ROWS = 2**33, 256
@@ -41,6 +44,12 @@ class RecentRows:
 
     def rows(self) -> Rows | None:
         return joined(self._calls)
+
+    def latest_rows(self) -> Rows | None:
+        """The last 256 rows or 4 batches, since small batches take many updates to make 1,000."""
+        sizes = accumulate(len(call.features) for call in reversed(self._calls))
+        count = 1 + sum(size < self._wanted * _LATEST_SHARE for size in sizes)
+        return joined(list(self._calls)[-max(count, _LATEST_BATCHES) :])
 
 
 class SpreadRows:
@@ -77,7 +86,7 @@ def with_next_tokens(call: Rows, batch: Any) -> Rows:
         return call._replace(targets=found[1])
     if not found:
         return call
-    following = torch.nn.functional.pad(found[0], (0, 1), value=-1)[:, 1 : length + 1]
+    following = pad(found[0], (0, 1), value=-1)[:, 1 : length + 1]
     return call._replace(targets=following)
 
 
@@ -142,6 +151,7 @@ class HeadScore(NamedTuple):
     cross_entropy: float
     labels: Tensor  # (n,)
     is_right: Tensor  # (n,)
+    information: float  # the mean KL divergence of a row's prediction from the mean prediction
 
     @property
     def accuracy(self) -> float:
@@ -162,4 +172,7 @@ class HeadScore(NamedTuple):
         logits = torch.cat(parts, dim=1) + (0 if head.bias is None else head.bias.to(features))
         if len(head.weight) == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-        return cls(float(cross_entropy(logits, labels)), labels, logits.argmax(dim=1) == labels)
+        chances = logits.softmax(dim=1)
+        information = entr(chances.mean(dim=0)).sum() - entr(chances).sum(dim=1).mean()
+        is_right = logits.argmax(dim=1) == labels
+        return cls(float(cross_entropy(logits, labels)), labels, is_right, float(information))

@@ -30,7 +30,8 @@ class Share(NamedTuple):
     origin: Origin | None
     losses: list[float]
     recent: dict[Location, Rows | None]  # training rows, for a validation source
-    sample: Rows | None  # the source's own at the main module, likewise
+    latest: Rows | None  # the very last of those at the main module
+    sample: Rows | None  # the source's own there
 
 
 class Signs:
@@ -83,7 +84,7 @@ class Signs:
         """Keep a few rows of a batch of training or validation."""
         main = self.main
         for location, own in calls.items():
-            if location.reads_input and not self._capture.host.shows_losses:
+            if location.reads_input:
                 own = [with_next_tokens(call, batch) for call in own]
             if source == "train":
                 if location not in self._recent:
@@ -107,7 +108,10 @@ class Signs:
         losses, scales.losses = scales.losses, []
         recent = {at: rows.rows() for at, rows in self._recent.items()} if sample else {}
         origins = self.scales("train").origin, scales.origin
-        return Share(*origins, losses, recent, sample.rows() if sample else None)
+        latest = (
+            self._recent[main].latest_rows() if (main := self.main) and main in recent else None
+        )
+        return Share(*origins, losses, recent, latest, sample.rows() if sample else None)
 
     def forget(self, source: str) -> None:
         """Drop what is left of an evaluation."""

@@ -61,9 +61,12 @@ class Outputs:
     def write_findings(self, findings: Sequence[Finding], step: int) -> None:
         """From `step` on, these are all findings of the run."""
         self._record.add_findings(step, findings)
-        self.write_text(board.FINDINGS, text_of(findings, 80) or "None so far.", step)
+        self.write_text(board.FINDINGS, text_of(findings, 80) or "None.", step)
         prefix = f"{self._name}_{board.FINDINGS}"
         self._write_numbers({f"{prefix}/{finding.kind}": 1.0 for finding in findings}, step)
+        with self._warn.instead_of_failing("Drawing a picture"):
+            if self._pictures and self._picture_outlets() and figures.can_draw():
+                self._gallery.hold(f"{self._name}_overview", step, self._draw_overview)
 
     def write_text(self, title: str, text: str, step: int) -> None:
         self._to_writers("Writing text", board.write_text, f"{self._name}_{title}", text, step)
