@@ -87,6 +87,10 @@ def other_preparation(data: Data) -> Data:
     return Data(data.train, Rows(table[inputs], table[labels] if labels.ndim > 1 else labels))
 
 
+def transposed_validation(data: Data) -> Data:
+    return Data(data.train, Rows(data.val.inputs.mT, data.val.labels))
+
+
 def stale_statistics(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):

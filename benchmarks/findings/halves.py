@@ -6,10 +6,20 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from torch import nn
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from benchmarks.findings import data, models, objectives
-from benchmarks.findings.changes import CNN, FAULTS, LM, MLP, SSL, TUNED, VARIANTS, Fields
+from benchmarks.findings.changes import (
+    CNN,
+    FAULTS,
+    LM,
+    MLP,
+    SSL,
+    TUNED,
+    VARIANTS,
+    Fields,
+    transposed_validation,
+)
 from benchmarks.findings.training import Recipe
 
 TRANSFORMERS: Fields = {
@@ -91,7 +101,7 @@ def tuning() -> Half:
             images,
             4000,
             12,
-            5e-4,
+            1.5e-3,
             optimizer=partial(Adam, betas=(0.5, 0.999)),
             loss=objectives.logistic,
             **GAN,
@@ -118,7 +128,83 @@ def tuning() -> Half:
     return Half({MLP: mlp, CNN: cnn, LM: lm, SSL: ssl, TUNED: tuned}, others, adjusted)
 
 
-HALVES = {"tuning": tuning}
+def held_out() -> Half:
+    images, code = partial(data.fashion_mnist, start=30_000), "asyncio/*.py"
+    mlp = Recipe(models.torchvision_mlp, data.digits, 1280, 8, 0.02, 32, high_rate=3)
+    mlp = replace(mlp, optimizer=partial(SGD, momentum=0.9, nesterov=True), bias="4.bias")
+    mlp = replace(mlp, early=("1",), last="5", head=("7",))
+    cnn = Recipe(models.small_resnet, partial(images, 28, val=600), 2400, 3, 3e-3, 48, high_rate=2)
+    cnn = replace(
+        cnn, early=("conv1", "bn1"), last="layer4", head=("fc",), bias="layer4.0.bn2.bias"
+    )
+    lm = Recipe(
+        models.llama, partial(data.characters, code, 32, False), 1200, 3, 5e-3, **TRANSFORMERS
+    )
+    lm = replace(lm, optimizer=partial(AdamW, betas=(0.9, 0.95)), high_rate=1)
+    lm = replace(lm, early=("model.layers.0",), last="model.layers.2", head=("lm_head",))
+    ssl = Recipe(models.convolutional_siamese, partial(images, 12), 3072, 5, 1e-3, 64, RMSprop)
+    ssl = replace(ssl, loss=objectives.vicreg, score=objectives.linear_evaluation, validates=False)
+    ssl = replace(ssl, bias="body.2.1.0.bias", high_rate=2)
+    tuned = Recipe(models.resnet18, partial(images, 28, val=400), 1280, 2, 0.006, 32, high_rate=10)
+    tuned = replace(tuned, optimizer=partial(SGD, momentum=0.9), last="layer3", head=("fc",))
+    tuned = replace(tuned, early=("conv1", "bn1", "layer1"))
+    gpt2, passages = (
+        partial(models.text_classifier, data.DISTILGPT2),
+        lambda: data.passages(data.DISTILGPT2)[0],
+    )
+    agent, points = partial(models.agent, 3, 48, nn.Tanh), partial(data.points, 3)
+    others = {
+        "pretrained/lora": Recipe(
+            lambda: models.with_lora(gpt2(), task_type="SEQ_CLS", r=4),
+            passages,
+            720,
+            1,
+            2e-3,
+            **TRANSFORMERS,
+        ),
+        "other/unused-pooler": Recipe(models.pooled_vit, partial(images, 28), 3200, 4, 2e-3),
+        "self-supervised/simclr": replace(ssl, loss=objectives.simclr, validates=True),
+        "self-supervised/byol": replace(
+            ssl, model=lambda: models.with_teacher(ssl.model(), 48), loss=objectives.byol
+        ),
+        "other/gan": Recipe(
+            partial(models.gan, 64, 128),
+            data.digits,
+            1280,
+            25,
+            3e-4,
+            32,
+            RMSprop,
+            loss=objectives.least_squares,
+            **GAN,
+        ),
+        "other/dqn": Recipe(
+            lambda: models.QNetworks(agent()),
+            points,
+            4000,
+            10,
+            1e-3,
+            optimizer=RMSprop,
+            loss=objectives.q_learning,
+            **AGENT,
+        ),
+        "other/policy-gradient": Recipe(
+            agent, points, 3200, 4, 2e-3, optimizer=Adam, loss=objectives.policy_gradient, **AGENT
+        ),
+    }
+    adjusted: dict[str, Fields | None] = {
+        "mlp/long": {"data": partial(images, 8)},
+        "mlp/tiny-set": {"rows": 32},
+        "mlp/other-preparation": {"edit_data": transposed_validation},
+        "pretrained/tiny-set": {"epochs": 18},
+        "cnn/tiny-set": {"epochs": 30},
+        "cnn/noisy-labels": {"rows": 288, "epochs": 25},
+        "self-supervised/weight-decay": {"optimizer": partial(RMSprop, weight_decay=0.01)},
+    }
+    return Half({MLP: mlp, CNN: cnn, LM: lm, SSL: ssl, TUNED: tuned}, others, adjusted)
+
+
+HALVES = {"tuning": tuning, "held-out": held_out}
 
 
 @cache

@@ -42,7 +42,7 @@ def mlp(outputs: int = 10, dropout: float = 0) -> nn.Module:
 
 
 def torchvision_mlp(outputs: int = 10, dropout: float = 0) -> nn.Module:
-    layers = MLP(64, [200, 96, outputs], dropout=dropout)[:-1]
+    layers = list(MLP(64, [200, 96, outputs], dropout=dropout))[:-1]
     return nn.Sequential(nn.Flatten(), *layers)
 
 
@@ -147,7 +147,7 @@ def pooled_vit() -> nn.Module:
 
 
 def gan(pixels: int, width: int) -> nn.Module:
-    generator = network(dense(NOISE, width, width), nn.Linear(width, pixels))
+    generator = MLP(NOISE, [width, width, pixels], nn.BatchNorm1d)
     critic = network(dense(pixels, width, width, act=nn.LeakyReLU), nn.Linear(width, 1))
     return nn.ModuleDict({"generator": generator, "critic": critic})
 
