@@ -192,14 +192,15 @@ class Diagnosis:
             if math.isfinite(size):
                 curves[module.location.layer, "feature_shift"] = size
             if module.location == signs.main:
+                is_classifier = self._judge.is_classifier_of(module.labelled)
                 comparison = Comparison.of(
-                    module.kernel.head,
+                    module.kernel.head if is_classifier or not module.labelled else None,
                     size,
                     (joined([x.latest for x in shares]), joined([x.sample for x in shares])),
                     (signs.course.loss, losses.get(f"{source}/loss")),
                     (signs.scales("train").latest, signs.scales(source).latest),
                 )
-                if not comparison.losses and self._judge.is_classifier_of(module.labelled):
+                if is_classifier and not comparison.losses:
                     for name, score in zip(
                         ("train", source), comparison.scores or (), strict=False
                     ):

@@ -11,7 +11,7 @@ from torch import nn
 from lightning_fk._diagnosis.blocks import INPUT
 from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Evidence, Suspicion
 from lightning_fk._diagnosis.measured import Measured
-from lightning_fk._diagnosis.rows import HeadScore, shift_within_classes
+from lightning_fk._diagnosis.rows import HeadScore, like_weights, shift_within_classes
 from lightning_fk._features.layers import has_running_statistics
 from lightning_fk._output.findings import number
 from lightning_fk._stats.head import Head
@@ -55,11 +55,16 @@ class Comparison(NamedTuple):
         )
 
     @property
-    def accuracies(self) -> tuple[float, float] | None:
-        """Those of the head, if it is seen to predict the labels."""
+    def accuracy_gap(self) -> float | None:
+        """The head's on training less that on validation, with like shares of the classes.
+
+        None unless the head is seen to predict the labels.
+        """
         if self.scores is None or self.scores[0].accuracy < _PREDICTS:
             return None
-        return self.scores[0].accuracy, self.scores[1].accuracy
+        first, second = self.scores
+        weights = like_weights(first.labels, second.labels)
+        return float(weights[0][first.is_right].sum() - weights[1][second.is_right].sum())
 
     @property
     def best_losses(self) -> tuple[float, float] | None:
@@ -70,8 +75,8 @@ class Comparison(NamedTuple):
 
     def is_validation_worse(self) -> bool | None:
         """None if nothing scores both. Under strong augmentation, validation is the better one."""
-        if accuracies := self.accuracies:
-            return accuracies[0] - accuracies[1] > _WORSE_ACCURACY
+        if (gap := self.accuracy_gap) is not None:
+            return gap > _WORSE_ACCURACY
         if self.losses is None:
             return None
         return self.losses[1] - self.losses[0] > _WORSE_LOSS * abs(self.losses[0])
@@ -125,20 +130,18 @@ def overfitting(module: Measured, comparison: Comparison, evidence: Evidence) ->
     _, training, validation = passes[-1]
     least = max(_RISE * abs(best), _RISE_OF_THE_FIRST_LOSS * abs(evidence.first_loss or 0))
     is_apart = comparison.losses and validation - training > _LOSS_GAP * abs(validation)
-    gap = ""
-    if accuracies := comparison.accuracies:
-        is_apart = accuracies[0] - accuracies[1] > _ACCURACY_GAP
-        if accuracies[0] - accuracies[1] > _GAP_OF_MEMORISING:
-            least = _RISE_OF_MEMORISING * abs(best)
-        gap = " The head gets {:.0%} of training right, and {:.0%} of validation.".format(
-            *accuracies
-        )
+    accuracies = ""
+    if comparison.scores and (gap := comparison.accuracy_gap) is not None:
+        is_apart = gap > _ACCURACY_GAP
+        least = _RISE_OF_MEMORISING * abs(best) if gap > _GAP_OF_MEMORISING else least
+        first, second = (f"{score.accuracy:.0%}" for score in comparison.scores)
+        accuracies = f" The head gets {first} of training right, and {second} of validation."
     if not (is_apart and training < training_then and validation > best + least):
         return None
     loss = "loss" if comparison.losses else "cross-entropy"
     symptom = (
         f"Validation was best at step {step:,}. Its {loss} has since risen from {number(best)} to "
-        f"{number(validation)}, while that of training fell to {number(training)}.{gap}"
+        f"{number(validation)}, while that of training fell to {number(training)}.{accuracies}"
     )
     quoted = {}
     if math.isfinite(comparison.feature_shift):

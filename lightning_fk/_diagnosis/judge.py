@@ -60,9 +60,8 @@ class Judge:
 
     def unchecked(self) -> dict[str, str]:
         """The kinds that could not be checked, each with what it lacked."""
-        is_short = self._evidence.batches < LEAST_BATCHES
         lacks = dict.fromkeys(_NEED_BATCHES, f"{LEAST_BATCHES} training batches")
-        lacks = _NEEDS | lacks if is_short else lacks | _NEEDS
+        lacks = lacks | _NEEDS if self._has_trained_enough else _NEEDS | lacks
         return {kind: lacks[kind] for kind in KINDS if kind not in self._checked}
 
     def quoted(self, source: str) -> dict[tuple[str, str], float]:
@@ -89,7 +88,7 @@ class Judge:
         course, scales = self._signs.course, self._signs.scales("train")
         if course.batches:
             self._checked |= {"nonfinite", "exploding"}
-            self._checked |= {"not_learning"} if self._evidence.batches >= LEAST_BATCHES else set()
+            self._mark("not_learning", self._has_trained_enough)
             if scales.has_nonfinite_loss or course.spoilt_block:
                 self._note_nonfinite("train", scales.origin)
             head, starts_graph = self._capture.head, self._signs.watcher.starts_graph
@@ -117,11 +116,13 @@ class Judge:
         self._note("collapse", source, first)
         if comparison is not None:
             self._first_validation = self._first_validation or source
-        for module in modules:
-            if module.location == self._signs.main:
-                self._check_labels(source, module, comparison)
-                if comparison is not None and source == self._first_validation:
-                    self._check_validation(source, module, comparison)
+        for module in filter(lambda module: module.location == self._signs.main, modules):
+            if module.by_class is not None:
+                self._check_classes(source, module, comparison)
+            if module.labelled and (self._has_targets or self.is_classifier_of(module.labelled)):
+                self._check_signal(source, module, module.labelled)
+            if comparison is not None and source == self._first_validation:
+                self._check_validation(source, module, comparison)
         self.on_batches()
 
     def is_classifier_of(self, labelled: Labelled | None) -> bool:
@@ -129,8 +130,16 @@ class Judge:
         outputs = count_outputs(self._capture.host.model, self._capture.head)
         if labelled is None or labelled.classes is None or self.collapse.trains_on_views:
             return False
-        classes = len(labelled.classes.sizes[: int(labelled.classes.sizes.nonzero().max()) + 1])
+        classes = int(labelled.classes.sizes.nonzero().max()) + 1
         return outputs is not None and classes <= max(outputs, 2) <= 2 * classes
+
+    @property
+    def _has_trained_enough(self) -> bool:
+        return self._evidence.batches >= LEAST_BATCHES
+
+    def _mark(self, kind: str, was_checked: bool) -> None:
+        if was_checked:
+            self._checked.add(kind)
 
     def _note(self, rule: str, source: str, suspicion: Suspicion | None) -> None:
         self._suspicions.pop((rule, source), None)
@@ -182,48 +191,32 @@ class Judge:
         (new,) = extended([], [found], is_final=True)
         return replace(finding, step=new.step) if finding.cause else new
 
-    def _check_labels(self, source: str, module: Measured, comparison: Comparison | None) -> None:
-        labelled, is_classifier = module.labelled, self.is_classifier_of(module.labelled)
-        if module.by_class is not None:
-            score = (
-                comparison.scores[1] if is_classifier and comparison and comparison.scores else None
-            )
-            # A classifier is judged by its own outputs, which only validation has.
-            may_miss = score is not None or not is_classifier
-            self._note("class", source, self._classes.check(module, score, may_miss=may_miss))
-            self._reports_with_classes += 1
-            self._checked |= {"class"} if self._reports_with_classes > 1 else set()
-        if (
-            labelled is None
-            and comparison
-            and comparison.scores
-            and source == self._first_validation
-        ):
-            self._checked |= {"no_signal"} if self._evidence.batches >= LEAST_BATCHES else set()
-            self._note(
-                "no_signal",
-                source,
-                no_signal_in_tokens(module, comparison.scores[0], self._evidence),
-            )
-        if labelled is None or not (is_classifier or self._has_targets):
-            return
+    def _check_classes(self, source: str, module: Measured, comparison: Comparison | None) -> None:
+        is_classifier, score = self.is_classifier_of(module.labelled), None
+        if is_classifier and comparison and comparison.scores:
+            score = comparison.scores[1]
+        # A classifier is judged by its own outputs, which only validation has.
+        may_miss = score is not None or not is_classifier
+        self._note("class", source, self._classes.check(module, score, may_miss=may_miss))
+        self._reports_with_classes += 1
+        self._mark("class", self._reports_with_classes > 1)
+
+    def _check_signal(self, source: str, module: Measured, labelled: Labelled) -> None:
         if labelled.rows.num_samples >= labels.LEAST_ROWS:
             if source == "train":
                 self._signal.note_training(module, labelled.paired())
-                self._checked |= {"no_signal"} if self._evidence.batches >= LEAST_BATCHES else set()
+                self._mark("no_signal", self._has_trained_enough)
             elif source == self._first_validation:
                 self._signal.note_validation(module, labelled.paired())
         # Features that have died or collapsed say nothing, whatever the labels are.
         is_sick = any(rule == "collapse" for rule, _ in self._suspicions)
-        is_lost = is_sick and (
-            self._evidence.began_with_signal or not module.kernel.moments.variances().any()
-        )
+        is_constant = not module.kernel.moments.variances().any()
+        is_lost = is_sick and (self._evidence.began_with_signal or is_constant)
         self._note("no_signal", "train", None if is_lost else self._signal.check())
 
     def _check_validation(self, source: str, module: Measured, comparison: Comparison) -> None:
         evidence, blocks = self._evidence, self._signs.course.weights.blocks
-        if math.isfinite(comparison.feature_shift) and evidence.batches >= LEAST_BATCHES:
-            self._checked.add("shift")
+        self._mark("shift", self._has_trained_enough and math.isfinite(comparison.feature_shift))
         has_lasted = ("shift", source) in self._suspicions
         found = shift(module, comparison, blocks, evidence, has_lasted=has_lasted)
         # Against training features that hardly vary, any difference is large.
@@ -231,7 +224,8 @@ class Judge:
         if (losses := comparison.best_losses) and math.isfinite(sum(losses)):
             evidence.validations.append((module.step, *losses))
             self._note("overfitting", source, overfitting(module, comparison, evidence))
-            is_scored = comparison.losses or comparison.accuracies
-            self._checked |= (
-                {"overfitting"} if is_scored and len(evidence.validations) > 1 else set()
-            )
+            is_scored = bool(comparison.losses) or comparison.accuracy_gap is not None
+            self._mark("overfitting", is_scored and len(evidence.validations) > 1)
+        if module.labelled is None and comparison.scores and self._has_trained_enough:
+            self._checked.add("no_signal")
+            self._note("no_signal", source, no_signal_in_tokens(module, comparison.scores[0]))

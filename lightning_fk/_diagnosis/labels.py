@@ -80,19 +80,13 @@ class SignalRule:
         return module.suspicion("no_signal", symptom, curves, remedy, is_sure=is_sure)
 
 
-def no_signal_in_tokens(module: Measured, score: HeadScore, evidence: Evidence) -> Suspicion | None:
+def no_signal_in_tokens(module: Measured, score: HeadScore) -> Suspicion | None:
     """A language model that has learnt how frequent each token is, and predicts that everywhere.
 
     Its labels need not be known for this. `score` is that on the last training rows.
     """
-    is_of_tokens = (
-        len(score.labels) >= LEAST_ROWS and len(score.labels.unique()) >= _LEAST_VOCABULARY
-    )
-    if (
-        not is_of_tokens
-        or evidence.batches < LEAST_BATCHES
-        or score.information > _LEAST_INFORMATION
-    ):
+    is_few = len(score.labels) < LEAST_ROWS or len(score.labels.unique()) < _LEAST_VOCABULARY
+    if is_few or score.information > _LEAST_INFORMATION:
         return None
     symptom = "the features say nothing about the labels, and all tokens get the same prediction"
     # A model that starts from scratch passes through this state.

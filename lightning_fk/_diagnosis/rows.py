@@ -129,17 +129,25 @@ def feature_shift(training: Rows | None, validation: Moments, *, normalize: bool
     return float((validation.mean.cpu() - mean).square().sum() / variance.sum())
 
 
+def like_weights(first: Tensor, second: Tensor) -> list[Tensor]:
+    """For two sets of labels (n,), weights (n,) that sum to 1 and give them like shares of classes.
+
+    A class gets the smaller of its two shares, so that no few rows get much of the weight.
+    """
+    classes, labels = torch.cat([first, second]).unique(return_inverse=True)
+    both = labels.split([len(first), len(second)])
+    sizes = [own.bincount(minlength=len(classes)).double() for own in both]
+    shares = torch.minimum(*(size / size.sum() for size in sizes))
+    return [(shares / shares.sum() / size)[own] for own, size in zip(both, sizes, strict=True)]
+
+
 def shift_within_classes(training: Rows, validation: Rows) -> float:
     """As `feature_shift`, once both are weighted to have the same shares of their classes."""
     assert training.targets is not None
     assert validation.targets is not None
-    _, labels = torch.cat([training.targets, validation.targets]).unique(return_inverse=True)
-    both = labels.split([len(training.targets), len(validation.targets)])
-    sizes = [own.bincount(minlength=int(labels.max()) + 1).double() for own in both]
-    shares = torch.minimum(*(size / size.sum() for size in sizes))
+    weights = like_weights(training.targets, validation.targets)
     means = [
-        (shares / shares.sum() / size)[own] @ rows.features.double()
-        for own, size, rows in zip(both, sizes, (training, validation), strict=True)
+        x @ rows.features.double() for x, rows in zip(weights, (training, validation), strict=True)
     ]
     variance = training.features.double().var(dim=0, correction=0).sum()
     return float((means[0] - means[1]).square().sum() / variance)

@@ -18,7 +18,7 @@ from lightning_fk._torch import is_strided
 Samples = dict[str, NDArray[np.float64]]  # by the name of the weight
 
 ENTRIES = 1024  # of each weight, at most
-_CORNER, _CORNERS, _MOST_OF_RANDOM = 128, 8, 1.25
+_MATRICES, _LEAST_SIDE, _CORNER, _OUTLIER = 8, 16, 128, 1.2
 
 
 class Weight(NamedTuple):
@@ -81,22 +81,21 @@ class Weights:
         return {block: math.sqrt(moved / size) for block, (moved, size) in squares.items()}
 
     def look_trained(self) -> bool:
-        """Whether the model says that it was loaded, or a matrix is unlike a random one.
-
-        The largest singular value of an m×n matrix of independent entries with a root mean square σ
-        is close to σ·(√m + √n). Training lifts a few singular values above that.
-        """
-        configs = (getattr(module, "config", None) for module in self._model.modules())
-        if any(getattr(config, "_commit_hash", None) for config in configs):
-            return True
+        """Whether a quarter of the largest matrices are unlike those of a random initialisation."""
         matrices = (own_part(w.tensor).detach() for w in self.by_name.values() if w.is_matrix)
-        wide = [x for x in matrices if min(len(x), x[0].numel()) >= 16]
-        for matrix in wide[:: len(wide) // _CORNERS + 1]:
-            corner = matrix[:_CORNER].flatten(1)[:, :_CORNER].cpu().double().nan_to_num(0, 0, 0)
-            edge = corner.square().mean().sqrt() * sum(map(math.sqrt, corner.shape))
-            if torch.linalg.matrix_norm(corner, 2) > _MOST_OF_RANDOM * edge:
-                return True
-        return False
+        wide = [x for x in matrices if min(len(x), x[0].numel()) >= _LEAST_SIDE]
+        largest = sorted(wide, key=Tensor.numel, reverse=True)[:_MATRICES]
+        return bool(largest) and 4 * sum(map(_has_outlier, largest)) >= len(largest)
+
+
+def _has_outlier(matrix: Tensor) -> bool:
+    """Whether a corner of `matrix` has a singular value that independent entries would not give.
+
+    For m×n such entries with a root mean square σ, the largest is close to σ·(√m + √n).
+    """
+    corner = matrix[:_CORNER].flatten(1)[:, :_CORNER].cpu().double().nan_to_num(0, 0, 0)
+    edge = corner.square().mean().sqrt() * sum(map(math.sqrt, corner.shape))
+    return bool(torch.linalg.matrix_norm(corner, 2) > _OUTLIER * edge)
 
 
 def _can_be_sampled(tensor: Tensor) -> bool:
