@@ -41,6 +41,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - concepts.md
+  - findings.md
   - By question:
       - collapse.md
       - overfitting.md

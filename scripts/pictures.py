@@ -23,8 +23,9 @@ def dashboard(logs: str) -> io.BytesIO:
     with tensorboard_page(Path(logs), 1500, 760) as page:
         open_tab(page, "custom_scalars")
         tab = page.locator("tf-custom-scalar-dashboard")
-        tab.get_by_text("Ignore outliers").click()
         tab.locator("tf-smoothing-input input").last.fill("0")
+        page.wait_for_timeout(2000)
+        tab.get_by_text("Ignore outliers").click()  # Last, since only this fits the axes again.
         page.wait_for_timeout(5000)
         return io.BytesIO(page.screenshot())
 

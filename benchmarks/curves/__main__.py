@@ -46,9 +46,9 @@ def main() -> None:
             print(f"{name}: the truth runs from {min(truths):.3f} to {max(truths):.3f}.")
             jumps = [f"{n} {max(run.jumps[n] for run in found):.3g}" for n in found[0].jumps]
             print(*["  Largest jumps:", ", ".join(jumps)] if jumps else [], flush=True)
-            for run in filter(lambda run: run.alerts, found):
+            for run in filter(lambda run: run.findings, found):
                 scores = "{:.2f} to {:.2f}".format(*run.first_and_last_score)
-                print(f"  {run.settings}, linear probe {scores}:", *run.alerts, sep="\n    ")
+                print(f"  {run.settings}, linear probe {scores}:", *run.findings, sep="\n    ")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     truth: float
     curves: dict[str, float]
     jumps: dict[str, float]  # the largest factor between two reports in a row
-    alerts: list[str]
+    findings: list[fk.Finding]
     first_and_last_score: tuple[float, float]  # of the linear probe
 
 
@@ -84,7 +84,7 @@ def supervised(data: Data, seed: int, epochs: int) -> Outcome:
     train, val, test = (split.with_random_labels(noise) for split in data)
     train, model = train.first(rows), Classifier(train.images[0].numel(), **settings)
     monitor = fk.FeatureKernelMonitor(probe=rows)
-    alerts = _fit(model, [monitor], train.loader(64, shuffle=True), val.loader(1000), epochs)
+    _fit(model, [monitor], train.loader(64, shuffle=True), val.loader(1000), epochs)
     curve = monitor.history.curve
     curves = {name: curve("probe", name)[1][-1] for name in (*NORMS, *RANKS, "nc1")}
     for name in ("linear_probe_accuracy", "alignment"):
@@ -94,7 +94,7 @@ def supervised(data: Data, seed: int, epochs: int) -> Outcome:
     gap = _accuracy(model, train) - _accuracy(model, test)
     scores = curve("probe", "linear_probe_accuracy")[1]
     settings |= {"rows": rows, "noise": noise}
-    return Outcome(settings, gap, curves, jumps, alerts, (scores[0], scores[-1]))
+    return Outcome(settings, gap, curves, jumps, monitor.findings, (scores[0], scores[-1]))
 
 
 def self_supervised(data: Data, seed: int, epochs: int) -> Outcome:
@@ -109,7 +109,7 @@ def self_supervised(data: Data, seed: int, epochs: int) -> Outcome:
     centred = fk.FeatureKernelMonitor(
         probe=1024, metrics=RANKS, centered=True, alerts=False, name="c"
     )
-    alerts = _fit(model, [plain, centred], data.train.loader(128, shuffle=True), None, epochs)
+    _fit(model, [plain, centred], data.train.loader(128, shuffle=True), None, epochs)
     curve, names = (
         plain.history.curve,
         ("linear_probe_accuracy", "knn_accuracy", "alignment", *RANKS),
@@ -123,25 +123,23 @@ def self_supervised(data: Data, seed: int, epochs: int) -> Outcome:
         train, test = ((model.backbone(x).numpy(), y.numpy()) for x, y in (data.train, data.test))
     fit = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)).fit(*train)
     scores = curve("probe", "linear_probe_accuracy", "backbone")[1]
-    return Outcome(settings, fit.score(*test), curves, {}, alerts, (scores[0], scores[-1]))
+    return Outcome(settings, fit.score(*test), curves, {}, plain.findings, (scores[0], scores[-1]))
 
 
 def _optimizer_settings() -> dict[str, float]:
     return {"lr": 10 ** random.uniform(-3.5, -1.7), "weight_decay": random.choice([0, 0.1, 1])}
 
 
-def _fit(model: Classifier, monitors: list[Any], train: Any, val: Any, epochs: int) -> list[str]:
-    """Returns the alerts."""
+def _fit(model: Classifier, monitors: list[Any], train: Any, val: Any, epochs: int) -> None:
     quiet = dict.fromkeys(
         ["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     trainer = pl.Trainer(
         accelerator="cpu", callbacks=monitors, max_epochs=epochs, logger=False, **quiet
     )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         trainer.fit(model, train, val)
-    return [text for w in caught if (text := str(w.message)).startswith("lightning_fk: At the")]
 
 
 @torch.no_grad()

@@ -26,14 +26,15 @@ class Named(Net):
         return super().forward(x)
 
 
-def test_the_charts_pictures_and_alert_are_on_the_page():
+def test_the_charts_pictures_and_finding_are_on_the_page():
     from playwright.sync_api import expect
 
     from scripts.browser import open_tab, tensorboard_page
 
     for _ in range(2):
         monitor = fk.FeatureKernelMonitor(layers=["<b>*", "body"], probe=loader(PROBE), drift=True)
-        with pytest.warns(UserWarning, match="units have died"):
+        # So tiny a run may well overfit too.
+        with pytest.warns(UserWarning, match="(dead_units|overfitting) at"):
             fit(Named(), monitor, val=loader(data(40)), logger=True, max_epochs=3)
 
     expect.set_options(timeout=30_000)
@@ -64,7 +65,7 @@ def test_the_charts_pictures_and_alert_are_on_the_page():
 
         open_tab(page, "text")
         texts = page.locator("tf-text-loader pre")
-        expect(texts.filter(has_text=f"At the output of {LAYER!r}").first).to_be_attached()
+        expect(texts.filter(has_text=f"dead_units at {LAYER!r}").first).to_be_attached()
         expect(texts.filter(has_text="The features on the probe rows")).to_have_count(2)
 
 

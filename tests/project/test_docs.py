@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import lightning_fk as fk
+from lightning_fk._output.findings import KINDS
 from scripts import pages
 from scripts.pages import DOCS, README, ROOT, blocks, read
 from tests.support.manual import WITH_CODE, as_wheel, pip
@@ -54,25 +55,51 @@ def test_the_wheel_runs_the_readmes_example_outside_the_checkout(tmp_path):
     script = "\n".join([*blocks(README), "print(fk.__file__)"])
     output = run_python("-c", script, cwd=empty, environments=[{"PYTHONPATH": str(site)}])
     assert str(site / "lightning_fk") in output
-    assert "Alerts: none." in output
+    (shown,) = blocks(README, "text")
+    assert " ".join(shown.split()) in " ".join(output.split())
     assert (empty / "overview.png").read_bytes().startswith(b"\x89PNG")
 
 
 def wording(text):
     """Without the numbers and the breaks of lines, which differ from one machine to the next."""
-    return " ".join(re.sub(r"(?<![\w.])\d[\d.e-]*(?<![.])", "0", text).split())
+    return " ".join(re.sub(r"(?<![\w.])\d[\d.,e+-]*(?<![.,])", "0", text).split())
+
+
+def mended_readme():
+    (script,) = blocks(README)
+    return script.replace(".detach()", "")
+
+
+@pytest.mark.slow
+def test_the_readmes_example_has_no_finding_without_its_bug(information):
+    exec(mended_readme(), {})
+    assert "Findings: none." in information[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:lightning_fk. About .* of the rows")
+def test_the_cause_and_symptom_that_are_shown_are_those_of_too_high_a_rate(information):
+    with pytest.warns(UserWarning, match="exploding at"):
+        exec(mended_readme().replace("lr=3e-3", "lr=1"), {})
+    (shown,) = blocks(DOCS / "findings.md", "text")
+    assert wording(shown) in wording(information[-1])
+
+
+def test_every_kind_of_finding_is_listed():
+    table = section("findings.md", "The kinds")
+    assert tuple(re.findall(r"^\| \[?`(\w+)`", table, re.MULTILINE)) == KINDS
 
 
 @pytest.mark.slow
 def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
-    with pytest.warns(UserWarning, match="the scale has collapsed") as alerts:
+    with pytest.warns(UserWarning, match="collapse at 'projector'") as caught:
         variables = pages.run(TUTORIAL)
 
     printed = "\n".join([*information, capsys.readouterr().out])
     for shown in blocks(TUTORIAL, "text"):
         assert wording(shown) in wording(printed)
-    assert information[-1].endswith("Alerts: none.")
-    (advice,) = re.findall(r"Try (fk\..*)\.$", "\n".join(str(a.message) for a in alerts), re.M)
+    assert "Findings: none." in information[-1]
+    (advice,) = re.findall(r"add (fk\..*)\.$", "\n".join(str(x.message) for x in caught), re.M)
     assert advice.replace("'", '"') in read(TUTORIAL)
 
     plain, cured = (variables[run] for run in ("plain", "cured"))
@@ -137,7 +164,8 @@ def test_every_logged_name_is_explained():
     logged = {key.split("/")[-1] for key in fit(Net(), monitor).callback_metrics}
     first_cells = re.findall(r"^\| (`.*?) \|", read(DOCS / "curves.md"), re.MULTILINE)
     explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
-    assert explained == logged | {"spectrum", "linear_probe_r2", "lidar", "class_table"}
+    on_request = {"lidar", "class_table", "dormant_units"}
+    assert explained == logged | on_request | {"spectrum", "linear_probe_r2"}
 
 
 def test_every_penalty_is_listed_with_its_default_weight():
