@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from lightning_fk._diagnosis.course import Course
 from lightning_fk._diagnosis.evidence import Evidence
+from lightning_fk._diagnosis.exploding import exploding
 from lightning_fk._diagnosis.generalisation import Comparison
 from lightning_fk._diagnosis.judge import Judge
 from lightning_fk._diagnosis.measured import Measured
@@ -65,7 +66,10 @@ class Diagnosis:
 
     @property
     def suspects_a_fault(self) -> bool:
-        return bool(self._evidence.final_findings)
+        """Whether the run would end with a finding, or its weights are leaping."""
+        course, scales = self._signs.course, self._signs.scales("train")
+        is_leaping = self._is_judge and exploding(course, scales, has_symptom=True)
+        return bool(self._evidence.final_findings or is_leaping)
 
     def begin(self, evidence: Evidence, step: int) -> None:
         """Training begins at `step`, and adds to the `evidence` of any run that it resumes."""

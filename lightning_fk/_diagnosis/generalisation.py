@@ -18,10 +18,12 @@ from lightning_fk._stats.head import Head
 from lightning_fk._stats.rows import Rows
 
 _SHIFT, _SHIFT_WITH_SCALE, _SHIFT_WITHOUT_SCORES, _SCALE_RATIO = 0.3, 0.1, 1.5, 1.5
-_WORSE_LOSS, _WORSE_ACCURACY = 0.5, 0.1
+_PLAIN_SHIFT = 5.0
+_MARGIN, _MARGIN_WITH_SCALE = 0.1, 0.03
 _SURE_BATCHES = 100  # BatchNorm's statistics lag behind the weights until about then.
 _RISE, _LOSS_GAP, _ACCURACY_GAP = 0.1, 0.4, 0.15
-_RISE_OF_MEMORISING, _GAP_OF_MEMORISING, _RISE_OF_THE_FIRST_LOSS = 0.02, 0.3, 0.03
+_RISE_OF_MEMORISING, _GAP_OF_MEMORISING, _RISE_OF_THE_FIRST_LOSS = 0.05, 0.3, 0.03
+_LEAST_BATCHES_TO_MEMORISE = 25
 _PREDICTS = 0.3  # The head is about these labels if it gets this share of the training rows right.
 
 
@@ -73,13 +75,16 @@ class Comparison(NamedTuple):
             return self.losses
         return self.scores[0].cross_entropy, self.scores[1].cross_entropy
 
-    def is_validation_worse(self) -> bool | None:
-        """None if nothing scores both. Under strong augmentation, validation is the better one."""
+    def is_validation_worse(self, margin: float) -> bool | None:
+        """By `margin` in accuracy, or five times that share of the loss. None if neither is known.
+
+        Under strong augmentation, validation is the better of the two.
+        """
         if (gap := self.accuracy_gap) is not None:
-            return gap > _WORSE_ACCURACY
+            return gap > margin
         if self.losses is None:
             return None
-        return self.losses[1] - self.losses[0] > _WORSE_LOSS * abs(self.losses[0])
+        return self.losses[1] - self.losses[0] > 5 * margin * abs(self.losses[0])
 
 
 def shift(
@@ -96,11 +101,14 @@ def shift(
         for name, scales in comparison.scales.items()
         if max(scales) > _SCALE_RATIO * min(scales)
     )
-    first, is_worse = next(unlike, None), comparison.is_validation_worse()
-    least = _SHIFT_WITH_SCALE if first == INPUT else _SHIFT
+    first = next(unlike, None)
+    least, margin = (_SHIFT_WITH_SCALE, _MARGIN_WITH_SCALE) if first == INPUT else (_SHIFT, _MARGIN)
+    is_worse = comparison.is_validation_worse(margin)
     least = _SHIFT_WITHOUT_SCORES if is_worse is None else least
     size = min(comparison.feature_shift, comparison.shift_within_classes)
-    if not size > least or is_worse is False or evidence.batches < LEAST_BATCHES:
+    # A network of ReLUs gets scaled inputs right, and only its confidence is off.
+    least = _PLAIN_SHIFT if is_worse is False else least
+    if not size > least or evidence.batches < LEAST_BATCHES:
         return None
     names = [name for name in comparison.scales if name != INPUT] or list(blocks)
     norms = (name for name in names if name in blocks and has_running_statistics(blocks[name]))
@@ -124,7 +132,7 @@ def shift(
 
 def overfitting(module: Measured, comparison: Comparison, evidence: Evidence) -> Suspicion | None:
     """The validation loss has risen from its best, while the training loss went on falling."""
-    if len(passes := evidence.validations) < 2:
+    if len(passes := evidence.validations) < 2 or evidence.batches < _LEAST_BATCHES_TO_MEMORISE:
         return None
     step, training_then, best = min(passes, key=lambda point: point[2])
     _, training, validation = passes[-1]

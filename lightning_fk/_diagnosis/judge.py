@@ -32,7 +32,7 @@ from lightning_fk._stats.labels import Labelled
 _NEEDS = {
     "no_signal": f"{labels.LEAST_ROWS} rows with class labels for the head, or with `targets=`",
     "overfitting": "two validation passes with a loss or with labels",
-    "shift": "a validation pass with the weights of training",
+    "shift": "a validation pass with the weights of training, and features that vary",
     "collapse": f"a report of {collapse.LEAST_ROWS} rows",
     "dead_units": f"a report of {collapse.LEAST_ROWS} rows",
     "class": "two reports with class labels",

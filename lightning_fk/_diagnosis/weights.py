@@ -99,8 +99,10 @@ def _has_outlier(matrix: Tensor) -> bool:
 
 
 def _can_be_sampled(tensor: Tensor) -> bool:
-    """Quantised weights and other subclasses may lack the operations, but a DTensor has them."""
-    if is_lazy(tensor) or type(part := own_part(tensor)) not in (Tensor, nn.Parameter):
+    """A frozen subclass of Tensor may be quantised, and then lacks the operations."""
+    if is_lazy(tensor):
+        return False
+    if type(part := own_part(tensor)) not in (Tensor, nn.Parameter) and not tensor.requires_grad:
         return False
     is_wide_float = part.is_floating_point() and part.element_size() > 1
     return is_wide_float and is_strided(part) and part.numel() > 0 and not part.is_meta

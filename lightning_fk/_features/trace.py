@@ -73,7 +73,7 @@ class Trace(Hook):
         self._compared_inputs = 0
         self._losses: list[Flow] = []
         self._scalars: list[Flow] = []
-        self._results: list[Flow] = []
+        self._result_flows: list[Flow] = []
         self._reached: list[tuple[Flow, bool]] = []  # by a backward pass, and if it kept the graph
         self._paths: dict[nn.Module, str] = {}
         for path, module in _traced(model, WHOLE_MODEL):
@@ -142,7 +142,7 @@ class Trace(Hook):
 
     def note_results(self, tensors: Iterable[Tensor]) -> None:
         """Note what a step returned, which may have left the modules by a product of its own."""
-        self._results += self._flows_of(tensors)
+        self._result_flows += self._flows_of(tensors)
 
     def note_held_scalars(self) -> None:
         """In a loop that does not say what its loss is, note each scalar that it still holds."""
@@ -173,7 +173,7 @@ class Trace(Hook):
             return Flow(reached.behind | bits, live=reached.live | bits)
         # The scalars may be mere statistics of inner features.
         modules = self._modules_in(scalars.behind)
-        unused = self._results or self._unused_results(scalars.behind)
+        unused = self._result_flows or self._unused_results(scalars.behind)
         return joined([scalars, *(x for x in unused if modules <= self._modules_in(x.behind))])
 
     def calls_in(self, bits: int) -> list[Call]:

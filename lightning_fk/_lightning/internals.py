@@ -218,7 +218,8 @@ def length_of(trainer: pl.Trainer) -> tuple[int, float, float, float]:
 
 def logged_loss(trainer: pl.Trainer, dataloader_idx: int) -> float | None:
     """What the steps of the validation pass that ends have logged as "val_loss" or the like."""
-    logged = trainer._results.metrics(on_step=False)["callback"] if trainer._results else {}
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    logged = results.metrics(on_step=False)["callback"]
     for name, value in logged.items():
         name, _, index = name.lower().partition("/dataloader_idx_")
         words = set(re.split(r"[\W_]+", name)) - _WORDS_AROUND_A_LOSS

@@ -99,8 +99,8 @@ class FeatureKernelMonitor(Callback):
         >>> import pytorch_lightning as pl, lightning_fk as fk
         >>> from pytorch_lightning.demos.boring_classes import BoringModel
         >>> monitor = fk.FeatureKernelMonitor(centered=True, figures=False)
-        >>> quiet = {"enable_progress_bar": False, "enable_model_summary": False}
-        >>> trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[monitor], **quiet)
+        >>> quiet = {"devices": 1, "enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = pl.Trainer(max_steps=8, val_check_interval=8, callbacks=[monitor], **quiet)
         >>> trainer.fit(BoringModel())
         >>> int(trainer.callback_metrics["fk_val/num_samples"]), monitor.latest["val"].num_features
         (64, 32)

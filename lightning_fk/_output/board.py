@@ -121,10 +121,10 @@ def write_spectra(writer: Any, report: Report) -> None:
 
 def write_layout(writer: Any, report: Report) -> None:
     """Copy the trusted curves to the first group, and write the Custom Scalars layout if new."""
-    source, scalars, monitors = report.source, report.scalars, _CHARTED.setdefault(writer, {})
+    source, monitors = report.source, _CHARTED.setdefault(writer, {})
     if source not in SOURCES:  # A further loader has no chart.
         return
-    values = {(source, at, name): x for at in scalars for name, x in scalars[at].items()}
+    values = {(source, *key): value for key, value in report.by_layer_and_name.items()}
     lines = dict.fromkeys([*values, *((DASHBOARD, LOSSES, name) for name in report.losses)])
     if not lines.keys() <= (known := monitors.setdefault(report.name, {})).keys():
         before = _layout_of(report.name, known)

@@ -35,6 +35,8 @@ class Report(NamedTuple):
     is_opening: bool = False  # whether it is of the weights before the first step
     # For the dashboard and the overview alone, by names such as "val/loss".
     losses: Mapping[str, float] = {}
+    # More scalars, by layer or by block. They are apart since blocks have an order of their own.
+    signs: Mapping[str, Scalars] = {}
 
     @property
     def prefix(self) -> str:
@@ -44,11 +46,12 @@ class Report(NamedTuple):
     @property
     def values(self) -> Scalars:
         """All scalars by their logged names, such as "fk_val/body/trace"."""
-        return {
-            tag(self.prefix, layer, name): value
-            for layer, named in self.scalars.items()
-            for name, value in named.items()
-        }
+        return {tag(self.prefix, *key): value for key, value in self.by_layer_and_name.items()}
+
+    @property
+    def by_layer_and_name(self) -> dict[tuple[str, str], float]:
+        both = *self.scalars.items(), *self.signs.items()
+        return {(layer, name): value for layer, named in both for name, value in named.items()}
 
 
 def is_validation(source: str) -> bool:
@@ -83,10 +86,8 @@ class Curves:
     findings: list[tuple[int, tuple[Finding, ...]]] = field(default_factory=list)
 
     def add(self, report: Report) -> None:
-        for layer, named in report.scalars.items():
-            for name, value in named.items():
-                points = self.scalars.setdefault((report.source, layer, name), [])
-                points.append((report.step, value))
+        for key, value in report.by_layer_and_name.items():
+            self.scalars.setdefault((report.source, *key), []).append((report.step, value))
         for layer, kernel in report.kernels.items():
             spectra = self.spectra.setdefault((report.source, layer), [])
             spectra.append((report.step, thinned(kernel.eigenvalues.cpu().numpy())))

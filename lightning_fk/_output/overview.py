@@ -231,7 +231,9 @@ def _by_layer(name: str, curves: Curves, is_alone: bool) -> list[_Line]:
 
 def _drift_by_layer(curves: Curves, is_alone: bool) -> list[_Line]:
     last = _by_layer("cka_to_start", curves, is_alone)[:1]
-    return [_Line("1 − cka_to_start, last report", x, 1 - np.array(y)) for _, x, y in last]
+    return [
+        _Line("1 − cka_to_start, last report", x, (1 - np.array(y)).round(9)) for _, x, y in last
+    ]
 
 
 def _panels(has_layers: bool) -> list[list[_Panel]]:

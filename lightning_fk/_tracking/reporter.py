@@ -121,9 +121,7 @@ class Reporter:
         scalars, losses = self.diagnosis.report(
             source, report.step, measured, pooled.loss, has_same_weights=pooled.has_training_weights
         )
-        for layer, named in scalars.items():
-            report.scalars[layer] = report.scalars.get(layer, {}) | named
-        return report._replace(losses=losses)
+        return report._replace(signs=scalars, losses=losses)
 
     def _remark_on_rows(self, module: PooledModule, kernel: FeatureKernel, pooled: Pooled) -> None:
         """Warn of rows that make the values mislead, unless a finding is the better warning."""

@@ -38,8 +38,9 @@ class Schedule:
     @property
     def is_sliver(self) -> bool:
         """Whether the default has split this epoch, and few steps have followed since."""
-        is_split = self._every_n_steps is None and self._reported > self._epoch_start
-        return is_split and 0 < self._steps - self._reported < self._interval() / 2
+        is_split = self.splits_epochs and self._reported > self._epoch_start
+        is_default = self._every_n_steps is None
+        return is_default and is_split and 0 < self._steps - self._reported < self._interval() / 2
 
     def is_due_after(self, updates_before: int, updates: int) -> bool:
         """Call it after each batch, with the counts of optimiser steps before and after it."""

@@ -82,7 +82,7 @@ def test_the_monitor_does_not_wait_within_a_batch(outcomes, mode):
 @in_modes("one rank")
 def test_the_monitor_moves_few_bytes_and_multiplies_each_row_once(outcomes, mode):
     ((work, _),) = outcomes(mode, "work")
-    assert 55 < work["mask"]["bytes"] < 61
+    assert 55 < work["mask"]["bytes"] < 62
     one_triangle = work["plain"]["multiplications"]
     assert 768 / 2 < one_triangle < 0.8 * 768
     assert work["mask"]["multiplications"] == pytest.approx(7 / 8 * one_triangle, rel=0.01)

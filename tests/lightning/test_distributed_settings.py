@@ -43,7 +43,11 @@ def test_padding_tokens_and_a_repeated_sample_are_both_left_out_of_a_test(launch
 def test_fsdp2_trains_and_logs_as_one_process(launch):
     trainer = fit(model := Net(), *ddp_settings.callbacks(), train=loader(JOINED, None))
     for found in launch.results("fsdp2"):
-        assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
+        assert_like(
+            found,
+            {"weights": weights(model), "logged": ddp_settings.floats(trainer)},
+            is_sharded=True,
+        )
         assert_matches(found["logged"], expected(model, VAL), "fk_val/")
 
 
@@ -65,7 +69,11 @@ def test_a_run_resumed_on_more_ranks_ends_as_an_unbroken_one(launch):
     trainer = make_trainer(*ddp_settings.holding(), max_epochs=3, limit_val_batches=0)
     trainer.fit(model := Net(), loader(JOINED, None))
     for found in launch.results("resumed_from_one_process"):
-        assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
+        assert_like(
+            found,
+            {"weights": weights(model), "logged": ddp_settings.floats(trainer)},
+            is_sharded=True,
+        )
 
 
 def test_an_epoch_resumed_on_more_ranks_is_partial_and_loses_no_row_as_padding(launch):

@@ -39,9 +39,11 @@ def table(history):
     return frame.sort_values(["source", "layer", "name", "step"], kind="stable", ignore_index=True)
 
 
-def assert_same(found, truth):
+def assert_same(found, truth, *, is_resumed=False):
     found, truth = table(found), table(truth)
     assert found.drop(columns="value").equals(truth.drop(columns="value"))
+    if is_resumed:  # The last 1,000 training rows are then only those since the resume.
+        found, truth = (frame[frame.name != "feature_shift"] for frame in (found, truth))
     # Event files hold float32.
     np.testing.assert_allclose(found.value, truth.value, rtol=2e-7, atol=1e-30)
 
@@ -104,10 +106,10 @@ def test_a_resumed_run_reads_as_one(version, is_same_monitor):
     run(monitor, 3.0, 3)
     monitor = monitor if is_same_monitor else new_monitor()
     folder = run(monitor, 0.1, 4, "elsewhere/epoch=1.ckpt")
-    assert_same(monitor.history, whole.history)
+    assert_same(monitor.history, whole.history, is_resumed=True)
     shutil.move("logs", "moved")
-    assert_same(fk.History.load(Path("moved", *folder.parts[1:])), whole.history)
-    assert_same(fk.History.load("moved"), whole.history)
+    assert_same(fk.History.load(Path("moved", *folder.parts[1:])), whole.history, is_resumed=True)
+    assert_same(fk.History.load("moved"), whole.history, is_resumed=True)
 
 
 def test_a_resumed_run_whose_start_is_gone_says_so():

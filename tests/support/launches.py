@@ -20,10 +20,12 @@ needs_fsdp2_on_the_cpu = pytest.mark.skipif(
 )
 
 
-def assert_like(found, alone):
+def assert_like(found, alone, *, is_sharded=False):
     torch.testing.assert_close(found["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
     assert found["logged"].keys() == alone["logged"].keys()
-    assert_matches(found["logged"], alone["logged"])
+    # Under sharding, that curve is estimated from the first rank's shard.
+    exact = {n: x for n, x in alone["logged"].items() if not (is_sharded and "weight_change" in n)}
+    assert_matches(found["logged"], exact)
 
 
 @dataclass

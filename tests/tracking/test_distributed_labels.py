@@ -51,9 +51,10 @@ def test_batches_make_no_collective_and_reports_a_fixed_number(launch):
     epoch = [
         ("on_train_batch_start", 1),  # in the first batch only
         ("on_validation_batch_start", 23),  # likewise
-        ("on_validation_epoch_end", 22),
-        ("on_train_epoch_end", 23),
+        ("on_validation_epoch_end", 25),
+        ("on_train_epoch_end", 26),
     ]
-    agreeing_on_the_head = ("on_train_batch_end", 2)
+    # The ranks agree on the run's length, and then on the head.
+    start = [("on_train_start", 1), epoch[0], ("on_train_batch_end", 2)]
     for few_batches, many_batches in launch.results("counted_collectives"):
-        assert few_batches == many_batches == [epoch[0], agreeing_on_the_head, *epoch[1:], *epoch]
+        assert few_batches == many_batches == [*start, *epoch[1:], *epoch]

@@ -25,7 +25,7 @@ def test_it_gives_the_changes_since_the_start_and_is_in_the_text_tab(information
         assert f"{name} went from {first[name]:.3g} to {last[name]:.3g}" in text
     scores = [trainer.callback_metrics[f"fk_{s}/linear_probe_accuracy"] for s in ("probe", "val")]
     assert f"probe less val, is {scores[0] - scores[1]:.3f}." in text
-    assert "to 9: Findings: none. Checked: nonfinite, exploding," in text
+    assert "to 9: Findings: none. Checked: nonfinite, exploding." in text
     (stored,) = read_tensors(trainer.log_dir, "fk_verdict/text_summary")
     assert stored.decode().split()[1:] == text.split()[2:]
 
