@@ -27,6 +27,7 @@ _LOW_RANK, _RANK_FALL = 1.5, 2.0
 # One direction can be all that a task needs. It may be if the task has few outputs, and it is if
 # the alignment with the targets has held up.
 _FEW_OUTPUTS, _ALIGNMENT_KEPT = 5, 0.5
+_BATCHES_OF_A_PLATEAU = 1000
 _LARGE_FALL, _REPORTS_OF_A_FALL = 10, 3
 
 
@@ -46,6 +47,10 @@ class Vitals(NamedTuple):
         rank = spectrum.ratio(variance.square(), moments.squared_covariance())
         alive = 1 - spectrum.dead_units(variances)
         return cls(float(variance), float(spread), float(rank), float(alive), alignment)
+
+
+def has_shrunk(variance: float, highest_variance: float) -> bool:
+    return variance < _VARIANCE_SHARE * min(highest_variance, 1.0)
 
 
 class CollapseRule:
@@ -90,7 +95,7 @@ class CollapseRule:
             has_died |= now.alive <= 1 - _DEAD_FROM_THE_START
         signs = {
             f"the scale has collapsed, to a total variance of {now.variance:.2g}": (
-                now.variance < _VARIANCE_SHARE * min(best.variance, 1.0)
+                has_shrunk(now.variance, best.variance)
             ),
             f"all rows have come to point one way, with a mean cosine of {1 - now.spread:.3f}": (
                 now.spread < min(_NARROW_CONE, best.spread / _NARROWING) and not may_be_enough
@@ -105,6 +110,11 @@ class CollapseRule:
         is_sure = sick >= _REPORTS or low >= _REPORTS_OF_A_FALL
         if not (is_sure or (sick and self._evidence.batches >= LEAST_BATCHES)):
             return None
+        # A language model first learns how frequent each token is, for which one direction does.
+        head = self._capture.head
+        is_of_tokens = head is not None and len(head.shape or ()) == 3 and not self.trains_on_views
+        if is_of_tokens and not has_died and self._evidence.batches < _BATCHES_OF_A_PLATEAU:
+            is_sure = False
         # A loss between views kills units on its way to a collapse.
         if has_died and not (self.trains_on_views and any(signs.values())):
             curves = module.kernel.scalars(["dead_units"])

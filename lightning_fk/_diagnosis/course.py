@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,8 @@ class Leap(NamedTuple):
     size: float = 0.0
     block: str = ""  # the first that went about as far as any
     step: int = 0
-    median: float = 0.0  # over the blocks
+    median: float = 0.0  # over the blocks, frozen ones too
+    median_block: str = ""  # the first that went as far as that
 
 
 class Course:
@@ -41,8 +42,11 @@ class Course:
         self.idle: Counter[str] = Counter()  # each weight's batches with a graph since it moved
         self.leap = self.largest_leap = Leap()
         self.first_speed = self.speed = 0.0  # the leap for each batch
+        self.batches_of_update = 1.0
+        self.highest_rate = 0.0
+        self.warm_up_end = 0  # the batches when a learning rate was last seen low or rising
         self.lowest_loss, self.highest_loss = math.inf, -math.inf
-        self._name = name
+        self.name = name
         self._losses: deque[float] = deque(maxlen=CHECK_INTERVAL)
         self._recent: deque[tuple[int, Samples]] = deque()  # each with the batches until then
         self._trained: set[str] = set()  # the weights that have required a gradient
@@ -88,6 +92,7 @@ class Course:
             count = len(readings) if weight.block == name else runs[weight.block]
             self.idle[name] = self.idle[name] + count if is_idle else 0
         self.moving = {name for name, at in self._last_moved.items() if 2 * at > self.batches}
+        self._note_rates()
         self._measure(samples)
 
     def note_gradients(self) -> None:
@@ -112,18 +117,24 @@ class Course:
         return blocks[: own[-1] + 1] if own else blocks
 
     def learning_rate(self) -> str:
-        """Words for it, with the highest value if the loop shows its optimisers."""
-        groups: Any = self.host.parameter_groups() or ()
-        rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
-        return f"learning rate of {max(rates):.3g}" if rates else "learning rate"
+        """Words for it, with its highest value so far if the loop shows its optimisers."""
+        return f"learning rate of {self.highest_rate:.3g}" if self.highest_rate else "learning rate"
 
     def quoting(self, found: Suspicion, block: str) -> Suspicion:
         """`found` with the `weight_change` of `block`."""
         if block not in self.changes:
             return found
-        quote = f"{self._name}_train/{block}/weight_change is {number(self.changes[block])}"
+        quote = f"{self.name}_train/{block}/weight_change is {number(self.changes[block])}"
         quoted = {(block, "weight_change"): self.changes[block]}
         return found._replace(symptom=f"{found.symptom}: {quote}", quoted=quoted)
+
+    def _note_rates(self) -> None:
+        for group in self.host.parameter_groups() or ():
+            rate = float(group.get("lr") or 0)
+            peak = float(group.get("max_lr", group.get("initial_lr")) or 0)
+            if rate < peak / 2 or rate > self.highest_rate:
+                self.warm_up_end = self.batches
+            self.highest_rate = max(self.highest_rate, rate)
 
     def _measure(self, samples: Samples) -> None:
         weights, recent = self.weights, self._recent
@@ -148,7 +159,10 @@ class Course:
         if leaps := {block: leap for block, leap in leaps.items() if not math.isnan(leap)}:
             size = max(leaps.values())
             block = self.first_of([block for block, leap in leaps.items() if leap >= size / 3])
-            self.leap = Leap(size, block, self.step, statistics.median(leaps.values()))
+            blocks = {x.block for x in self.weights.by_name.values() if x.is_matrix} | leaps.keys()
+            median = statistics.median_low(leaps.get(name, 0.0) for name in blocks)
+            median_block = self.first_of([name for name in leaps if leaps[name] >= median])
+            self.leap = Leap(size, block, self.step, median, median_block)
             self.largest_leap = max(self.largest_leap, self.leap)
             self.speed = size / max(self.batches - since, 1)
             if self.batches <= CHECK_INTERVAL + 1:

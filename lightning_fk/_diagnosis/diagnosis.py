@@ -192,7 +192,9 @@ class Diagnosis:
         curves = {(block, "weight_change"): change for block, change in changes.items()}
         for module in modules if is_validation(source) else ():
             recent = joined([share.recent.get(module.location) for share in shares])
-            size = feature_shift(recent, module.kernel.moments, normalize=wishes.normalize)
+            moments = module.kernel.moments
+            size = feature_shift(recent, moments.mean, normalize=wishes.normalize)
+            size = size if moments.num_samples else math.nan
             if math.isfinite(size):
                 curves[module.location.layer, "feature_shift"] = size
             if module.location == signs.main:
@@ -200,7 +202,10 @@ class Diagnosis:
                 comparison = Comparison.of(
                     module.kernel.head if is_classifier or not module.labelled else None,
                     size,
-                    (joined([x.latest for x in shares]), joined([x.sample for x in shares])),
+                    (
+                        joined([x.latest for x in shares]),
+                        joined([x.sample for x in shares]),
+                    ),
                     (signs.course.loss, losses.get(f"{source}/loss")),
                     (signs.scales("train").latest, signs.scales(source).latest),
                 )

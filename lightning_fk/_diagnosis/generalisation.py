@@ -11,7 +11,11 @@ from torch import nn
 from lightning_fk._diagnosis.blocks import INPUT
 from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Evidence, Suspicion
 from lightning_fk._diagnosis.measured import Measured
-from lightning_fk._diagnosis.rows import HeadScore, like_weights, shift_within_classes
+from lightning_fk._diagnosis.rows import (
+    HeadScore,
+    like_weights,
+    shift_within_classes,
+)
 from lightning_fk._features.layers import has_running_statistics
 from lightning_fk._output.findings import number
 from lightning_fk._stats.head import Head
@@ -33,26 +37,32 @@ class Comparison(NamedTuple):
     losses: tuple[float, float] | None  # the user's own
     scores: tuple[HeadScore, HeadScore] | None
     feature_shift: float
-    shift_within_classes: float
+    unexplained_shift: float  # by other shares of the classes
+    training_variance: float  # in total, of the latest rows
     scales: Mapping[str, tuple[float, float]]  # of each block's output, in the order of the calls
 
     @classmethod
     def of(
         cls,
         head: Head | None,
-        feature_shift: float,
+        shift: float,
         rows: tuple[Rows | None, Rows | None],
         losses: tuple[float | None, float | None],
         scales: tuple[Mapping[str, float], Mapping[str, float]],
     ) -> Comparison:
         """From whatever is known of either side."""
-        first, second = (HeadScore.of(head, own) for own in rows)
-        has_rows = rows[0] and rows[1] and math.isfinite(feature_shift) and len(rows[1].features)
+        latest, sample = rows
+        first, second = HeadScore.of(head, latest), HeadScore.of(head, sample)
+        unexplained, variance = shift, math.nan
+        if latest and sample and math.isfinite(shift) and len(sample.features):
+            unexplained = min(shift, shift_within_classes(latest, sample))
+            variance = float(latest.features.double().var(dim=0, correction=0).sum())
         return cls(
             None if losses[0] is None or losses[1] is None else (losses[0], losses[1]),
             (first, second) if first and second else None,
-            feature_shift,
-            shift_within_classes(*filter(None, rows)) if has_rows else feature_shift,
+            shift,
+            unexplained,
+            variance,
             {name: (x, scales[1][name]) for name, x in scales[0].items() if name in scales[1]},
         )
 
@@ -105,10 +115,9 @@ def shift(
     least, margin = (_SHIFT_WITH_SCALE, _MARGIN_WITH_SCALE) if first == INPUT else (_SHIFT, _MARGIN)
     is_worse = comparison.is_validation_worse(margin)
     least = _SHIFT_WITHOUT_SCORES if is_worse is None else least
-    size = min(comparison.feature_shift, comparison.shift_within_classes)
     # A network of ReLUs gets scaled inputs right, and only its confidence is off.
     least = _PLAIN_SHIFT if is_worse is False else least
-    if not size > least or evidence.batches < LEAST_BATCHES:
+    if not comparison.unexplained_shift > least or evidence.batches < LEAST_BATCHES:
         return None
     names = [name for name in comparison.scales if name != INPUT] or list(blocks)
     norms = (name for name in names if name in blocks and has_running_statistics(blocks[name]))

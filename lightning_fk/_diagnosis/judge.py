@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from torch.special import entr
+
 from lightning_fk._diagnosis import collapse, labels
 from lightning_fk._diagnosis.causes import extended
 from lightning_fk._diagnosis.collapse import CollapseRule, Vitals
@@ -23,6 +25,7 @@ from lightning_fk._diagnosis.signs import Signs
 from lightning_fk._features.capture import Capture
 from lightning_fk._features.heads import count_outputs
 from lightning_fk._features.taps import Tap
+from lightning_fk._output.curves import tag
 from lightning_fk._output.findings import KINDS, Finding, number
 from lightning_fk._stats import supervised
 from lightning_fk._stats.accumulator import Totals
@@ -37,6 +40,7 @@ _NEEDS = {
     "dead_units": f"a report of {collapse.LEAST_ROWS} rows",
     "class": "two reports with class labels",
 }
+_NEAR_CHANCE = 0.9
 _NEED_BATCHES = "nonfinite", "exploding", "not_learning", "no_signal", "shift"
 
 
@@ -52,6 +56,7 @@ class Judge:
         self._capture, self._signs, self._has_targets = capture, signs, has_targets
         self._suspicions: dict[tuple[str, str], Suspicion] = {}  # by rule and source
         self._training_reports = self._reports_with_classes = 0
+        self._chance_loss = math.inf  # of a classifier that knows only the shares of its classes
         self._first_validation: str | None = None  # Further loaders may differ on purpose.
 
     def final_findings(self) -> list[Finding]:
@@ -90,10 +95,16 @@ class Judge:
             self._checked |= {"nonfinite", "exploding"}
             self._mark("not_learning", self._has_trained_enough)
             if scales.has_nonfinite_loss or course.spoilt_block:
-                self._note_nonfinite("train", scales.origin)
+                self._note_nonfinite(scales.origin)
             head, starts_graph = self._capture.head, self._signs.watcher.starts_graph
             name = head.location.name if head else None
-            idle = not_learning(course, starts_graph, name, self._training_reports)
+            idle = not_learning(
+                course,
+                starts_graph,
+                name,
+                self._training_reports,
+                is_at_chance=self._is_at_chance(),
+            )
             self._note("not_learning", "train", idle)
             self._note("exploding", "train", exploding(course, scales) or self._harmful_leap())
         self.findings = extended(self.findings, self._suspicions.values(), is_final=False)
@@ -146,13 +157,22 @@ class Judge:
         if suspicion is not None:
             self._suspicions[rule, source] = suspicion
 
+    def _is_at_chance(self) -> bool:
+        evidence, loss = self._evidence, self._signs.course.loss
+        if loss is None and evidence.validations:
+            _, loss, _ = evidence.validations[-1]
+        return evidence.began_silent is False and (loss or 0) > _NEAR_CHANCE * self._chance_loss
+
     def _harmful_leap(self) -> Suspicion | None:
-        """`exploding`, if it would explain what the features show."""
-        had_signal = self._evidence.began_with_signal or self._evidence.is_pretrained
-        rules = {"collapse", "no_signal"} if had_signal else {"collapse"}
-        symptoms = [x for (rule, _), x in self._suspicions.items() if rule in rules]
+        """`exploding`, if it would explain what the features show. It is as sure as they are."""
+        rules, evidence = {rule for rule, _ in self._suspicions}, self._evidence
+        is_silent, had_signal = (
+            "no_signal" in rules,
+            evidence.began_with_signal or evidence.is_pretrained,
+        )
+        has_symptom = "collapse" in rules or (is_silent and had_signal)
         course, scales = self._signs.course, self._signs.scales("train")
-        found = exploding(course, scales, has_symptom=True) if symptoms else None
+        found = exploding(course, scales, has_symptom=has_symptom, is_silent=is_silent)
         return found and found._replace(is_sure=False)
 
     def _check_rows_are_finite(
@@ -161,7 +181,7 @@ class Judge:
         self._checked.add("nonfinite")
         scales, course = self._signs.scales("train"), self._signs.course
         if scales.has_nonfinite_loss or course.spoilt_block:
-            self._note_nonfinite("train", origins["train"])
+            self._note_nonfinite(origins["train"])
         elif bad := [module for module in modules if module.kernel.counts["nonfinite_rows"]]:
             count, step = bad[0].kernel.counts["nonfinite_rows"], bad[0].step
             side = "input" if bad[0].location.reads_input else "output"
@@ -172,15 +192,15 @@ class Judge:
         elif source == "train":
             scales.origin = None  # It did no harm, so it is not that of a later NaN.
 
-    def _note_nonfinite(self, source: str, origin: Origin | None) -> None:
+    def _note_nonfinite(self, origin: Origin | None) -> None:
         course = self._signs.course
         block = course.spoilt_block or (self._signs.main.name if self._signs.main else "")
         origin = origin or Origin(course.step, block, "weights")
-        found = nonfinite(origin._replace(block=origin.block or block), source)
+        found = nonfinite(origin._replace(block=origin.block or block), "train")
         quoted = found.module if found.module in course.changes else block
-        earlier = self._suspicions.get(("nonfinite", source))
+        earlier = self._suspicions.get(("nonfinite", "train"))
         if earlier is None or found.step < earlier.step:
-            self._note("nonfinite", source, course.quoting(found, quoted))
+            self._note("nonfinite", "train", course.quoting(found, quoted))
             # Another rank may have met it a step before it reached this one.
             self.findings = [
                 x if x.kind != "nonfinite" or x.step <= found.step else self._moved(x, found)
@@ -193,6 +213,10 @@ class Judge:
 
     def _check_classes(self, source: str, module: Measured, comparison: Comparison | None) -> None:
         is_classifier, score = self.is_classifier_of(module.labelled), None
+        if is_classifier and source == "train" and module.by_class is not None:
+            self._chance_loss = float(
+                entr(module.by_class.sizes / module.by_class.sizes.sum()).sum()
+            )
         if is_classifier and comparison and comparison.scores:
             score = comparison.scores[1]
         # A classifier is judged by its own outputs, which only validation has.
@@ -220,7 +244,13 @@ class Judge:
         has_lasted = ("shift", source) in self._suspicions
         found = shift(module, comparison, blocks, evidence, has_lasted=has_lasted)
         # Against training features that hardly vary, any difference is large.
-        self._note("shift", source, None if ("collapse", "train") in self._suspicions else found)
+        prefix = tag(f"{self._signs.course.name}_train", module.location.layer)
+        highest = (
+            Vitals(*evidence.best_vitals[prefix]).variance if prefix in evidence.best_vitals else 0
+        )
+        is_sick = ("collapse", "train") in self._suspicions
+        is_sick |= collapse.has_shrunk(comparison.training_variance, highest)
+        self._note("shift", source, None if is_sick else found)
         if (losses := comparison.best_losses) and math.isfinite(sum(losses)):
             evidence.validations.append((module.step, *losses))
             self._note("overfitting", source, overfitting(module, comparison, evidence))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import torch
+from torch.special import entr
 
 from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Evidence, Suspicion
 from lightning_fk._diagnosis.measured import Measured
@@ -13,24 +14,28 @@ from lightning_fk._stats.supervised import Paired
 
 LEAST_ROWS = 200  # On fewer, chance could hide a signal that is plain.
 _SURE_BATCHES = 300
+_FAINT, _TIMES_CHANCE = 0.03, 6
 _PLAIN_ALIGNMENT, _PLAIN_CORRELATION, _DEVIATIONS = 0.1, 0.25, 3
 # A class that is never recognised is news only once the others mostly are. A rare one is learnt
 # last, so the run has to end that way or go on so for some reports.
 _GOOD_RECALL, _LOW_SPREAD, _REPORTS, _SURE_REPORTS = 0.6, 1e-3, 2, 8
-_LEAST_INFORMATION, _LEAST_VOCABULARY = 0.05, 8
+_LEAST_INFORMATION, _LEAST_VOCABULARY, _NEAR_ENTROPY = 0.05, 8, 0.3
 _REMEDY = (
     "Check that each input keeps its label when the data is shuffled, split and batched, and that "
-    "preprocessing leaves something of the inputs. Look at a few samples."
+    "preprocessing leaves something of the inputs. If all is well, try another learning rate."
 )
 
 
 def is_above_chance(paired: Paired) -> bool:
-    """Whether the alignment is above twice its mean over all orders of the labels, plus 8/n.
+    return float(supervised.alignment(paired)) > _chance(paired)
+
+
+def _chance(paired: Paired) -> float:
+    """Twice the mean alignment over all orders of the labels, plus 8/n.
 
     That is at least five standard deviations above the mean.
     """
-    chance = 2 * supervised.chance_alignment(paired) + 8 / paired.num_samples
-    return bool(supervised.alignment(paired) > chance)
+    return float(2 * supervised.chance_alignment(paired) + 8 / paired.num_samples)
 
 
 class SignalRule:
@@ -43,12 +48,15 @@ class SignalRule:
         self._evidence = evidence
         self._training: Measured | None = None
         self._validation: Measured | None = None
-        self._is_silent = self._transfers = False  # in the last of those two
+        self._is_silent = self._is_faint = self._transfers = False  # in the last of those two
         self._reports = 0
 
     def note_training(self, module: Measured, paired: Paired) -> None:
         self._training, self._is_silent = module, not is_above_chance(paired)
         self._reports += 1
+        self._is_faint = module.of_labels["alignment"] < min(
+            _FAINT, _TIMES_CHANCE * _chance(paired)
+        )
         if self._evidence.began_silent is None:
             self._evidence.began_silent = self._is_silent
 
@@ -70,7 +78,9 @@ class SignalRule:
         alignment = module.of_labels["alignment"]
         never_holds = self._validation is not None and not evidence.has_generalised
         symptom, remedy = "the features say nothing about the labels", _REMEDY
-        if not self._is_silent:
+        # Without validation, what little a network has memorised looks like a signal.
+        is_faint = evidence.began_silent and self._validation is None and self._is_faint
+        if not (self._is_silent or is_faint):
             if not (never_holds and (evidence.began_silent or alignment > _PLAIN_ALIGNMENT)):
                 return None
             symptom = "nothing that the features say about the training labels holds in validation"
@@ -86,7 +96,11 @@ def no_signal_in_tokens(module: Measured, score: HeadScore) -> Suspicion | None:
     Its labels need not be known for this. `score` is that on the last training rows.
     """
     is_few = len(score.labels) < LEAST_ROWS or len(score.labels.unique()) < _LEAST_VOCABULARY
-    if is_few or score.information > _LEAST_INFORMATION:
+    counts = score.labels.unique(return_counts=True)[1]
+    # A sample's entropy reads low by about half its distinct tokens over its size.
+    entropy = float(entr(counts / counts.sum()).sum()) + len(counts) / len(score.labels)
+    is_on_its_way = score.cross_entropy > entropy + _NEAR_ENTROPY
+    if is_few or is_on_its_way or score.information > _LEAST_INFORMATION:
         return None
     symptom = "the features say nothing about the labels, and all tokens get the same prediction"
     # A model that starts from scratch passes through this state.
@@ -115,7 +129,8 @@ class ClassRule:
             size = int(max(labels.max(), score.labels.max())) + 1
             sizes = score.labels.bincount(minlength=size)[labels]
             hits = score.labels[score.is_right].bincount(minlength=size)[labels]
-            recalls, judge = hits / sizes, "the head"
+            # Where the linear probe finds the class, the head is merely late.
+            recalls, judge = torch.fmax(hits / sizes, recalls), "the head"
         else:  # A linear probe cannot know a class that it was not fitted on.
             recalls = recalls.where(~is_new, torch.nan)
         is_missed = (sizes >= LEAST_ROWS_OF_A_CLASS) & (recalls == 0) & may_miss
@@ -124,7 +139,8 @@ class ClassRule:
         absent = (
             labels[is_missed & is_new].tolist() if self._evidence.batches >= LEAST_BATCHES else []
         )
-        is_missed &= others_are_known
+        # Of two classes, a rare one is often never the likelier, however good the model is.
+        is_missed &= others_are_known & (len(labels) > 2)
         is_a_point = (classes.sizes >= LEAST_ROWS_OF_A_CLASS) & (classes.spreads < _LOW_SPREAD)
         missed, reports = self._lasting(module.prefix, "missed", labels[is_missed].tolist())
         points, _ = self._lasting(module.prefix, "point", labels[is_a_point].tolist())
@@ -136,7 +152,7 @@ class ClassRule:
                 "it more often or give it more weight."
             )
         elif points:
-            symptom, is_sure, curve = f"{points} has collapsed to a point", True, "min_class_spread"
+            symptom, is_sure, curve = f"all rows of {points} are the same", True, "min_class_spread"
             remedy = "Look for duplicates among its samples, or for a cue that gives it away."
         else:
             return None

@@ -15,7 +15,6 @@ from torch.special import entr
 
 from lightning_fk._features.batches import tensors_of_batch
 from lightning_fk._stats.head import Head
-from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.rows import Rows, finite_rows, unit_length
 
 _RECENT_ROWS, _RECENT_BATCHES, _VALIDATION_ROWS, _VALIDATION_NUMBERS = 1000, 64, 8192, 2**22
@@ -118,15 +117,15 @@ def joined(parts: Sequence[Rows | None]) -> Rows | None:
     return Rows(torch.cat(features), None, torch.cat(labels)) if features else None
 
 
-def feature_shift(training: Rows | None, validation: Moments, *, normalize: bool) -> float:
-    """‖μ_val − μ_train‖²/tr Σ_train. NaN if the `training` rows are missing or do not vary."""
-    if training is None or not len(training.features) or not validation.num_samples:
+def feature_shift(training: Rows | None, mean: Tensor, *, normalize: bool = False) -> float:
+    """‖mean − μ_train‖²/tr Σ_train. NaN if the `training` rows are missing or do not vary."""
+    if training is None or not len(training.features):
         return math.nan
     rows = unit_length(training.features) if normalize else training.features.double()
-    variance, mean = torch.var_mean(rows, dim=0, correction=0)
-    if mean.shape != validation.mean.shape or not variance.any():
+    variance, own_mean = torch.var_mean(rows, dim=0, correction=0)
+    if own_mean.shape != mean.shape or not variance.any():
         return math.nan
-    return float((validation.mean.cpu() - mean).square().sum() / variance.sum())
+    return float((mean.cpu() - own_mean).square().sum() / variance.sum())
 
 
 def like_weights(first: Tensor, second: Tensor) -> list[Tensor]:

@@ -76,6 +76,7 @@ class Signs:
         notes.append(Notes(step, calls, value, loss.factor))
         if len(notes) == 1 and source == "train":
             self.course.note_gradients()
+            self.course.batches_of_update = max(self.course.batches_of_update, loss.factor)
         if len(notes) >= CHECK_INTERVAL or source not in self._scales:
             self._send(source)
         return has_read

@@ -338,7 +338,7 @@ class _EndOfLook(TorchFunctionMode):
     def __init__(self, trace: Trace, *, may_end: bool, stops_at_numbers: bool) -> None:
         super().__init__()
         self._may_end, self._stops_at_numbers = may_end, stops_at_numbers
-        self._trace, self._results = trace, WeakIdKeyDictionary()
+        self._trace, self._made = trace, WeakIdKeyDictionary()
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -348,7 +348,7 @@ class _EndOfLook(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         if _is_collective(function):  # Another rank's look may have ended already.
             raise _Enough
-        given = [x for x in tensors_in((args, kwargs)) if x.grad_fn or x in self._results]
+        given = [x for x in tensors_in((args, kwargs)) if x.grad_fn or x in self._made]
         if given and name == "backward":
             return trace.note_loss(given[0])
         if given and name in _LEAVING_TORCH and self._may_end:
@@ -358,7 +358,7 @@ class _EndOfLook(TorchFunctionMode):
                 raise _CutShort
         result = function(*args, **(kwargs or {}))
         for tensor in tensors_in(result) if given else ():
-            self._results[tensor] = None
+            self._made[tensor] = None
             if not tensor.ndim:
                 trace.note_scalars([tensor])
         return result

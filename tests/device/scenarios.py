@@ -243,7 +243,8 @@ def docs_page(place, page):
     with _trainers_at(place, logs="History.load(" in read(page)):
         for block in blocks(page):
             given["model"].to(place.device)  # A Trainer leaves it on the CPU.
-            exec(block, given)
+            # DDP refuses the bug that the README plants.
+            exec(block.replace(".detach())  # the bug", ")"), given)
     return len(blocks(page))
 
 

@@ -118,3 +118,20 @@ def test_classes_that_the_probe_lacks_are_not_blamed():
     is_early = TRAINING[1] < 8
     probe = [(TRAINING[0][is_early], TRAINING[1][is_early])]
     assert diagnose(Task(), options={"probe": probe}).watcher.findings == []
+
+
+def test_a_warm_up_that_ends_with_an_epoch():
+    (model := Task()).schedule = lambda step: float(step >= 6 * 22)
+    assert diagnose(model, epochs=9).warnings == []
+
+
+def test_many_batches_in_one_update():
+    many = IMAGES.repeat(5, 1), DIGITS.repeat(5)
+    assert diagnose(Task(), many, epochs=1, accumulate_grad_batches=128).watcher.findings == []
+
+
+def test_weights_that_must_grow_to_reach_large_targets():
+    sets = [(x, 2e5 + 1e4 * y) for x, y in (TRAINING, VALIDATION)]
+    outcome = diagnose(Task(regress, 1, lr=3e-2), *sets, epochs=20)
+    assert outcome.watcher.history.curve("train", "weight_change", "head")[1][-1] > 20
+    assert outcome.watcher.findings == []

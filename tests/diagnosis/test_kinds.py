@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 import lightning_fk as fk
 from tests.support.digits import (
@@ -124,7 +125,7 @@ def test_not_learning_at_too_low_a_rate(loop):
 def test_not_learning_once_a_schedule_has_run_out():
     (model := Task()).schedule = lambda step: step < 10
     message = found(diagnose(model, epochs=6), "not_learning", "body.0")
-    assert "Check the learning rate of 0," in message
+    assert "Check the learning rate and its schedule" in message
 
 
 @each_loop
@@ -185,8 +186,8 @@ def test_collapse(loop, loss):
 
 def test_no_penalty_is_advised_on_pretrained_weights_or_where_one_acts():
     diagnose(model := Task(outputs=16, lr=1e-2, activation=nn.Identity))
-    model.loss, model.lr = agree, 3e-3
-    message = found(diagnose(model, epochs=20, options={"layers": "head"}), "collapse", "head")
+    model.loss = agree
+    message = found(diagnose(model, epochs=30, options={"layers": "head"}), "collapse", "head")
     assert "pushes them apart" in message
     assert "Regularizer" not in message
     too_weak = fk.SpectralRegularizer("isotropy", 1e-9, layers=["head"], centered=True)
@@ -218,7 +219,7 @@ def test_a_class_that_is_mislabelled(loop):
 
 def test_a_class_that_has_collapsed():
     copies = [(x.where(y[:, None] != 3, IMAGES[0]), y) for x, y in (TRAINING, VALIDATION)]
-    assert "class 3 has collapsed to a point" in found(diagnose(Task(), *copies), "class", "head")
+    assert "all rows of class 3 are the same" in found(diagnose(Task(), *copies), "class", "head")
 
 
 def test_a_quoted_curve_is_logged_whatever_the_metrics_and_findings_can_be_turned_off():
@@ -226,3 +227,29 @@ def test_a_quoted_curve_is_logged_whatever_the_metrics_and_findings_can_be_turne
     outcome = diagnose(Task(lr=1), options={"alerts": False})
     assert (outcome.watcher.findings, outcome.warnings) == ([], [])
     assert outcome.watcher.history.curve("train", "weight_change", "head")[1][-1] > 10
+
+
+def test_constant_features_that_creep_with_the_weights_are_a_collapse_and_no_shift():
+    def kill(net):
+        net.body[0].bias.fill_(-100)
+
+    (model := Task(agree, 16, 1e-2, nn.Identity)).before_step = at_step(25, kill)
+    outcome = diagnose(model)
+    assert outcome.watcher.history.curve("val", "feature_shift")[1][1] > 2
+    assert outcome.kinds == ["collapse"]
+
+
+def test_a_second_encoder_outside_the_optimiser_is_no_target_network():
+    model = Task(lambda net, x, y: cross_entropy(net.head(net.body(x) + net.text(x)), y))
+    model.text = Task().body
+    model.optimized = lambda net: [x for n, x in net.named_parameters() if "text" not in n]
+    assert "in no optimiser" in found(diagnose(model), "not_learning", "text.0")
+
+
+def test_a_classifier_that_creeps_along_at_chance():
+    assert "far too low" in found(diagnose(Task(lr=1e-5)), "not_learning", "body.0")
+
+
+def test_no_signal_without_validation():
+    shuffled = TRAINING[0], TRAINING[1][torch.randperm(len(TRAINING[1]))]
+    found(diagnose(Task(), shuffled, epochs=8, limit_val_batches=0), "no_signal", "head")

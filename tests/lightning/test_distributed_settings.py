@@ -69,11 +69,7 @@ def test_a_run_resumed_on_more_ranks_ends_as_an_unbroken_one(launch):
     trainer = make_trainer(*ddp_settings.holding(), max_epochs=3, limit_val_batches=0)
     trainer.fit(model := Net(), loader(JOINED, None))
     for found in launch.results("resumed_from_one_process"):
-        assert_like(
-            found,
-            {"weights": weights(model), "logged": ddp_settings.floats(trainer)},
-            is_sharded=True,
-        )
+        assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
 
 
 def test_an_epoch_resumed_on_more_ranks_is_partial_and_loses_no_row_as_padding(launch):
