@@ -105,6 +105,11 @@ def node_number(node: Node) -> int:
     return int(node._sequence_nr())
 
 
+def run_before_earlier_nodes(node: Node) -> None:
+    """Have backward treat `node` as if it were made now. Of the ready nodes, it runs the latest."""
+    node._set_sequence_nr(next_node_number())
+
+
 def result_shape(node: Node, index: int) -> torch.Size:
     """The shape of a result of the operation that `node` differentiates."""
     return torch.Size(node._input_metadata[index].shape)

@@ -17,7 +17,7 @@ from lightning_fk._features.taps import Tap
 from lightning_fk._features.values import Packing, with_replaced
 from lightning_fk._shaping.gradients import GradientMeter, GradientNorm, compiled_graph_is_freed
 from lightning_fk._stats.rows import Rows
-from lightning_fk._torch import is_in_backward, is_inside_transform
+from lightning_fk._torch import is_in_backward, is_inside_transform, run_before_earlier_nodes
 
 Copy = tuple[Any, Packing]  # the features, or all that a transform gets
 # Given the nodes that made the features of each call, whether to take that call.
@@ -123,7 +123,12 @@ class GradientTap(Tap):
 
     def take(self) -> list[Rows]:
         calls = [x for x in (*self._eager_calls.values(), *self._compiled_calls) if x.has_graph]
-        kept = [call.copy for call in self._chosen(calls)]
+        calls = self._chosen(calls)
+        # The step that finds the head copies its features only now. Gradients must add up in that
+        # order in every step, or a resumed run would round differently from an unbroken one.
+        for call in (call for call in calls if call.norms):
+            run_before_earlier_nodes(call.first_part.grad_fn)
+        kept = [call.copy for call in calls]
         self._eager_calls, self._compiled_calls, self._is_taken = {}, [], True
         self.is_listening, measured = True, self.meter.as_transform_input
         if self.transform is None:
