@@ -67,8 +67,7 @@ def train_and_score(name: str, *shaping: pl.Callback) -> str:
 
 
 def main() -> None:
-    # The layers whose outputs go into a ReLU.
-    cure = fk.SpectralRegularizer("isotropy", layers=["body.0", "body.2"], grad_ratio=0.3)
+    cure = fk.SpectralRegularizer("isotropy", grad_ratio=0.6, layers="auto")
     rows = [train_and_score("plain"), train_and_score("cured", cure)]
     print(f"\n{'first 5 tasks':>25}{'last 5 tasks':>15}{'dead units':>12}", *rows, sep="\n")
     print("\nTo see the curves: tensorboard --logdir lightning_logs")

@@ -38,6 +38,16 @@ _MODULES = {
 }
 _NOT_BY_DEFAULT = "stable_rank", "participation_ratio", "srank", "saturation", "power_law_"
 _BAND = 512
+# What `weight=None` meant up to release 0.2.
+_DEFAULT_WEIGHTS = {
+    "op_norm": 0.03,
+    "trace": 0.03,
+    "rkhs_norm": 0.001,
+    "rademacher": 0.02,
+    "capacity": 0.25,
+    "isotropy": 0.3,
+    "power_law": 0.1,
+}
 
 
 def register_old_modules() -> None:
@@ -93,6 +103,18 @@ def callback_state(old: dict[str, Any]) -> dict[str, Any]:
     ours["arguments"]["name"] = old["_name"]
     ours["warned"] = sorted(vars(ours.pop("warn"))["_topics"])
     return {"lightning_fk": ours | {"version": 1}, **others}
+
+
+def regularizer_arguments(old: dict[str, Any]) -> dict[str, Any]:
+    """Those that give a regularizer from a pickle of version 1 the strength that it had.
+
+    How many modules its `layers` name is known only in a run, so its ratio cannot be multiplied.
+    """
+    arguments = {"grad_ratio": None, **old, "is_per_module": True}
+    if arguments["weight"] is None and arguments["grad_ratio"] is None:
+        penalty = arguments["penalty"]
+        arguments["weight"] = _DEFAULT_WEIGHTS[penalty] if isinstance(penalty, str) else 1.0
+    return arguments
 
 
 def _monitor(old: dict[str, Any]) -> dict[str, Any]:

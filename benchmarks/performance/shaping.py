@@ -83,7 +83,8 @@ def steps_of(settings: Settings) -> int:
 
 def shapers(features: list[Tensor]) -> dict[str, Callable[[], pl.Callback]]:
     cap = min(fk.FeatureKernel.from_features(f).eigenvalues[0].item() for f in features) / 2
-    return {f"`{name}` penalty": partial(fk.SpectralRegularizer, name) for name in PENALTIES} | {
+    fixed = partial(fk.SpectralRegularizer, weight=0.01)
+    return {f"`{name}` penalty": partial(fixed, name) for name in PENALTIES} | {
         f"controller, `effective_rank={TARGET_RANK}`": partial(
             fk.SpectrumController, effective_rank=TARGET_RANK
         ),

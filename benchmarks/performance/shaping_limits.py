@@ -71,7 +71,9 @@ def peak_of_a_fit(shape: list[int], is_shaped: bool) -> int:
     for maps in (SMALL_MAPS, shape):
         workload = segmentation(*maps)
         with memory.noting_rise(rises):
-            seconds_to_fit(workload, *([fk.SpectralRegularizer("trace")] if is_shaped else []))
+            seconds_to_fit(
+                workload, *([fk.SpectralRegularizer("trace", 0.03)] if is_shaped else [])
+            )
     return rises[-1]
 
 

@@ -146,9 +146,9 @@ class CollapseRule:
             place = (
                 f"head={location.name!r}" if location.reads_input else f"layers={[location.name]!r}"
             )
-            # This weight measured best against a loss between views.
-            weight = "weight=9, " if is_of_views else ""
-            remedy += f", or add fk.SpectralRegularizer('isotropy', {weight}{place}, centered=True)"
+            # 9 measured best against a loss between views. The default ratio is only a precaution.
+            where = f"weight={9 if is_of_views else 0.3}, {place}"
+            remedy += f", or add fk.SpectralRegularizer('isotropy', {where}, centered=True)"
         if is_of_views:
             return f"{remedy}."
         few = "" if has_labels else " If your task needs so few directions, pass `targets=`."

@@ -60,6 +60,7 @@ class Call:
     results: list[Sample] = field(default_factory=list)  # all tensors that it returned
     bit: int = 0  # if it is weighted
     behind: int = 0  # the weighted calls before its inputs
+    activated: int = 0  # the weighted calls that had fed an activation when it ended
 
     def enclosing(self) -> list[Call]:
         """The calls from the outermost down to this one."""

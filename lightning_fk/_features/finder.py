@@ -20,6 +20,7 @@ from lightning_fk._features.hooks import Hook, MethodWrapper
 from lightning_fk._features.host import Host, ModelCall
 from lightning_fk._features.options import CaptureOptions
 from lightning_fk._features.order import Order
+from lightning_fk._features.pre_activations import pre_activations
 from lightning_fk._features.trace import Trace
 from lightning_fk._features.watchlist import T, WatchList
 from lightning_fk._messages import Warner
@@ -53,6 +54,7 @@ class Finder(Generic[T]):
         self._host, self._options, self._watched = host, options, watched
         self._runner, self._warn = runner, warn
         self._has_to_choose = options.head is None or options.layers is None
+        self._has_to_choose |= watched.finds_pre_activations
         self.start_over()
 
     def start_over(self) -> None:
@@ -62,7 +64,7 @@ class Finder(Generic[T]):
         self._order_traces: dict[Stage, Trace] = {}  # that have yet to give their orders
         self._unconfirmed: Trace | None = None  # of a training step whose backward was to come
         self._agreed_stage = self._agreements = 0
-        self._watched.watch(())
+        self._watched.watch(self._watched.candidates)
 
     @property
     def is_settled(self) -> bool:
@@ -233,7 +235,10 @@ class Finder(Generic[T]):
     def _choose(self, trace: Trace, stage: Stage) -> Plan | None:
         head = True if self._options.head is None else self._options.head
         with self._warn.instead_of_failing("Finding the head"):
-            return choose(trace, self._host, head, self._options.layers is None, stage)
+            plan = choose(trace, self._host, head, self._options.layers is None, stage)
+            if plan is None or not self._watched.finds_pre_activations:
+                return plan
+            return plan._replace(chosen=pre_activations(trace, self._watched.candidates))
         return None
 
     def _orders_in(self, trace: Trace) -> dict[Location, Order | None]:

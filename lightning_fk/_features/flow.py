@@ -23,6 +23,9 @@ from lightning_fk._torch import Node, next_node_number, node_number, result_shap
 Edge = tuple[Node, int]  # a node, and which of its operation's results
 
 _PRODUCT = re.compile(r"Addmm|Mm|Bmm|Baddbmm|Addmv|Mv|Linear|Trilinear|Convolution|Cdist|Euclidean")
+_ACTIVATION = re.compile(
+    r"(Leaky|R|P)?[Rr]elu|[CG]elu|Elu|Silu|Mish|Glu|Tanh|Sigmoid|Softplus|Hard(tanh|swish|sigmoid)"
+)
 
 
 class Flow(NamedTuple):
@@ -63,6 +66,7 @@ class GraphReader:
 
     def __init__(self, on_product: Callable[[Flow, torch.Size], int]) -> None:
         self._on_product, self._first_number = on_product, next_node_number()
+        self.activated = 0  # the calls that fed an activation, with no weighted call in between
         self._by_edge: dict[tuple[int, int], Flow] = {}
         self._by_node: dict[int, Flow] = {}  # for all results of the nodes within a layer
         self._within_functions: dict[int, Flow] = {}
@@ -109,6 +113,8 @@ class GraphReader:
             return inside._replace(live=flow.live | inside.behind & ~flow.behind)
         if not flow.behind:
             return flow
+        if _ACTIVATION.match(node.name()):
+            self.activated |= flow.last
         data = [(edge, part) for edge, part in zip(edges, flows, strict=True) if part.behind]
         shape, order = torch.Size(), Order(has_lost_places=True)
         # The node of a nested tensor has no one shape, and a backward pass frees saved indices.

@@ -31,6 +31,7 @@ class CaptureOptions:
     max_width: int | None = DEFAULT_MAX_WIDTH
     targets: BatchFunction = False
     ignore_index: int | None = None
+    pre_activations: bool = False  # whether "auto" means those layers, and not repeated blocks
 
     def __post_init__(self) -> None:
         if self.layers is not None:

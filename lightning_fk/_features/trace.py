@@ -121,6 +121,11 @@ class Trace(Hook):
         return any(sample.flow.live for call in self.calls for sample in call.results)
 
     @property
+    def activated(self) -> int:
+        """The weighted calls that the graph shows to feed an activation such as ReLU."""
+        return self._graph.activated
+
+    @property
     def knows_loss(self) -> bool:
         return bool(self._losses)
 
@@ -261,6 +266,7 @@ class Trace(Hook):
                 self._keep_output(call, call.outputs[key], value)
         finally:
             del self._frames[depth:]
+        call.activated = self.activated
         self.calls.append(call)
         flow = joined(sample.flow for sample in call.results)
         not_behind = ~flow.behind

@@ -19,12 +19,13 @@ from lightning_fk._features.modules import (
     repeated_blocks,
 )
 from lightning_fk._features.options import CaptureOptions
+from lightning_fk._features.pre_activations import candidates_in
 from lightning_fk._features.taps import Tap
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
 
 T = TypeVar("T", bound=Tap)
-_EACH_BLOCK = "auto"
+_AUTO = "auto"
 
 
 class WatchList(Generic[T]):
@@ -37,11 +38,14 @@ class WatchList(Generic[T]):
         self._host, self._kind, self._forgives = host, kind, forgives
         self._is_pooled = options.pool is not None
         model, patterns = host.model, list(options.layers or ())
-        blocks = []
-        if _EACH_BLOCK in patterns and module_at(model, _EACH_BLOCK) is None:
-            patterns.remove(_EACH_BLOCK)
-            blocks = repeated_blocks(model)
-        self.lacks_blocks = len(patterns) < len(options.layers or ()) and not blocks
+        if is_auto := _AUTO in patterns and module_at(model, _AUTO) is None:
+            patterns.remove(_AUTO)
+        self.finds_pre_activations = is_auto and options.pre_activations
+        # All are watched until a step has shown which to keep, so that no step goes without.
+        self.candidates = list(candidates_in(model)) if self.finds_pre_activations else []
+        wants_blocks = is_auto and not options.pre_activations
+        blocks = repeated_blocks(model) if wants_blocks else []
+        self.lacks_blocks = wants_blocks and not blocks
         named = [Location(name, False) for name in layer_names(model, patterns)]
         if options.head:
             named_place(model, options.head, "head")
@@ -49,7 +53,7 @@ class WatchList(Generic[T]):
         self._named = set(named)
         self._fixed = [Choice(Location(name, False), "a repeated block") for name in blocks]
         self._fixed += [Choice(location, "you named it") for location in named]
-        layers = [choice.location.name for choice in self._fixed if not choice.location.reads_input]
+        layers = [at.name for at, _ in (*self._fixed, *self.candidates) if not at.reads_input]
         self._transforms = _transforms_by_layer(options, layers)
         self.taps: dict[Location, T] = {}
         self.reasons: dict[Location, str] = {}

@@ -11,7 +11,6 @@ from lightning_fk._arguments import kept_arguments
 from lightning_fk._messages import Warner
 from lightning_fk._stored import check_format_version
 
-_FORMAT_VERSION = 1
 # What `_configure` rebuilds, and the model's logging methods, which Lightning attaches.
 _NOT_PICKLED: tuple[str, ...] = (
     "_arguments",
@@ -45,10 +44,16 @@ else:
 class Callback(_EitherCallback):
     """A pickle holds the arguments, what `_state_to_pickle` gives, and any other attributes."""
 
+    _pickle_version = 1
+
     def _configure(self, arguments: dict[str, Any]) -> None:
         """Set up from the constructor's `arguments`, by name."""
         self._arguments = kept_arguments(arguments)
         self._warn = Warner(log="pytorch_lightning")
+
+    def _migrated(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that mean today what these meant in a pickle of an earlier version."""
+        return arguments
 
     def _state_to_pickle(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -78,13 +83,14 @@ class Callback(_EitherCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         others = {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED}
-        ours = {"arguments": self._arguments, "version": _FORMAT_VERSION, **self._state_to_pickle()}
-        return {"lightning_fk": ours, **others}
+        ours = {"arguments": self._arguments, "version": self._pickle_version}
+        return {"lightning_fk": ours | self._state_to_pickle(), **others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         others = dict(state) if "lightning_fk" in state else _stored.callback_state(state)
         ours = others.pop("lightning_fk")
-        check_format_version(f"This {type(self).__name__}", ours["version"], _FORMAT_VERSION)
-        self._configure(ours["arguments"])
+        version, arguments = ours["version"], ours["arguments"]
+        check_format_version(f"This {type(self).__name__}", version, self._pickle_version)
+        self._configure(self._migrated(arguments) if version < self._pickle_version else arguments)
         self._restore(ours)
         vars(self).update(others)

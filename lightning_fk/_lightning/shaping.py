@@ -16,11 +16,12 @@ from lightning_fk._lightning.base import Callback
 from lightning_fk._lightning.batches import FetchedBatches
 from lightning_fk._lightning.host import LightningHost
 from lightning_fk._lightning.shaped_loop import ShapedLoop, shaped_loop_of
-from lightning_fk._shaping.rule import Rule, check_state_version, versioned_state
+from lightning_fk._shaping.rule import Rule
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._shaping.step import ShapingStep, shaping_options
-from lightning_fk._shaping.weighted import WeightedPenalty
+from lightning_fk._shaping.weighted import Floor, WeightedPenalty
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+from lightning_fk._stored import check_format_version, regularizer_arguments
 
 
 class _Run(NamedTuple):
@@ -45,12 +46,12 @@ class ShapingCallback(Callback):
         return repr(self._rule)
 
     def state_dict(self) -> dict[str, Any]:
-        return versioned_state(self._rule)
+        return self._rule.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._rule.adapts:
-            check_state_version(f"The checkpoint's state for {self}", state_dict, "callback")
-            self._rule.load(state_dict["modules"])
+        subject, version = f"The checkpoint's state for {self}", state_dict.get("version")
+        check_format_version(subject, version, self._rule.format_version, callback="callback")
+        self._rule.load(state_dict)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -59,7 +60,7 @@ class ShapingCallback(Callback):
         self._warn.said.clear()  # The warnings so far were about another run.
         # A new Trainer may train another model. A checkpoint is loaded after this hook.
         if trainer.global_step == 0:
-            self._rule.load({})
+            self._rule.load()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._current_run(trainer)
@@ -94,11 +95,13 @@ class ShapingCallback(Callback):
             self._run.loop.end_training(self._run.step)
 
     def _state_to_pickle(self) -> dict[str, Any]:
-        return {"warned": sorted(self._warn.said), "modules": self._rule.as_data()}
+        state = self._rule.state()
+        del state["version"]  # The pickle has one of its own.
+        return {"warned": sorted(self._warn.said), **state}
 
     def _restore(self, stored: dict[str, Any]) -> None:
         self._warn.said.update(stored["warned"])
-        self._rule.load(stored["modules"])
+        self._rule.load(stored)
 
     def _optimizer_indices(self, count: int) -> Sequence[int]:
         """Which of the model's `count` optimisers the term is for."""
@@ -159,25 +162,31 @@ class SpectralRegularizer(ShapingCallback):
 
     The penalty is a function of the second moment C = Σφᵢφᵢᵀ/n of a batch's n feature rows, on all
     ranks together. It logs ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``. The last is
-    the norm of the weighted penalty's gradient at the features over that of the task's.
+    the norm of the term's gradient at a module's features over that of the task's, summed over the
+    modules.
 
     Args:
         penalty: "op_norm", "trace", "rkhs_norm", "rademacher", "capacity", "isotropy" or
             "power_law", as in `lightning_fk.penalties`. Or a function from C, (d, d) in float64,
             to a scalar tensor.
-        weight: The factor on the penalty. By default it is the penalty's own, which suits a loss
-            near 1, and 1 for a function.
-        grad_ratio: In place of `weight`, the share of the task's gradient that the penalty's is to
-            have. Each module's weight is then this, times the median norm of the task's gradient
-            at its features in the last nine batches, over the norm of the penalty's in this one.
-            It is 0 in the first two batches. "rkhs_norm" does not take it.
+        weight: A fixed factor on the penalty.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the whole term's is
+            to have. With neither, it is 0.03. Each of m modules gets the weight grad_ratio/m, times
+            the median norm of the task's gradient at its features in the last nine batches, over
+            the norm of the penalty's in this one. That is 0 in the first two batches.
         head: The layer whose input is penalised, as in `named_modules()`. None finds it.
-        layers: Penalise the outputs of these modules instead, and sum. This is not for
-            "rkhs_norm", "rademacher" and "capacity", which use the head's weights.
+        layers: Penalise the outputs of these modules instead, and sum. "auto" finds the hidden
+            layers that feed an activation. This is not for "rkhs_norm", "rademacher" and
+            "capacity", which use the head's weights.
         centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        warmup: The weight rises linearly from 0 over this fraction of training (a float) or this
-            many optimiser steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        warmup: The weight rises linearly from 0 over this fraction of the training that is left (a
+            float) or this many optimiser steps (an int). By default 0.25 for "capacity", and
+            otherwise 0.
         floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
+            "start" is the module's median value in the first nine batches. On weights that look
+            trained, that is the default with `layers="auto"`, and for uncentred "isotropy" on any
+            `layers` with no `weight`. On random weights, that "isotropy" with `layers="auto"`
+            stops at 4.6 − 1.3·min(n/d, 1). Otherwise there is no floor.
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
         transform: A function from a layer's output to its features, or a dict of them by the
             layer's name. It must be differentiable, and must not work in place.
@@ -194,20 +203,21 @@ class SpectralRegularizer(ShapingCallback):
     Examples:
         >>> from pytorch_lightning import Trainer
         >>> import lightning_fk as fk
-        >>> regularizer = fk.SpectralRegularizer("isotropy", grad_ratio=0.03)
+        >>> regularizer = fk.SpectralRegularizer()
         >>> trainer = Trainer(callbacks=[regularizer])
         >>> regularizer
         SpectralRegularizer('isotropy', grad_ratio=0.03)
-        >>> fk.SpectralRegularizer("trace", layers=["encoder"])
-        SpectralRegularizer('trace', weight=0.03)
+        >>> fk.SpectralRegularizer("trace", 0.1, layers=["encoder"])
+        SpectralRegularizer('trace', weight=0.1)
     """
 
     __module__ = "lightning_fk"
     _rule: WeightedPenalty
+    _pickle_version = 2
 
     def __init__(
         self,
-        penalty: str | Callable[[Tensor], Tensor] = "op_norm",
+        penalty: str | Callable[[Tensor], Tensor] = "isotropy",
         weight: float | None = None,
         *,
         grad_ratio: float | None = None,
@@ -215,7 +225,7 @@ class SpectralRegularizer(ShapingCallback):
         layers: Sequence[str] = (),
         centered: bool = False,
         warmup: int | float | None = None,
-        floor: float | None = None,
+        floor: Floor = None,
         alpha: float | None = None,
         transform: Transforms = None,
         mask: MaskOption = None,
@@ -231,15 +241,25 @@ class SpectralRegularizer(ShapingCallback):
         self._rule = WeightedPenalty(type(self).__name__, arguments)
         super()._configure(arguments)
 
+    def _migrated(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return regularizer_arguments(arguments)
+
     @property
     def state_key(self) -> str:
-        return self._key_of(penalty=self._rule.label) if self._rule.adapts else super().state_key
+        rule = self._rule
+        fixed = {} if rule.weight is None else {"weight": rule.weight}
+        return self._key_of(penalty=rule.label, **fixed) if rule.has_state else super().state_key
 
     @property
     def state_dict(self) -> Callable[[], dict[str, Any]]:
-        # A fixed weight stores nothing. It keeps Lightning's own method, since Lightning refuses
-        # two callbacks with one key if they override it.
-        return super().state_dict if self._rule.adapts else super(ShapingCallback, self).state_dict
+        # Lightning refuses two callbacks with one key, unless they keep its own method.
+        if self._rule.has_state:
+            return super().state_dict
+        return super(ShapingCallback, self).state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._rule.has_state:
+            super().load_state_dict(state_dict)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_end(trainer, pl_module)

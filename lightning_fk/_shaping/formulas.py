@@ -73,6 +73,15 @@ def isotropy(batch: Batch) -> Tensor:
     return (moment.diagonal().sum() - with_slope(log_det, moment, inverse)) / batch.width
 
 
+def enough_isotropy(batch: Batch) -> Tensor:
+    """4.6 − 1.3·min(n/d, 1), a value of `isotropy` at which a layer can still learn.
+
+    Features of 0 give 4.6, and n isotropic rows take 3.6·min(n/d, 1) off that. A push for the rest
+    of the way cost deep networks accuracy, and an earlier stop let a transformer's units die.
+    """
+    return 4.6 - 1.3 * (batch.count / batch.width).clamp(max=1)
+
+
 def power_law(batch: Batch, alpha: float = 1.0) -> Tensor:
     spectrum = _spectrum(batch.smaller_moment(), batch.width)
     spectrum = spectrum[: max(int(batch.count) - batch.centered, 1)]
@@ -83,22 +92,36 @@ def power_law(batch: Batch, alpha: float = 1.0) -> Tensor:
     return weights @ (height - weights @ height).square()
 
 
+def rkhs_norm_at_head(batch: Batch, value: Tensor) -> Tensor:
+    """The norm of the gradient of `rkhs_norm` at the head, in the units of one at the features.
+
+    The gradient at W (k, d) is 2·W·P² for a P that is nearly a projection, so its norm is 2·√value.
+    A gradient at the outputs with no preferred direction is √(k·tr C)/‖W‖_F times as long at W as
+    at the features. To measure the task's own gradient at W would take a k×d all-reduce.
+    """
+    assert batch.head is not None
+    weight, bias = batch.head.weight, batch.head.bias
+    trains = weight.requires_grad or (bias is not None and bias.requires_grad)
+    stretch = len(weight) * (batch.mean_square + (bias is not None))
+    return (2 * trains * batch.head_norm * (value / _or_one(stretch)).sqrt()).detach()
+
+
 class Penalty(NamedTuple):
     formula: Callable[[Batch], Tensor]
-    default_weight: float
     default_warmup: float = 0
     uses_head: bool = False
+    least_rows: int = 1  # that give it a gradient; centring takes one more
 
 
 # By the name that users give. One added here also needs its plain function in `penalties.py`.
 PENALTIES = {
-    "op_norm": Penalty(op_norm, 0.03),
-    "trace": Penalty(trace, 0.03),
-    "rkhs_norm": Penalty(rkhs_norm, 0.001, uses_head=True),
-    "rademacher": Penalty(rademacher, 0.02, uses_head=True),
-    "capacity": Penalty(capacity, 0.25, default_warmup=0.25, uses_head=True),
-    "isotropy": Penalty(isotropy, 0.3),
-    "power_law": Penalty(power_law, 0.1),
+    "op_norm": Penalty(op_norm),
+    "trace": Penalty(trace),
+    "rkhs_norm": Penalty(rkhs_norm, uses_head=True),
+    "rademacher": Penalty(rademacher, uses_head=True),
+    "capacity": Penalty(capacity, default_warmup=0.25, uses_head=True),
+    "isotropy": Penalty(isotropy),
+    "power_law": Penalty(power_law, least_rows=2),
 }
 
 

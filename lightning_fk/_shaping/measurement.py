@@ -72,7 +72,9 @@ class Measurement:
         term = self.term
         usual_task = self._zero if term.usual_task is None else term.usual_task
         variance = self._variance * term.squared_head_norm
-        fields = *self._squares, term.value, term.weight, usual_task, variance, self._count
+        own, task = self._squares
+        own = own + (self._variance.new_ones(()) * term.at_head).to(own) ** 2 / self._ranks.size
+        fields = own, task, term.value, term.weight, usual_task, variance, self._count
         # A model can be spread over devices, and the features then lie on any of them.
         return torch.stack([field.to(self._ranks.device) for field in fields])
 
@@ -106,8 +108,9 @@ class Readings:
         own, task, values, weights, *_, rows = table.unbind(dim=1)
         values, weights = (x.where(rows > 0, torch.nan) for x in (values, weights))
         value, weight = self._rule.value_and_weight(values, weights)
-        ratio = torch.where(task > 0, own / task, -1.0).max()
-        has_ratio = (ratio >= 0) & (own + task + values).sum().isfinite()
+        # The modules' gradients add up on their way to the first layers, and so do their ratios.
+        ratio = torch.where(task > 0, own / task, 0.0).sum()
+        has_ratio = (task > 0).any() & (own + task + values).sum().isfinite()
         return {"value": value, "weight": weight, "grad_ratio": ratio.where(has_ratio, torch.nan)}
 
     def read(self) -> Tensor:

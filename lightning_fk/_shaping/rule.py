@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from lightning_fk._features.host import Host
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch
-from lightning_fk._stored import check_format_version
 
-_FORMAT_VERSION = 2
 State = TypeVar("State")
 _WINDOW = 9
 # A rule says that it cannot act once it has found no gradient for this many batches on end.
 IDLE_BATCHES = 20
+# The norm of a batch's task gradient is known only after backward, so the median of a Window of
+# earlier ones stands in for it. It starts with a 0, which outvotes an odd first batch.
+FIRST_TASK_GRADIENTS = (0.0,)
 
 
 class Progress(NamedTuple):
@@ -32,7 +34,7 @@ class Context(NamedTuple):
     """What a rule knows of one module in one pass, apart from its batch."""
 
     name: str
-    calls: int  # that made this rank's rows
+    modules: int  # how many the rule shapes
     head: Tap | None
     progress: Progress
     # The norm of a gradient (n, d) at this rank's rows, over all ranks, which must all call it.
@@ -73,6 +75,8 @@ class Term(NamedTuple):
     learn: Callable[[Tensor, Tensor], None] | None = None
     # A penalty on the head can silence the network through either factor.
     squared_head_norm: Tensor | float = 1.0
+    # The norm of a gradient at the head's weights that counts beside the one at the features.
+    at_head: Tensor | float = 0.0
 
 
 class Rule(ABC):
@@ -85,7 +89,11 @@ class Rule(ABC):
     centered: bool
     uses_head = False
     runs_users_code = False
-    adapts = True  # whether a term depends on what was learnt from the batch before it
+    finds_pre_activations = False  # whether `layers="auto"` means those, and not repeated blocks
+    format_version: int  # of its `state`
+
+    def start_at(self, step: int, host: Host, warn: Warner) -> None:  # noqa: B027
+        """Call it before each pass, with the optimiser steps so far. All ranks must call."""
 
     @abstractmethod
     def term(self, batch: Batch, context: Context) -> Term:
@@ -103,12 +111,12 @@ class Rule(ABC):
     def remedy_for_dead_features(self, weight: float) -> str: ...
 
     @abstractmethod
-    def as_data(self) -> dict[str, Any]:
-        """What it has learnt, by module."""
+    def state(self) -> dict[str, Any]:
+        """Plain data: its "version", and under "modules" what it has learnt of each."""
 
     @abstractmethod
-    def load(self, data: dict[str, Any]) -> None:
-        """Go on from `as_data`."""
+    def load(self, state: dict[str, Any] | None = None) -> None:
+        """Go on from a `state` of this format or an earlier one, or else start afresh."""
 
 
 def if_sound(is_sound: Tensor, new: State, old: State) -> State:
@@ -119,15 +127,6 @@ def if_sound(is_sound: Tensor, new: State, old: State) -> State:
         lambda a, b: a.where(is_sound, b) if isinstance(a, Tensor) else a, new, old
     )
     return chosen
-
-
-def versioned_state(rule: Rule) -> dict[str, Any]:
-    return {"version": _FORMAT_VERSION, "modules": rule.as_data()}
-
-
-def check_state_version(subject: str, state: dict[str, Any], callback: str | None = None) -> None:
-    """Format 1 differs only in what it holds of each module, and `Rule.load` reads both."""
-    check_format_version(subject, state.get("version"), _FORMAT_VERSION, callback=callback)
 
 
 class Streaks:
@@ -143,33 +142,33 @@ class Streaks:
         return self._lengths[key]
 
 
-class TaskGradient(NamedTuple):
-    """The norms of the task's gradient at one module's features, in the last nine batches.
+class Window(NamedTuple):
+    """A figure of nine batches, and its median. One odd batch would rule a mean for long."""
 
-    A batch's own norm is known only after backward, so their median stands in for it. A mean would
-    be ruled by one odd batch for dozens of steps. The 0 at the start outvotes an odd first batch.
-    """
-
-    norms: Tensor  # (9,), the latest last, after NaN for each that is still to come
+    values: Tensor  # (9,), the latest last, after NaN for each that is still to come
 
     @classmethod
-    def of(cls, norms: Sequence[float] = (0.0,)) -> TaskGradient:
-        padded = [torch.nan] * (_WINDOW - len(norms)) + list(norms)
+    def of(cls, values: Sequence[float]) -> Window:
+        padded = [torch.nan] * (_WINDOW - len(values)) + list(values)
         return cls(torch.tensor(padded, dtype=torch.float64))
 
     def as_data(self) -> list[float]:
-        return self.norms[~self.norms.isnan()].tolist()
+        return self.values[~self.values.isnan()].tolist()
 
-    def to(self, device: torch.device) -> TaskGradient:
-        return TaskGradient(self.norms.to(device))
+    def to(self, device: torch.device) -> Window:
+        return Window(self.values.to(device))
 
-    def followed_by(self, norm: Tensor) -> TaskGradient:
-        return TaskGradient(torch.cat([self.norms[1:], norm[None].to(self.norms)]))
+    def followed_by(self, value: Tensor) -> Window:
+        return Window(torch.cat([self.values[1:], value[None].to(self.values)]))
+
+    def filled_with(self, value: Tensor) -> Window:
+        """As `followed_by`, but a full window stays as it is."""
+        return Window(self.followed_by(value).values.where(self.values[0].isnan(), self.values))
 
     def median(self) -> Tensor:
         """The lower one. torch's own makes a GPU's host wait, or is not deterministic there."""
-        known = self.norms.isfinite().sum()
-        return self.norms.sort().values.take((known - 1) // 2)  # NaN sorts last.
+        known = self.values.isfinite().sum()
+        return self.values.sort().values.take((known - 1) // 2)  # NaN sorts last.
 
 
 def gain(wanted: Tensor, norm: Tensor) -> Tensor:

@@ -14,13 +14,14 @@ from lightning_fk._arguments import is_finite_number
 from lightning_fk._messages import Warner
 from lightning_fk._shaping.batch import Batch, deviations, with_slope
 from lightning_fk._shaping.rule import (
+    FIRST_TASK_GRADIENTS,
     IDLE_BATCHES,
     Context,
     Reading,
     Rule,
     Streaks,
-    TaskGradient,
     Term,
+    Window,
     cannot_act,
     gain,
     if_sound,
@@ -80,16 +81,15 @@ class Feedback(NamedTuple):
     """The controller's state for one module. The count in `moments` decays with its rows."""
 
     moments: Moments
-    task: TaskGradient
+    task: Window
     limit: Tensor
     calibration: Tensor  # as from `calibration_of`
     batches: int = 0
 
     @classmethod
     def at_start(cls, width: int) -> Feedback:
-        return cls(
-            Moments.empty(width), TaskGradient.of(), _float64(_LEAST_LIMIT), _float64(_UNCALIBRATED)
-        )
+        task = Window.of(FIRST_TASK_GRADIENTS)
+        return cls(Moments.empty(width), task, _float64(_LEAST_LIMIT), _float64(_UNCALIBRATED))
 
     def to(self, device: torch.device) -> Feedback:
         moments, task, limit, calibration, batches = self
@@ -142,7 +142,7 @@ class Feedback(NamedTuple):
             norms = [data["task_gradient"] / 10]
             data = data | {"task_gradients": norms, "calibration": _UNCALIBRATED, "batches": 0}
         limit, calibration = _float64(data["limit"]), _float64(data["calibration"])
-        task = TaskGradient.of(data["task_gradients"])
+        task = Window.of(data["task_gradients"])
         return cls(moments, task, limit, calibration, data["batches"])
 
 
@@ -153,23 +153,24 @@ def _float64(value: float | Sequence[float]) -> Tensor:
 class HoldSetpoint(Rule):
     """Pushes a statistic of each module towards a setpoint, as `SpectrumController` describes."""
 
+    format_version = 2
+
     def __init__(self, owner: str, arguments: Mapping[str, Any]) -> None:
         self._setpoint = _checked_setpoint(arguments["effective_rank"], arguments["max_op_norm"])
         self._owner, self.centered = owner, arguments["centered"]
         self.label = "max_op_norm" if self._setpoint.is_cap else "effective_rank"
-        self.load({})
+        self.load()
 
     def __repr__(self) -> str:
         return f"{self._owner}({self.label}={self._setpoint.value:g})"
 
-    def as_data(self) -> dict[str, Any]:
-        states = self._feedback.items()
-        return {
-            name: feedback.as_data() for name, feedback in states if feedback.moments.num_samples
-        }
+    def state(self) -> dict[str, Any]:
+        modules = {name: x.as_data() for name, x in self._feedback.items() if x.moments.num_samples}
+        return {"version": self.format_version, "modules": modules}
 
-    def load(self, data: dict[str, Any]) -> None:
-        self._feedback = {name: Feedback.from_data(data[name]) for name in data}
+    def load(self, state: dict[str, Any] | None = None) -> None:
+        modules = state["modules"] if state else {}
+        self._feedback = {name: Feedback.from_data(data) for name, data in modules.items()}
         self._streaks = Streaks()
 
     def term(self, batch: Batch, context: Context) -> Term:

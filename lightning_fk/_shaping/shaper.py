@@ -27,11 +27,12 @@ from lightning_fk._shaping.optimizers import (
     running_optimizer,
     search_for_optimizers,
 )
-from lightning_fk._shaping.rule import Progress, Rule, check_state_version, versioned_state
+from lightning_fk._shaping.rule import Progress, Rule
 from lightning_fk._shaping.setpoint import HoldSetpoint
 from lightning_fk._shaping.step import USED_UP, Pass, ShapingStep, shaping_options
-from lightning_fk._shaping.weighted import WeightedPenalty
+from lightning_fk._shaping.weighted import Floor, WeightedPenalty
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
+from lightning_fk._stored import check_format_version
 
 # Several forward passes may share one backward pass, but not this many.
 _BATCHES_WITHOUT_BACKWARD = 20
@@ -48,17 +49,19 @@ class Shaper:
         model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
         penalty: The name of one in `lightning_fk.penalties`, or a function from the batch's second
             moment C, (d, d) in float64, to a scalar tensor.
-        weight: The factor on the penalty. By default it is the penalty's own, and 1 for a function.
-        grad_ratio: In place of `weight`, the share of the task's gradient that the penalty's is to
-            have, as in `SpectralRegularizer`.
+        weight: A fixed factor on the penalty.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the whole term's is
+            to have, as in `SpectralRegularizer`. With neither, it is 0.03.
         effective_rank: In place of a penalty, a rank to hold, as in `SpectrumController`.
         max_op_norm: In place of a penalty, a soft cap on the largest eigenvalue of C.
         head: The layer whose input is shaped, as in `named_modules()`. None finds it.
-        layers: Shape the outputs of these modules instead.
+        layers: Shape the outputs of these modules instead. For a penalty, "auto" finds the hidden
+            layers that feed an activation.
         centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        warmup: The weight rises linearly from 0 over this fraction of `max_steps` (a float) or this
-            many steps (an int). By default 0.25 for "capacity", and otherwise 0.
+        warmup: The weight rises linearly from 0 over this fraction of the steps that are left (a
+            float) or this many steps (an int). By default 0.25 for "capacity", and otherwise 0.
         floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
+            "start" is the module's own value when shaping began, as in `SpectralRegularizer`.
         alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
         transform: A function from a layer's output to its features, or a dict of them by the
             layer's name. It must be differentiable, and must not work in place.
@@ -104,7 +107,7 @@ class Shaper:
         layers: Sequence[str] = (),
         centered: bool = False,
         warmup: int | float | None = None,
-        floor: float | None = None,
+        floor: Floor = None,
         alpha: float | None = None,
         transform: Transforms = None,
         mask: MaskOption = None,
@@ -125,7 +128,7 @@ class Shaper:
             check_count("max_steps", max_steps, least=1)
         self._total_steps = lambda: max_steps or math.inf
         if isinstance(rule, WeightedPenalty):
-            rule.warmup_steps(Progress(0, self._total_steps))  # for the error, if there is one
+            rule.warmup_progress(Progress(0, self._total_steps))  # for the error, if there is one
         self._host, self._warn = host_of(model, process_group), Warner()
         self._step = ShapingStep(self._host, rule, options, self._warn)
         self._hooks = OptimizerHooks(self._after_optimizer_step)
@@ -220,7 +223,7 @@ class Shaper:
         Returns:
             Plain data: the number of batches, and what has been learnt from them.
         """
-        return versioned_state(self._rule) | {"batches": self._batches}
+        return self._rule.state() | {"batches": self._batches}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint. Call it on every rank.
@@ -228,10 +231,11 @@ class Shaper:
         Args:
             state_dict: What `state_dict` gave, in this release or an earlier one.
         """
-        check_state_version(f"The state for {self}", state_dict)
+        version = state_dict.get("version")
+        check_format_version(f"The state for {self}", version, self._rule.format_version)
         if "batches" not in state_dict:
             raise ValueError("This is not a Shaper's state. Pass what its `state_dict` gave.")
-        self._rule.load(state_dict["modules"])
+        self._rule.load(state_dict)
         self._batches = state_dict["batches"]
 
     def close(self) -> None:

@@ -100,6 +100,12 @@ class ShapingStep:
         assert self.scope is not None
         rule, ranks, capture = self._rule, self._host.ranks, self._capture
         calls, self._has_had_a_loss = self.scope.rows(loss), True
+        if capture.options.layers and not capture.taps and capture.finder.plan:
+            raise ValueError(
+                f"`layers='auto'` found no hidden layer for {rule}: none has a gradient and feeds "
+                "an activation such as ReLU. Name modules from `named_modules()` instead."
+            )
+        rule.start_at(progress.step, self._host, self._warn)
         capture.announce(rule)
         note_shaping(self, self._host.model, repr(rule), capture.taps)
         meters = {at: tap.meter for at, tap in capture.taps.items()}
@@ -114,8 +120,8 @@ class ShapingStep:
                 return Pass(self.scope, meters, self._terms_on_overflow(at, batch, has_scaler))
             measurement = Measurement(batch, meters[at], ranks)
             constants = found.constants.setdefault(at.name, {})
-            head, norm_of = capture.head, measurement.norm_of
-            term = rule.term(batch, Context(at.name, len(rows), head, progress, norm_of, constants))
+            known = len(meters), capture.head, progress, measurement.norm_of, constants
+            term = rule.term(batch, Context(at.name, *known))
             if masked:
                 term = masked.guarded(term, has_scaler)
             elif not term.value.isfinite():
@@ -312,7 +318,8 @@ def shaping_options(rule: Rule, arguments: Mapping[str, Any]) -> CaptureOptions:
     """Those among `arguments`. Shaping acts on the head's input, or instead on layers' outputs."""
     names = "head", "transform", "mask", "pool", "max_rows", "max_width"
     given = {name: arguments[name] for name in names if name in arguments}
-    options = CaptureOptions(layers=arguments["layers"] or (), **given)
+    given |= {"layers": arguments["layers"] or (), "pre_activations": rule.finds_pre_activations}
+    options = CaptureOptions(**given)
     if options.head and options.layers:
         raise ValueError(
             f"{rule} acts on the input of `head` or on the outputs of `layers`, but got both. "

@@ -6,113 +6,172 @@ import difflib
 import functools
 from collections.abc import Callable, Mapping
 from numbers import Integral
-from statistics import median
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_fk._arguments import is_finite_number
+from lightning_fk._diagnosis.weights import Weights
 from lightning_fk._features.heads import NotAffineError, attached_head
+from lightning_fk._features.host import Host
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
+from lightning_fk._shaping import formulas
 from lightning_fk._shaping.batch import Batch
-from lightning_fk._shaping.formulas import PENALTIES, Penalty, check_exponent, power_law
+from lightning_fk._shaping.formulas import PENALTIES, Penalty
 from lightning_fk._shaping.rule import (
+    FIRST_TASK_GRADIENTS,
     IDLE_BATCHES,
     Context,
     Progress,
     Reading,
     Rule,
     Streaks,
-    TaskGradient,
     Term,
+    Window,
     cannot_act,
     gain,
     if_sound,
 )
 from lightning_fk._stats.head import Head
 
-# A default weight overwhelms the task if the median ratio of their gradients over some batches is
-# above this, and has not fallen since the batches before. Against a collapse it may start far
-# higher, but falls as the features spread and the task pushes back. Behind a projector or a cosine
-# loss it need not, so such a cure is also told by its two views.
-_OVERWHELMING_RATIO = 4
-_BATCHES_IN_A_MEDIAN = 50
-_VIEWS = 2
-_SAFE_RATIO = 0.03
+Floor = float | Literal["start"] | None
+DEFAULT_RATIO = 0.03
+# The last batch of an epoch may be small, but not this many on end.
+_SMALL_BATCHES = 3
+
+
+class _Learnt(NamedTuple):
+    """Of one module."""
+
+    task_gradients: Window  # their norms in the latest batches
+    first_values: Window  # of the penalty, for a floor at the start
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> _Learnt:
+        task_gradients = data.get("task_gradients", FIRST_TASK_GRADIENTS)
+        return cls(Window.of(task_gradients), Window.of(data.get("first_values", ())))
 
 
 class WeightedPenalty(Rule):
     """weight × max(penalty − floor, 0). `SpectralRegularizer` describes the arguments."""
+
+    format_version = 3
 
     def __init__(self, owner: str, arguments: Mapping[str, Any]) -> None:
         names = "penalty", "weight", "warmup", "floor", "alpha", "centered"
         penalty, weight, warmup, floor, alpha, self.centered = (arguments[name] for name in names)
         label, chosen = _by_name(penalty) if isinstance(penalty, str) else _by_function(penalty)
         self._owner, self.label = owner, label
-        self._formula = chosen.formula
+        self._formula, self._least_rows = chosen.formula, chosen.least_rows + self.centered
         if alpha is not None:
-            if chosen.formula is not power_law:
+            if chosen.formula is not formulas.power_law:
                 raise ValueError(f"`alpha` is for 'power_law', not {label!r}. Leave it out.")
-            check_exponent(alpha)
-            self._formula = functools.partial(power_law, alpha=alpha)
+            formulas.check_exponent(alpha)
+            self._formula = functools.partial(formulas.power_law, alpha=alpha)
         self.uses_head, self.runs_users_code = chosen.uses_head, not isinstance(penalty, str)
-        self._ratio: float | None = arguments.get("grad_ratio")  # Older pickles lack it.
-        self.adapts, self._has_default_weight = self._ratio is not None, weight is None
-        self._weight: float = chosen.default_weight if weight is None else weight
+        self.weight: float | None = weight
+        self._ratio = _checked_ratio(arguments["grad_ratio"], weight)
         self._warmup: float = chosen.default_warmup if warmup is None else warmup
-        self._floor = floor
-        _check_weight(self._weight)
-        if self._ratio is not None:
-            _check_ratio(self._ratio, weight, penalty)
-        if floor is not None and not is_finite_number(floor):
-            raise ValueError(f"`floor` must be a finite number or None, but got {floor!r}.")
         _check_warmup(self._warmup)
-        self.load({})
+        # Only an old pickle has this. Its ratio is for each module, and its "auto" means blocks.
+        self._is_shared = self.finds_pre_activations = not arguments.get("is_per_module")
+        if floor not in (None, "start") and not is_finite_number(floor):
+            raise ValueError(
+                f"`floor` must be a finite number, 'start' or None, but got {floor!r}."
+            )
+        self._floor: Floor = floor
+        layers = arguments["layers"] or ()
+        is_auto = "auto" in ([layers] if isinstance(layers, str) else layers)
+        # A cure for collapse is centred, and has to leave its start behind.
+        is_for_plasticity = label == "isotropy" and layers and weight is None and not self.centered
+        # A ratio never weakens by itself, so on hidden layers a floor has to end its push.
+        self._spares_trained = self._is_shared and floor is None and (is_auto or is_for_plasticity)
+        self._lets_go = self._spares_trained and is_auto and is_for_plasticity
+        self.has_state = bool(weight is None or self._warmup or is_auto or floor == "start")
+        self.load()
 
     def __repr__(self) -> str:
-        strength = f"grad_ratio={self._ratio:g}" if self.adapts else f"weight={self._weight:g}"
-        return f"{self._owner}({self.label!r}, {strength})"
+        if self.weight is None:
+            return f"{self._owner}({self.label!r}, grad_ratio={self._ratio:g})"
+        return f"{self._owner}({self.label!r}, weight={self.weight:g})"
 
-    def as_data(self) -> dict[str, Any]:
-        return {name: {"task_gradients": task.as_data()} for name, task in self._tasks.items()}
+    def state(self) -> dict[str, Any]:
+        modules = {
+            name: {key: window.as_data() for key, window in learnt._asdict().items()}
+            for name, learnt in self._learnt.items()
+        }
+        start = {"first_step": self._first_step, "began_trained": self._began_trained}
+        return {"version": self.format_version, "modules": modules, **start}
 
-    def load(self, data: dict[str, Any]) -> None:
-        self._tasks = {name: TaskGradient.of(data[name]["task_gradients"]) for name in data}
+    def load(self, state: dict[str, Any] | None = None) -> None:
+        modules = state["modules"] if state else {}
+        self._learnt = {name: _Learnt.from_data(data) for name, data in modules.items()}
+        self._first_step: int | None = state.get("first_step", 0) if state else None
+        self._began_trained = bool(state and state.get("began_trained"))
         self._streaks = Streaks()
-        self._recent_ratios: dict[str, list[float]] = {}
-        self._cured_of_collapse: set[str] = set()
+
+    def start_at(self, step: int, host: Host, warn: Warner) -> None:
+        if self._first_step is not None:
+            return
+        self._first_step = step
+        if step and self._warmup:
+            warn.inform(f"{self} is new to this run, so its warm-up starts at step {step}.")
+        if self._spares_trained:
+            (weights := Weights(host.model)).refresh()
+            self._began_trained = host.ranks.any(weights.look_trained())
+        if self._began_trained:
+            warn.inform(
+                f"{self} starts on trained weights. To keep what they know, it pushes only where a "
+                "layer's penalty is above its value at the start. `floor=0` lifts that limit."
+            )
 
     def term(self, batch: Batch, context: Context) -> Term:
         batch = batch.with_head(self._weights_of(context.head)) if self.uses_head else batch
-        value, steps = self._formula(batch), self.warmup_steps(context.progress)
-        if self.label == "isotropy" and context.calls == _VIEWS:
-            self._cured_of_collapse.add(context.name)
+        value, name = self._formula(batch), context.name
+        at_head, floor = torch.zeros_like(batch.variance), self._floor_for(batch)
+        if self._formula is formulas.rkhs_norm:
+            at_head = formulas.rkhs_norm_at_head(batch, value)
         usual_task = learn = None
-        if (ratio := self._ratio) is None:
-            weight = batch.mean.new_full((), self._weight)
+        if self.weight is None or isinstance(floor, str):
+            before = self._learnt.get(name) or _Learnt.from_data({})
+            task, first = before = _Learnt(*(window.to(batch.mean.device) for window in before))
+            if isinstance(floor, str):
+                first = first.filled_with(context.constant("value", lambda: value))
+            learn = functools.partial(self._learn, name, before, first)
+        if self.weight is None:
+            usual_task, rows = task.median(), batch.own_rows
+            norm = context.constant(
+                "norm", lambda: context.norm_of(_slope(value, rows)).to(at_head).hypot(at_head)
+            )
+            share = self._ratio / context.modules if self._is_shared else self._ratio
+            weight = share * gain(usual_task, norm)
         else:
-            task = (self._tasks.get(context.name) or TaskGradient.of()).to(batch.mean.device)
-            usual_task, learn = task.median(), functools.partial(self._learn, context.name, task)
-            norm = context.constant("norm", lambda: context.norm_of(_slope(value, batch.own_rows)))
-            weight = ratio * gain(usual_task, norm)
-        weight = weight * (min(1.0, context.progress.step / steps) if steps else 1.0)
-        excess = value if self._floor is None else (value - self._floor).relu()
+            weight = batch.mean.new_full((), self.weight)
+        done, steps = self.warmup_progress(context.progress)
+        weight = weight * (done / steps if done < steps else 1.0)
+        excess = value
+        if floor is not None:
+            excess = (value - (first.median() if isinstance(floor, str) else floor)).relu()
+            at_head = at_head * (excess > 0)
         squared_head_norm = batch.head_norm.detach().square() if self.uses_head else 1.0
-        return Term(weight * excess, value.to(weight), weight, usual_task, learn, squared_head_norm)
+        loss, value = weight * excess, value.to(weight)
+        return Term(loss, value, weight, usual_task, learn, squared_head_norm, weight * at_head)
 
     def value_and_weight(self, values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return values.sum(), weights.max()
 
     def remedy_for_dead_features(self, weight: float) -> str:
-        strength = "`grad_ratio`" if self.adapts else f"the weight, now {weight:.3g}"
+        strength = "`grad_ratio`" if self.weight is None else f"the weight, now {weight:.3g}"
         return f"Lower {strength}, or ramp it in over a longer `warmup=`."
 
-    def warmup_steps(self, progress: Progress) -> float:
+    def warmup_progress(self, progress: Progress) -> tuple[int, float]:
+        """The optimiser steps since this rule's first, and those that its warm-up takes."""
+        first_step = min(self._first_step or 0, progress.step)
         # LightningCLI may hand over a number of steps as a float.
         if isinstance(self._warmup, Integral) or not 0 < self._warmup <= 1:
-            return self._warmup
+            return progress.step - first_step, self._warmup
         total = progress.total_steps()
         if not is_finite_number(total) or total < 0:
             raise ValueError(
@@ -120,41 +179,40 @@ class WeightedPenalty(Rule):
                 "is not known. Give `warmup=` a number of steps, or say how many there are with "
                 "`max_steps=`."
             )
-        return self._warmup * total
+        return progress.step - first_step, self._warmup * (total - first_step)
 
     def warn_of_unfinished_warmup(self, progress: Progress, warn: Warner) -> None:
         """At the end of training."""
-        if progress.step < (steps := self.warmup_steps(progress)):
+        done, steps = self.warmup_progress(progress)
+        if done < steps:
             warn(
-                f"{self} never reached its weight: training ended at step {progress.step} of "
+                f"{self} never reached its weight: training ended at step {done} of "
                 f"a warm-up of {steps:.0f}. Give `warmup=` a smaller number of steps."
             )
 
     def watch(self, name: str, reading: Reading, warn: Warner) -> None:
-        if self.adapts:
-            if self._streaks.length(name, "idle", not reading.usual_task) == IDLE_BATCHES:
-                warn(cannot_act(self, name))
-        elif self._has_default_weight and reading.task and name not in self._cured_of_collapse:
-            self._watch_default_weight(name, reading.own / reading.task, warn)
-
-    def _learn(self, name: str, task: TaskGradient, norm: Tensor, is_sound: Tensor) -> None:
-        self._tasks[name] = if_sound(is_sound.to(task.norms.device), task.followed_by(norm), task)
-
-    def _watch_default_weight(self, name: str, ratio: float, warn: Warner) -> None:
-        (ratios := self._recent_ratios.setdefault(name, [])).append(ratio)
-        if len(ratios) < 2 * _BATCHES_IN_A_MEDIAN:
-            return
-        earlier = median(ratios[:_BATCHES_IN_A_MEDIAN])
-        del ratios[:_BATCHES_IN_A_MEDIAN]
-        if (latest := median(ratios)) > max(_OVERWHELMING_RATIO, earlier):
+        is_idle = self.weight is None and not reading.usual_task
+        if self._streaks.length(name, "idle", is_idle) == IDLE_BATCHES:
+            warn(cannot_act(self, name))
+        if self._streaks.length(name, "small", reading.rows < self._least_rows) == _SMALL_BATCHES:
+            uncentred = ", or leave out `centered=True`" if self.centered else ""
             warn(
-                f"{self} overwhelms the task: its gradient at {name!r} is "
-                f"{latest:.0f} times as large, since the default weight suits "
-                f"a loss near 1. Pass `grad_ratio={_SAFE_RATIO}`, which follows the scale of your "
-                f"loss, or `weight={self._weight:g}` if this is what you want, as it is in a "
-                "cure for collapse.",
-                topic="overwhelms",
+                f"{self} cannot act on batches of fewer than {self._least_rows} rows, and {name!r} "
+                f"gave {reading.rows:.0f}. Accumulating gradients does not join batches. Use "
+                f"larger ones or a penalty such as 'trace'{uncentred}.",
+                topic="too few rows",
             )
+
+    def _floor_for(self, batch: Batch) -> Floor | Tensor:
+        if self._spares_trained and self._began_trained:
+            return "start"
+        return formulas.enough_isotropy(batch) if self._lets_go else self._floor
+
+    def _learn(
+        self, name: str, before: _Learnt, first_values: Window, norm: Tensor, is_sound: Tensor
+    ) -> None:
+        later = _Learnt(before.task_gradients.followed_by(norm), first_values)
+        self._learnt[name] = if_sound(is_sound.to(first_values.values.device), later, before)
 
     def _weights_of(self, head: Tap | None) -> Head:
         try:
@@ -196,7 +254,7 @@ def _by_function(function: Callable[[Tensor], Tensor]) -> tuple[str, Penalty]:
             f"moment. Pass the penalty by its name, one of {list(PENALTIES)}."
         )
     label = name if name.isidentifier() else "custom"
-    return label, Penalty(functools.partial(_call_users_penalty, function), default_weight=1.0)
+    return label, Penalty(functools.partial(_call_users_penalty, function))
 
 
 def _call_users_penalty(function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
@@ -215,27 +273,16 @@ def _call_users_penalty(function: Callable[[Tensor], Tensor], batch: Batch) -> T
     return value.reshape(())
 
 
-def _check_weight(weight: float) -> None:
-    if not is_finite_number(weight) or weight < 0:
-        raise ValueError(
-            f"`weight` must be a finite number of at least 0, but got {weight!r}. "
-            "Leave it out for the penalty's default."
-        )
-
-
-def _check_ratio(ratio: float, weight: float | None, penalty: object) -> None:
-    if weight is not None:
+def _checked_ratio(ratio: float | None, weight: float | None) -> float:
+    if ratio is not None and weight is not None:
         raise ValueError("`grad_ratio` sets the weight, but `weight` came too. Leave one out.")
-    if not is_finite_number(ratio) or ratio < 0:
-        raise ValueError(
-            f"`grad_ratio` must be a finite number of at least 0, but got {ratio!r}. "
-            f"Start at {_SAFE_RATIO}."
-        )
-    if penalty == "rkhs_norm":
-        raise ValueError(
-            "'rkhs_norm' acts almost wholly on the head, so its gradient at the features is no "
-            "measure of its strength. Give it a `weight` in place of `grad_ratio`."
-        )
+    for name, strength in (("weight", weight), ("grad_ratio", ratio)):
+        if strength is not None and (not is_finite_number(strength) or strength < 0):
+            raise ValueError(
+                f"`{name}` must be a finite number of at least 0, but got {strength!r}. "
+                f"Leave it out for the default, which is `grad_ratio={DEFAULT_RATIO}`."
+            )
+    return DEFAULT_RATIO if ratio is None else ratio
 
 
 def _check_warmup(warmup: float) -> None:

@@ -20,6 +20,8 @@ STEPS, LOG_EVERY = 20, 8
 RULES = {
     **{name: partial(fk.SpectralRegularizer, name, 0.05, warmup=2) for name in NAMES},
     "grad_ratio": partial(fk.SpectralRegularizer, "isotropy", grad_ratio=0.3),
+    "at the head": partial(fk.SpectralRegularizer, "rkhs_norm"),
+    "auto": partial(fk.SpectralRegularizer, "isotropy", layers="auto", floor="start"),
     "effective_rank": partial(fk.SpectrumController, effective_rank=3),
     "max_op_norm": partial(fk.SpectrumController, max_op_norm=0.01),
 }
@@ -96,7 +98,8 @@ def padding(place):
         batch["attention_mask"].zero_()
     for name, make in RULES.items():
         for centered in (False, True):
-            trainer = place.trainer(make(head="head", centered=centered), limit_val_batches=0)
+            where = {} if "layers" in make.keywords else {"head": "head"}
+            trainer = place.trainer(make(**where, centered=centered), limit_val_batches=0)
             trainer.fit(model := place.net(Tagger), loader(batches, None))
             found[name, centered] = outcome(trainer, model)
     return found

@@ -37,7 +37,7 @@ def beyond_logging(outcome, case):
 @pytest.mark.parametrize(
     "case",
     [
-        *("trace", "rkhs_norm", "rademacher", "isotropy", "grad_ratio"),
+        *("trace", "rkhs_norm", "rademacher", "isotropy", "grad_ratio", "at the head", "auto"),
         *((name, kind) for name in ("trace", "rkhs_norm", "isotropy") for kind in ("wide", "mask")),
         *(("trace", kind) for kind in ("layers", "max_rows", "manual")),
     ],

@@ -28,7 +28,9 @@ def monitor(model, **options):
 
 
 def regularizer(model, **options):
-    return one_step(fk.SpectralRegularizer(**options), model)["fk_shaping/op_norm/value"].item()
+    return one_step(fk.SpectralRegularizer("op_norm", **options), model)[
+        "fk_shaping/op_norm/value"
+    ].item()
 
 
 def controller(model, **options):

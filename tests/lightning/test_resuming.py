@@ -100,7 +100,7 @@ def all_three():
 def test_a_checkpoint_is_plain_data_and_loads_without_the_callbacks():
     path = checkpoint_at(7, *all_three())
     states = torch.load(path, weights_only=True)["callbacks"]
-    assert [state["version"] for key, state in states.items() if "Checkpoint" not in key] == [2]
+    assert [state["version"] for key, state in states.items() if "Checkpoint" not in key] == [3, 2]
     assert resumed(path).global_step == 15
 
 

@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "_tracking": PROBE | {"_output", "_diagnosis"},
     "_diagnosis": FEATURES | {"_output"},
     "_output": STATS | {"matplotlib", "pandas", "tensorboard"},
-    "_shaping": PROBE | {"_output"},
+    "_shaping": PROBE | {"_output", "_diagnosis"},
     "_analysis": PROBE | {"tqdm"},
     "_metrics": STATS | {"torchmetrics"},
     "_probe": FEATURES,

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import lightning_fk as fk
 from tests.support import pickled, reference
-from tests.support.handwritten import migrated, weights
+from tests.support.handwritten import assert_same_weights, migrated, weights
 from tests.support.models import Net, fit, trained
 from tests.support.processes import ROOT, run_python
 from tests.support.stored import Unpickler, unpickled
@@ -70,6 +70,18 @@ def test_shaping_callbacks_keep_their_arguments(loaded):
 def test_shaping_callbacks_keep_their_state(fresh):
     for name in pickled.shapers():
         assert_same(pickle.loads(pickle.dumps(fresh[name])).state_dict(), fresh[name].state_dict())
+
+
+@pytest.mark.parametrize("layers", [["body.0", "body.2"], ["body.*"], "auto"])
+def test_a_pickled_ratio_stays_that_of_each_module(layers):
+    """In a pickle of version 1, "auto" meant the repeated blocks, which here are two layers."""
+    state = fk.SpectralRegularizer("trace", grad_ratio=0.1, layers=layers).__getstate__()
+    state["lightning_fk"]["version"] = 1
+    (old := fk.SpectralRegularizer()).__setstate__(state)
+    names = [f"body.{i}" for i in (range(4) if "body.*" in layers else (0, 2))]
+    now = fk.SpectralRegularizer("trace", grad_ratio=0.1 * len(names), layers=names)
+    ours = trained(Net(), pickle.loads(pickle.dumps(old)))
+    assert_same_weights(ours, trained(Net(), now), unlike=trained(Net()))
 
 
 class Bare:

@@ -32,7 +32,7 @@ def test_a_gradient_that_a_callback_replaces_is_warned_of_and_has_no_ratio(use):
 def test_the_remedy_gives_the_weights_of_the_penalty_by_hand():
     remedied = SecondPass(replace, through=lambda trainer: trainer.strategy)
     assert_same_weights(
-        trained(Edited(), remedied, fk.SpectralRegularizer("isotropy")),
+        trained(Edited(), remedied, fk.SpectralRegularizer("isotropy", 0.3)),
         trained(Edited(adding("isotropy", 0.3)), SecondPass(replace)),
         unlike=trained(Edited(), SecondPass(replace)),
     )

@@ -9,8 +9,7 @@ import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
-from torch.utils.data import TensorDataset
+from torch.nn.functional import cross_entropy
 
 import lightning_fk as fk
 from tests.support.handwritten import (
@@ -50,6 +49,35 @@ def test_every_penalty(name, accumulate):
     )
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "rkhs_norm"])
+def test_the_default_is_three_hundredths_of_the_tasks_gradient(name):
+    settings = {"max_epochs": 10}
+    assert_same_weights(
+        trained(Net(), fk.SpectralRegularizer(name, warmup=0), **settings),
+        trained(WithTerm(AtRatio(name, 0.03)), **settings),
+        unlike=trained(Net(), **settings),
+    )
+
+
+@pytest.mark.parametrize("outputs", [1, 10, 200])
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_the_ratio_of_rkhs_norm_is_that_at_the_heads_weights(outputs, scale):
+    """The targets are noise, so the task's gradient has no preferred direction."""
+    torch.manual_seed(0)
+    head = nn.Linear(32, outputs, bias=False).double()
+    shaper, ratios = fk.Shaper(model := nn.Sequential(nn.Identity(), head), "rkhs_norm"), []
+    for _ in range(30):
+        features = (scale * torch.randn(128, 32, dtype=torch.float64)).requires_grad_()
+        by_outputs, head.weight.grad = torch.randn(128, outputs, dtype=torch.float64), None
+        with shaper.watch():
+            task = (model(features) * by_outputs).sum()
+        (task + shaper.loss()).backward()
+        of_task = by_outputs.T @ features.detach()
+        ratios.append(((head.weight.grad - of_task).norm() / of_task.norm()).item())
+    assert median(ratios[10:]) == pytest.approx(0.03, rel=0.15)
+    assert shaper.latest["fk_shaping/rkhs_norm/grad_ratio"] == pytest.approx(0.03, rel=0.25)
+
+
 def test_a_plain_loop():
     term, shaper = AtRatio("isotropy", 0.3), fk.Shaper(ours := Net(), "isotropy", grad_ratio=0.3)
     loss_of = by_hand(lambda _, features, task: term(features, task))
@@ -60,9 +88,9 @@ def test_a_plain_loop():
     )
 
 
-def test_each_layer_has_a_weight_of_its_own():
+def test_layers_share_the_ratio_and_each_has_a_weight_of_its_own():
     class Both(Net):
-        terms = AtRatio("trace", 0.3), AtRatio("trace", 0.3)
+        terms = AtRatio("trace", 0.15), AtRatio("trace", 0.15)
 
         def training_step(self, batch, batch_idx):
             inner = self.body[0](batch[0])
@@ -205,14 +233,30 @@ def test_the_stored_state_of_format_2_opens_whole():
     owners["Shaper"] = fk.Shaper(Net(), effective_rank=4.5)
     for key, owner in owners.items():
         owner.load_state_dict(stored[key])
-        with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
-            owner.load_state_dict(stored[key] | {"version": 3})
+        with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
+            owner.load_state_dict(stored[key] | {"version": 4})
     found = {key: owner.state_dict() for key, owner in owners.items()}
+    for regularizer in two():
+        state = stored[regularizer.state_key]
+        state |= {"version": 3, "first_step": 0, "began_trained": False}
+        for module in state["modules"].values():
+            module["first_values"] = []
     torch.testing.assert_close(found, stored, rtol=0, atol=0)
 
 
+def test_the_stored_state_of_format_3_and_its_pickle_open_whole():
+    with torch.serialization.safe_globals([fk.SpectralRegularizer]):
+        state, unpickled = torch.load(ROOT / "tests/formats/shaping-3.pt", weights_only=True)
+    made = fk.SpectralRegularizer("isotropy", layers="auto", warmup=2)
+    made.load_state_dict(state)
+    assert (state["first_step"], state["began_trained"]) == (6, True)
+    assert len(state["modules"]["body.0"]["first_values"]) == 6
+    assert made.state_dict() == unpickled.state_dict() == state
+    assert torch.equal(weights(trained(Net(), made)), weights(trained(Net(), unpickled)))
+
+
 def test_fixed_weights_store_nothing_and_may_be_twins():
-    trainer = make_trainer(*(fk.SpectralRegularizer("trace") for _ in range(2)), max_epochs=1)
+    trainer = make_trainer(*(fk.SpectralRegularizer("trace", 0.1) for _ in range(2)), max_epochs=1)
     trainer.fit(Net(), loader(TRAIN))
     trainer.save_checkpoint("last.ckpt")
     assert torch.load("last.ckpt", weights_only=True)["callbacks"] == {}
@@ -221,7 +265,7 @@ def test_fixed_weights_store_nothing_and_may_be_twins():
 @pytest.mark.filterwarnings("error:Be aware that when using `ckpt_path`")
 def test_a_checkpoint_is_plain_data_that_new_callbacks_claim():
     def trainer(epochs):
-        callbacks = *two(), fk.SpectralRegularizer("trace"), fk.SpectralRegularizer("trace")
+        callbacks = *two(), *(fk.SpectralRegularizer("trace", 0.1) for _ in range(2))
         return make_trainer(*callbacks, max_epochs=epochs, limit_val_batches=0)
 
     (first := trainer(1)).fit(Net(), loader(TRAIN))
@@ -237,8 +281,8 @@ def test_a_subclass_with_state_keeps_the_key_that_checkpoints_have():
         def state_dict(self):
             return {"batches": 2}
 
-    assert Counting().state_key == Counting.__qualname__
-    assert fk.SpectralRegularizer().state_key == "SpectralRegularizer"
+    assert Counting(weight=1).state_key == Counting.__qualname__
+    assert fk.SpectralRegularizer(weight=1).state_key == "SpectralRegularizer"
 
 
 @pytest.mark.parametrize(
@@ -246,7 +290,7 @@ def test_a_subclass_with_state_keeps_the_key_that_checkpoints_have():
     [
         ({"weight": 0.1, "grad_ratio": 0.1}, "Leave one out"),
         *(({"grad_ratio": x}, "`grad_ratio` must be") for x in (-1, torch.inf, "0.1", True)),
-        ({"penalty": "rkhs_norm", "grad_ratio": 0.1}, "Give it a `weight`"),
+        ({"floor": "first"}, "`floor` must be"),
     ],
 )
 def test_bad_arguments(arguments, message):
@@ -257,65 +301,6 @@ def test_bad_arguments(arguments, message):
 def test_features_that_the_loss_does_not_use_are_warned_of():
     with pytest.warns(UserWarning, match="cannot act"):
         trained(Scaled(lambda _: 0), fk.SpectralRegularizer(grad_ratio=0.1), max_epochs=7)
-
-
-class SmallLoss(Net):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh())
-        self.head = nn.Linear(32, 1)
-
-    def training_step(self, batch, batch_idx):
-        return mse_loss(self(batch[0]), batch[1])
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 3e-3)
-
-
-def test_a_default_weight_that_overwhelms_the_task_is_warned_of_and_the_advice_works():
-    x = torch.randn(512, 2)
-    y = 0.3 * x.sum(dim=1, keepdim=True).sin()
-
-    def error(**strength):
-        trainer = make_trainer(fk.SpectralRegularizer("isotropy", **strength), max_epochs=25)
-        trainer.fit(model := SmallLoss(), loader(TensorDataset(x[:256], y[:256]), 32))
-        return mse_loss(model(x[256:]), y[256:]).item()
-
-    with pytest.warns(UserWarning, match=r"overwhelms.*`grad_ratio=0.03`.*`weight=0.3`") as caught:
-        overwhelmed = error()
-    assert sum("lightning_fk" in str(warning.message) for warning in caught) == 1
-    assert error(weight=0.3) == overwhelmed
-    assert error(grad_ratio=0.03) < overwhelmed / 2
-
-
-@pytest.mark.parametrize(("width", "noise"), [(4, 0.2), (64, 0.2), (64, 0.02)])
-def test_a_cure_for_collapse_stays_quiet(width, noise):
-    """With views that differ little, the ratio starts above 20."""
-
-    class TwoViews(SmallLoss):
-        def training_step(self, batch, batch_idx):
-            return mse_loss(*(self(batch[0] + noise * torch.randn(32, 16)) for _ in range(2)))
-
-    model, rows = TwoViews(), TensorDataset(torch.randn(256, 16))
-    model.body[0], model.head = nn.Linear(16, 32), nn.Linear(32, width)
-    cure = fk.SpectralRegularizer("isotropy", layers="head", centered=True)
-    make_trainer(cure, max_epochs=40).fit(model, loader(rows, 32))
-    assert model(rows.tensors[0]).var(dim=0).mean() > 0.3
-
-
-@pytest.mark.parametrize("where", [{}, {"layers": "body"}], ids=["head", "layer"])
-def test_a_cure_for_collapse_stays_quiet_where_the_ratio_keeps_rising(where):
-    class BehindAProjector(SmallLoss):
-        def training_step(self, batch, batch_idx):
-            views = (self(batch[0] + 0.1 * torch.randn(32, 16)) for _ in range(2))
-            return 1 - torch.cosine_similarity(*views).mean()
-
-    model, rows = BehindAProjector(), TensorDataset(torch.randn(256, 16))
-    model.body[0], model.head = nn.Linear(16, 32), nn.Linear(32, 8)
-    cure, ratios = fk.SpectralRegularizer("isotropy", centered=True, **where), Ratios("isotropy")
-    make_trainer(cure, ratios, max_epochs=14).fit(model, loader(rows, 32))
-    assert median(ratios.found[50:100]) > max(4, median(ratios.found[:50]))
-    assert model.body(rows.tensors[0]).var(dim=0).mean() > 0.3
 
 
 def test_a_transform_may_use_a_scalar_of_the_output():

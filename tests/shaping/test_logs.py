@@ -142,7 +142,7 @@ def test_maps_of_more_rows_than_one_piece_holds():
     assert found["trace/grad_ratio"] == pytest.approx(truth, rel=1e-9)
 
 
-def test_several_layers_log_the_sum_and_the_largest_ratio():
+def test_several_layers_log_the_sum_of_their_values_and_of_their_ratios():
     model = Net(lr=0)
     inner = model.body[0](X)
     outer = model.body[2:](inner.relu())
@@ -153,7 +153,7 @@ def test_several_layers_log_the_sum_and_the_largest_ratio():
     ratios = [ratio(values[0], task + values[1], inner), ratio(values[1], task, outer)]
     found = logged(model, fk.SpectralRegularizer("trace", 1, layers=["body.0", "body"]))
     assert found["trace/value"] == pytest.approx(sum(values).item(), rel=1e-9)
-    assert found["trace/grad_ratio"] == pytest.approx(max(ratios), rel=1e-9)
+    assert found["trace/grad_ratio"] == pytest.approx(sum(ratios), rel=1e-9)
 
 
 def test_lbfgs_logs_its_first_closure():
@@ -172,7 +172,7 @@ def test_names():
     callbacks = [
         fk.SpectralRegularizer(frobenius),
         fk.SpectralRegularizer(lambda c: c.trace()),
-        fk.SpectralRegularizer(name="mine"),
+        fk.SpectralRegularizer("op_norm", name="mine"),
         fk.SpectrumController(effective_rank=2),
         fk.SpectrumController(max_op_norm=2),
     ]

@@ -227,7 +227,7 @@ def test_regularizers_stack_with_each_other_and_a_monitor():
         fk.SpectralRegularizer("trace", 0.3),
         fk.FeatureKernelMonitor(layers=["body"]),
         fk.SpectralRegularizer(lambda c: c.square().sum(), 0.1, layers=["body"]),
-        fk.SpectralRegularizer(lambda c: c[0, 1]),
+        fk.SpectralRegularizer(lambda c: c[0, 1], 1),
     )
 
 
@@ -238,7 +238,7 @@ def test_warmup(options, steps):
     def ramped(model, features):
         return min(1, model.global_step / steps) * adding("capacity", 0.25)(model, features)
 
-    regularizer = fk.SpectralRegularizer("capacity", **options)
+    regularizer = fk.SpectralRegularizer("capacity", 0.25, **options)
     settings = {"max_epochs": 6, "accumulate_grad_batches": 2}  # 12 steps
     compare(Edited, ramped, regularizer, settings=lambda: settings)
 

@@ -22,6 +22,8 @@ SHAPERS = {
     "capacity": lambda **options: [fk.SpectralRegularizer("capacity", 0.3, **options)],
     "stacked": lambda **options: [
         fk.SpectralRegularizer("isotropy", layers=["body.0", "body"], **options),
+        fk.SpectralRegularizer("rkhs_norm", **options),
+        fk.SpectralRegularizer("trace", grad_ratio=0.3, layers="auto", floor="start", **options),
         fk.SpectralRegularizer(lambda c: c.square().sum(), 0.1, **options),
     ],
     "rank": lambda **options: [fk.SpectrumController(effective_rank=4.5, **options)],
@@ -127,11 +129,11 @@ def collectives(rank, ranks):
         return traffic.sizes
 
     return {
-        "few rows": sizes(fk.SpectralRegularizer("capacity"), size=4),
-        "many rows": sizes(fk.SpectralRegularizer("capacity")),
-        "trace": sizes(fk.SpectralRegularizer("trace")),
+        "few rows": sizes(fk.SpectralRegularizer("capacity", 0.3), size=4),
+        "many rows": sizes(fk.SpectralRegularizer("capacity", 0.3)),
+        "trace": sizes(fk.SpectralRegularizer("trace", 0.3)),
         "controller": sizes(fk.SpectrumController(effective_rank=3)),
-        "two layers": sizes(fk.SpectralRegularizer("trace", layers=["body.2", "body"])),
+        "two layers": sizes(fk.SpectralRegularizer("trace", 0.3, layers=["body.2", "body"])),
     }
 
 
@@ -210,7 +212,7 @@ def a_replaced_gradient(rank, ranks):
 
 def a_second_pass_with_the_term(rank, ranks):
     remedied = SecondPass(replace, through=lambda trainer: trainer.strategy)
-    trainer = dealt_trainer(remedied, fk.SpectralRegularizer("isotropy"))
+    trainer = dealt_trainer(remedied, fk.SpectralRegularizer("isotropy", 0.3))
     return run(trainer, Edited(), share(rank, ranks))
 
 

@@ -71,7 +71,9 @@ def monitors():
 
 def shapers():
     return {
-        "capacity": fk.SpectralRegularizer("capacity", floor=0.1, mask=positive_rows, max_rows=5),
+        "capacity": fk.SpectralRegularizer(
+            "capacity", 0.25, floor=0.1, mask=positive_rows, max_rows=5
+        ),
         "power law": fk.SpectralRegularizer("power_law", 0.2, alpha=2, layers="body", warmup=3),
         "function": fk.SpectralRegularizer(frobenius, 0.1, head="head", centered=True, name="f"),
         "rank": fk.SpectrumController(effective_rank=4.5, centered=True),

@@ -159,8 +159,8 @@ def held_by(callback):
 
 
 def lightning_run(epochs, checkpoint=None, **settings):
-    shaping = shaping_callbacks()
-    callbacks = monitor(), shaping["ratio"], shaping["rank"], shaping["default trace"]
+    shaping, fixed = shaping_callbacks(), fk.SpectralRegularizer("trace", 0.03)  # 0.2's default
+    callbacks = monitor(), shaping["ratio"], shaping["rank"], fixed
     trainer = make_trainer(*callbacks, max_epochs=epochs, log_every_n_steps=1, **settings)
     trainer.fit(Net(), loader(TRAIN), loader(VAL), ckpt_path=checkpoint)
     return trainer
