@@ -10,8 +10,8 @@ from torch import Tensor
 import lightning_fk as fk
 from benchmarks.shaping import harm
 from benchmarks.shaping.collapse import barlow_twins, collapse, sigreg, vicreg
-from benchmarks.shaping.networks import NETWORKS
-from benchmarks.shaping.plasticity import by_position, plasticity
+from benchmarks.shaping.networks import DEEP_NETWORKS, NETWORKS
+from benchmarks.shaping.plasticity import plasticity
 from benchmarks.shaping.supervised import Classifier, control, small_sample
 from benchmarks.shaping.training import Figures
 
@@ -33,7 +33,6 @@ class Method(NamedTuple):
     settings: list[Setting]
     further_trials: int = 0  # after `settings`, each placed by the scores so far
     is_shared: bool = False  # whether one setting must serve all cases
-    only_on: str = ""  # the name of a case, if the method suits no other
     scenario: str = ""
 
 
@@ -71,7 +70,7 @@ def squared_capacity(model: Classifier, weight: float) -> fk.SpectralRegularizer
 
 for_collapse = partial(searched, 5, collapse)
 for_plasticity = partial(searched, 4, plasticity)
-advised_for_plasticity = {"penalty": "isotropy", "grad_ratio": 0.3}
+advised_for_plasticity = {"penalty": "isotropy", "grad_ratio": 0.6}
 noisy = partial(small_sample, noise=0.4)
 clean = partial(small_sample, noise=0.0)
 capacity = {"shaping": built_in, "penalty": "capacity"}
@@ -83,7 +82,9 @@ CASES = {
         *(Case(name, {"network": name}) for name in NETWORKS),
         Case("MLP on digits", {"network": "MLP"}, is_on_digits=True),
     ],
-    "harm": [Case(name, {"task": name}) for name in harm.TASKS],
+    "depth": [Case(name, {"network": name}) for name in DEEP_NETWORKS],
+    "harm": [Case(name, {"task": name}) for name in harm.TASKS if name != "whole fine-tune"],
+    "pretrained": [Case(name, {"task": name}) for name in ("whole fine-tune", "LoRA")],
     **{scenario: [Case("MLP", {})] for scenario in ("control", "noise", "clean")},
 }
 
@@ -103,17 +104,24 @@ METHODS = {
         for_plasticity("LayerNorm", "weight_decay", [0.3, 1, 3], normalised=True),
         for_plasticity("shrink and perturb", "shrink", [0.5, 0.7, 0.85, 1]),
         for_plasticity("L2 to the initial weights", "to_initial", [1e-4, 5e-4, 2.5e-3]),
-        isotropy(for_plasticity, "weight", [0.1, 0.3, 1]),
-        isotropy(for_plasticity, "grad_ratio", [0.1, 0.3, 1]),
-        fixed(
-            "isotropy by position", plasticity, **advised_for_plasticity, transform=by_position
-        )._replace(only_on="CNN"),
+        fixed("the line for plasticity", plasticity, **advised_for_plasticity),
+    ],
+    "depth": [
+        fixed("no regularizer", plasticity),
+        for_plasticity("weight decay", "weight_decay", [0.1, 0.3, 1]),
+        for_plasticity("LayerNorm", "weight_decay", [0.1, 0.3, 1], normalised=True),
+        for_plasticity("shrink and perturb", "shrink", [0.03, 0.1, 0.3, 1]),
+        for_plasticity("L2 to the initial weights", "to_initial", [1e-4, 5e-4, 2.5e-3]),
+        fixed("the line for plasticity", plasticity, **advised_for_plasticity),
     ],
     "harm": [
         fixed("no penalty", harm.harm),
-        fixed("isotropy, default", harm.harm, penalty="isotropy"),
-        fixed("isotropy, grad_ratio=0.03", harm.harm, penalty="isotropy", grad_ratio=0.03),
-        fixed("the line for plasticity", harm.harm, **advised_for_plasticity, hidden=True),
+        *(fixed(name, harm.harm, penalty=name) for name in PENALTIES),
+    ],
+    "pretrained": [
+        fixed("no penalty", harm.harm),
+        fixed("the line for plasticity", harm.harm, **advised_for_plasticity, layers="auto"),
+        fixed("with floor=0", harm.harm, **advised_for_plasticity, layers="auto", floor=0),
     ],
     "control": [
         fixed("no controller", control),
@@ -124,7 +132,6 @@ METHODS = {
         fixed("no regularizer", noisy),
         fixed("early stopping", noisy, stop_early=True),
         on_grid("weight decay", noisy, "weight_decay", 0.7, 1.5),
-        fixed("capacity, default", noisy, **capacity),
         on_grid("capacity", partial(noisy, **capacity), "weight", 0.075, 1.5),
         on_grid("centred", partial(noisy, **capacity, centered=True), "weight", 0.075, 1.5),
         on_grid("squared", partial(noisy, shaping=squared_capacity), "weight", 0.025, 1.5),
@@ -134,6 +141,5 @@ METHODS = {
         fixed("no regularizer", clean),
         on_grid("weight decay", clean, "weight_decay", 0.025, 2),
         on_grid("capacity", partial(clean, **capacity), "weight", 0.002, 2),
-        *(fixed(f"{name}, default", clean, shaping=built_in, penalty=name) for name in PENALTIES),
     ],
 }

@@ -1,5 +1,8 @@
 """Small networks from 14×14 images, given flat, to features. None knows of lightning_fk."""
 
+from functools import partial
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +13,14 @@ def mlp(normalised: bool = False) -> nn.Module:
         *(nn.Linear(196, 128), _norm(128, normalised), nn.ReLU()),
         *(nn.Linear(128, 64), _norm(64, normalised), nn.ReLU()),
     )
+
+
+def deep_mlp(normalised: bool = False, *, depth: int, he: bool = False) -> nn.Module:
+    """`depth` layers of 64, with torch's own first weights or with those of He et al. (2015)."""
+    linears = [nn.Linear(*pair) for pair in pairwise([196] + depth * [64])]
+    for linear in linears if he else ():
+        nn.init.kaiming_normal_(linear.weight)
+    return nn.Sequential(*(part for x in linears for part in (x, _norm(64, normalised), nn.ReLU())))
 
 
 def cnn(normalised: bool = False) -> nn.Module:
@@ -61,5 +72,8 @@ def _norm(shape: int | tuple[int, ...], is_wanted: bool) -> nn.Module:
 
 WIDTH = 64  # of the features of each
 NETWORKS = {"MLP": mlp, "CNN": cnn, "ViT": VisionTransformer}
-# The layers whose outputs go into a ReLU.
-PRE_ACTIVATIONS = {"MLP": ["0", "3"], "CNN": ["1", "4", "8"], "ViT": ["blocks.*.mlp.1"]}
+DEEP_NETWORKS = {
+    "8 layers": partial(deep_mlp, depth=8),
+    "12 layers": partial(deep_mlp, depth=12),
+    "12 layers, He": partial(deep_mlp, depth=12, he=True),
+}

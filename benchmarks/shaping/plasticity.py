@@ -1,4 +1,4 @@
-"""A run of 40 tasks of 50 steps, each with the pixels permuted anew. The last ten are scored."""
+"""A run of tasks of 50 steps, each with the pixels permuted anew. The last ten are scored."""
 
 import statistics
 from typing import Any
@@ -10,14 +10,14 @@ from torch.nn.functional import cross_entropy
 
 import lightning_fk as fk
 from benchmarks.shaping.data import Data, Split
-from benchmarks.shaping.networks import NETWORKS, PRE_ACTIVATIONS, WIDTH
+from benchmarks.shaping.networks import DEEP_NETWORKS, NETWORKS, WIDTH
 from benchmarks.shaping.training import Figures, accuracies, fit, scaled
 
 STEPS_PER_TASK = 50
 
 
 class ContinualLearner(pl.LightningModule):
-    """Under AdamW at a constant 1e-2. Each epoch is a task. The arguments switch on the rivals.
+    """Under AdamW at a constant rate. Each epoch is a task. The arguments switch on the rivals.
 
     `to_initial` weighs ‖θ − θ₀‖² in the loss (Kumar et al. 2023). `shrink` moves the weights that
     share of the way to freshly drawn ones when a task begins (Ash and Adams 2020), so this rival
@@ -33,7 +33,8 @@ class ContinualLearner(pl.LightningModule):
         shrink: float = 0.0,
     ) -> None:
         super().__init__()
-        self.draw = lambda: nn.Sequential(NETWORKS[network](normalised), nn.Linear(WIDTH, 10))
+        body, self.rate = (NETWORKS | DEEP_NETWORKS)[network], 1e-2 if network in NETWORKS else 3e-3
+        self.draw = lambda: nn.Sequential(body(normalised), nn.Linear(WIDTH, 10))
         self.body, self.head = self.draw()
         self.weight_decay, self.to_initial, self.shrink = weight_decay, to_initial, shrink
         self.initial = nn.utils.parameters_to_vector(self.parameters()).detach()
@@ -59,7 +60,7 @@ class ContinualLearner(pl.LightningModule):
         groups = [{"params": []}, {"params": [], "weight_decay": 0.0}]
         for module in self.modules():
             groups[isinstance(module, nn.LayerNorm)]["params"] += module.parameters(recurse=False)
-        return torch.optim.AdamW(groups, 1e-2, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(groups, self.rate, weight_decay=self.weight_decay, fused=True)
 
 
 class LateScores(pl.Callback):
@@ -74,22 +75,17 @@ class LateScores(pl.Callback):
             self.scores.append(accuracies(model, self.data))
 
 
-def by_position(output: Tensor) -> Tensor:
-    """One row for each position of a feature map, where the default is one for each image."""
-    return output.movedim(1, -1).flatten(0, -2)
-
-
 def plasticity(
     data: Data, length: float, network: str, normalised: bool = False, **options: Any
 ) -> Figures:
     """`options` are for a rival or, if they name a penalty, for one on the pre-activations."""
     callbacks = [late := LateScores(data)]
     if "penalty" in options:
-        layers = [f"body.{name}" for name in PRE_ACTIVATIONS[network]]
-        callbacks.append(fk.SpectralRegularizer(**{"layers": layers} | options))
+        callbacks.append(fk.SpectralRegularizer(layers="auto", **options))
         options = {}
     model = ContinualLearner(network, normalised, **options)
     batches = data.train.batches(STEPS_PER_TASK)
-    logged = fit(model, batches, *callbacks, max_epochs=scaled(40, length))
+    tasks = 40 if network in NETWORKS else 20
+    logged = fit(model, batches, *callbacks, max_epochs=scaled(tasks, length))
     means = {key: statistics.mean(task[key] for task in late.scores) for key in late.scores[0]}
     return means | logged

@@ -20,7 +20,7 @@ from benchmarks.shaping.training import Figures
 TUNING_SEED = 0
 SEEDS = (1, 2, 3)
 # The figures that say whether a run was warned of, by a phrase of the warning.
-WARNINGS = {"died": "have died", "overwhelmed": "overwhelms the task"}
+WARNINGS = {"died": "have died"}
 
 
 @functools.cache
@@ -95,7 +95,6 @@ def report(
     pool: Executor, options: argparse.Namespace, method: Method, cases: Sequence[Case]
 ) -> None:
     print(f"  {method.name}", flush=True)
-    cases = [case for case in cases if method.only_on in ("", case.name)]
     shared = tune(pool, options, method, cases) if method.is_shared else None
     for case in cases:
         best = shared or tune(pool, options, method, [case])

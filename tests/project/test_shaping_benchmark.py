@@ -13,6 +13,8 @@ from benchmarks.shaping import plasticity, tuning
 from benchmarks.shaping.data import Data, Split
 from benchmarks.shaping.methods import CASES, METHODS, Case, Method
 
+NEED_MINILM = "fine-tune", "LoRA", "whole fine-tune"
+
 
 def made_up(n):
     labels = torch.arange(n) % 10
@@ -22,8 +24,8 @@ def made_up(n):
 def each_run():
     for scenario, methods in METHODS.items():
         for method, case in itertools.product(methods, CASES[scenario]):
-            if method.only_on in ("", case.name) and not case.is_on_digits:
-                needs_more = "rival" in method.run.keywords or case.name == "fine-tune"
+            if not case.is_on_digits:
+                needs_more = "rival" in method.run.keywords or case.name in NEED_MINILM
                 marks = [pytest.mark.pretrained] if needs_more else []
                 name = f"{scenario}-{case.name}-{method.name}"
                 yield pytest.param(method, case, marks=marks, id=name)
@@ -36,8 +38,8 @@ def test_every_method_runs(method, case, monkeypatch):
     torch.manual_seed(0)
     data = Data(made_up(140), made_up(50), made_up(50))
     figures = method.run(data, 0.01, **case.arguments, **method.settings[0])
-    assert 0 <= figures["test"] < math.inf
-    assert 0 <= figures["validation"] < math.inf
+    assert -math.inf < figures["test"] <= 100
+    assert -math.inf < figures["validation"] <= 100
 
 
 def test_the_digits_are_split_three_ways_with_no_image_in_two():
