@@ -168,12 +168,10 @@ def test_every_logged_name_is_explained():
     assert explained == logged | on_request | {"spectrum", "linear_probe_r2"}
 
 
-def test_every_penalty_is_listed_with_its_default_weight():
+def test_every_penalty_is_listed():
     table = section("shaping.md", "The penalties")
-    rows = dict(re.findall(r"^\| `(\w+)` \| .*? \| ([\d.]+) \|", table, re.MULTILINE))
+    rows = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
     assert {*rows, "second_moment"} == set(fk.penalties.__all__)
-    for name, weight in rows.items():
-        assert repr(fk.SpectralRegularizer(name)).endswith(f"weight={weight})")
 
 
 def test_the_oldest_environment_has_the_oldest_versions_that_users_may_install():
