@@ -73,7 +73,7 @@ def monitored_steps(width: int, reports: int) -> list[Step]:
     monitor = fk.FeatureKernelMonitor(every_n_steps=interval, figures=False)
     recorder = StepRecorder()
     seconds_to_fit(workload, monitor, recorder)
-    if monitor.latest["train"].num_samples != interval * BATCH:
+    if monitor.history.curve("train", "num_samples")[1][0] != interval * BATCH:
         raise RuntimeError("The monitor did not report at the step that is taken for its report.")
     return recorder.steps
 

@@ -34,6 +34,10 @@ def not_learning(
 
     A classifier `is_at_chance` if its loss is, although its features tell the classes apart.
     """
+    # A rate of 0 from the start is how a few batches are run with fixed weights.
+    is_held = course.host.parameter_groups() is not None and not course.highest_rate
+    if is_held and course.batches < _SURE_SLOW_BATCHES:
+        return None
     trainable = {n: w for n, w in course.weights.by_name.items() if w.tensor.requires_grad}
     moving = {name: weight for name, weight in trainable.items() if name in course.moving}
     least = max(IDLE_BATCHES, course.batches // 2)

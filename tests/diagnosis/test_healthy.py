@@ -94,6 +94,7 @@ def test_what_is_done_on_purpose(loop, change):
 
 
 @pytest.mark.parametrize("start", [0, 1e-5])
+@pytest.mark.slow
 def test_a_warm_up_that_holds_the_rate_down_for_long(start):
     (model := Task()).schedule = lambda step: start if step < 130 else 1
     assert diagnose(model, epochs=9).warnings == []
@@ -130,6 +131,7 @@ def test_many_batches_in_one_update():
     assert diagnose(Task(), many, epochs=1, accumulate_grad_batches=128).watcher.findings == []
 
 
+@pytest.mark.slow
 def test_weights_that_must_grow_to_reach_large_targets():
     sets = [(x, 2e5 + 1e4 * y) for x, y in (TRAINING, VALIDATION)]
     outcome = diagnose(Task(regress, 1, lr=3e-2), *sets, epochs=20)

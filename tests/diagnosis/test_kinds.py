@@ -25,7 +25,10 @@ from tests.support.digits import (
 
 each_loop = pytest.mark.parametrize(
     "loop",
-    [in_lightning, in_a_plain_loop, pytest.param(in_transformers, marks=pytest.mark.slow)],
+    [
+        in_lightning,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (in_a_plain_loop, in_transformers)),
+    ],
 )
 
 
@@ -129,7 +132,7 @@ def test_not_learning_once_a_schedule_has_run_out():
 
 
 @each_loop
-@pytest.mark.parametrize("epochs", [2, 15])
+@pytest.mark.parametrize("epochs", [2, pytest.param(15, marks=pytest.mark.slow)])
 def test_no_signal(loop, epochs):
     shuffled = TRAINING[0], TRAINING[1][torch.randperm(len(TRAINING[1]))]
     message = found(diagnose(Task(), shuffled, epochs=epochs, loop=loop), "no_signal", "head")
@@ -143,6 +146,7 @@ def test_no_signal_where_validation_numbers_its_classes_otherwise():
 
 
 @each_loop
+@pytest.mark.slow
 def test_overfitting(loop):
     labels = TRAINING[1][:256].where(torch.rand(256) < 0.6, torch.randint(10, (256,)))
     noisy, accuracies = (TRAINING[0][:256], labels), []
@@ -175,6 +179,7 @@ def test_shift_by_the_statistics_of_batch_norm():
 
 @pytest.mark.parametrize("loop", [in_lightning, in_a_plain_loop])
 @pytest.mark.parametrize("loss", [agree, agree_and_vary])
+@pytest.mark.slow
 def test_collapse(loop, loss):
     options = {"head": False, "layers": "head"}
     outcome = diagnose(Task(loss, 16, 1e-2), epochs=6, loop=loop, options=options)
@@ -184,6 +189,7 @@ def test_collapse(loop, loss):
     assert diagnose(Task(loss, 16, 1e-2), epochs=6, options=options, others=others).warnings == []
 
 
+@pytest.mark.slow
 def test_no_penalty_is_advised_on_pretrained_weights_or_where_one_acts():
     diagnose(model := Task(outputs=16, lr=1e-2, activation=nn.Identity))
     model.loss = agree

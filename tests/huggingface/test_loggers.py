@@ -103,6 +103,7 @@ def search(*callbacks, objective=None, **settings):
 
 
 @pytest.mark.parametrize("eval_strategy", ["epoch", "no"])
+@pytest.mark.slow
 def test_the_default_objective_is_what_it_is_without_us(eval_strategy):
     callbacks = [FeatureKernelCallback(name=name, figures=False) for name in ("fk", "other")]
     found, truth = (search(*some, eval_strategy=eval_strategy)[0] for some in (callbacks, []))

@@ -137,6 +137,7 @@ def test_a_floor_at_the_start_is_the_median_of_the_first_nine_values():
 
 @pytest.mark.parametrize("layers", ["auto", ["0", "2"]])
 @pytest.mark.parametrize("is_pretrained", [False, True])
+@pytest.mark.slow
 def test_the_default_floor_on_hidden_layers(layers, is_pretrained, caplog):
     def run(**floor):
         torch.manual_seed(0)
@@ -156,6 +157,7 @@ def test_the_default_floor_on_hidden_layers(layers, is_pretrained, caplog):
 
 
 @pytest.mark.parametrize(("rows", "floor"), [(16, 4.275), (32, 3.95)])
+@pytest.mark.slow
 def test_the_floor_on_random_weights_allows_for_few_rows(rows, floor):
     def run(**given):
         torch.manual_seed(0)
