@@ -11,6 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from lightning_fk._output.findings import KINDS
+
 ROOT = Path(__file__).parents[2]
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -24,7 +26,9 @@ def silence_lightning() -> None:
     """A warning of ours ends the benchmark, since most mean that some work was left out."""
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "lightning_fk: (?!Too few rows|The linear probe reads low)")
+    # The data is random, so a finding is no failure.
+    expected = "|".join(["Too few rows", "The linear probe reads low", *KINDS])
+    warnings.filterwarnings("error", f"lightning_fk: (?!{expected})")
 
 
 def call(
