@@ -68,6 +68,7 @@ def run_command(monkeypatch, capsys):
         ("wide", 4, 1),
     ],
 )
+@pytest.mark.filterwarnings("ignore:lightning_fk. no_signal")  # The labels are random.
 def test_a_part_prints_its_rows(run_command, part, rows, rows_without_memory):
     machine, table = run_command("--small", part).split("\n\n")
     assert torch.__version__ in machine
