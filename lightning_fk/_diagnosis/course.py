@@ -12,6 +12,7 @@ from lightning_fk._diagnosis.evidence import Evidence, Suspicion
 from lightning_fk._diagnosis.readings import Reading
 from lightning_fk._diagnosis.weights import Samples, Weights
 from lightning_fk._features.host import Host
+from lightning_fk._features.modules import is_within
 from lightning_fk._output.findings import number
 
 CHECK_INTERVAL, BATCHES_OF_A_LEAP = 25, 100
@@ -103,17 +104,13 @@ class Course:
     def first_of(self, modules: Collection[str]) -> str:
         """The one whose block runs first, or else that comes first in the model."""
         blocks = [*self._order, *(weight.block for weight in self.weights.by_name.values())]
-        inside = (x for block in blocks for x in modules if f"{x}.".startswith(f"{block}."))
+        inside = (x for block in blocks for x in modules if is_within(x, block))
         return next(inside, next(iter(modules)))
 
     def blocks_until(self, module: str) -> list[str]:
         """The blocks that run before `module` or are a part of it."""
         blocks = [x for x in self._order or self.weights.blocks if x in self.weights.blocks]
-        own = [
-            i
-            for i, x in enumerate(blocks)
-            if f"{x}.".startswith(f"{module}.") or module.startswith(f"{x}.")
-        ]
+        own = [i for i, x in enumerate(blocks) if is_within(x, module) or is_within(module, x)]
         return blocks[: own[-1] + 1] if own else blocks
 
     def learning_rate(self) -> str:

@@ -20,7 +20,7 @@ from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.labels import DEFAULT_MAX_CLASSES
 from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._stats.summaries import Metrics
-from lightning_fk._tracking.memory import DIAGNOSIS, Memory
+from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import DEFAULT_MAX_DRIFT_ROWS, TrackingOptions
 
 # By this key of a checkpoint, the logs of a resumed run lead back to those before.
@@ -167,14 +167,14 @@ class FeatureKernelMonitor(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The features that drift is measured from, if there are any."""
-        return {} if self._memory.baseline is None else self._memory.baseline.as_data()
+        return self._memory.drift_data()
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if log_dir := log_dir_of(writers_of(trainer)):
             checkpoint[_LOG_DIR] = log_dir
-        if evidence := self._memory.state_dict().get(DIAGNOSIS):
+        if evidence := self._memory.evidence_data():
             checkpoint.setdefault(_DIAGNOSES, {})[self._options.name] = evidence
 
     def on_load_checkpoint(

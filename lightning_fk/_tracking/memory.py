@@ -55,9 +55,15 @@ class Memory:
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs: what drift is measured from, and what the diagnosis knows."""
-        state = {} if self.baseline is None else self.baseline.as_data()
+        evidence = self.evidence_data()
+        return self.drift_data() | ({DIAGNOSIS: evidence} if evidence else {})
+
+    def drift_data(self) -> dict[str, Any]:
+        return {} if self.baseline is None else self.baseline.as_data()
+
+    def evidence_data(self) -> dict[str, Any]:
         has_evidence = self.evidence.batches or self.evidence.best_vitals
-        return state | ({DIAGNOSIS: self.evidence.as_data()} if has_evidence else {})
+        return self.evidence.as_data() if has_evidence else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.load_drift(state)
