@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from lightning_fk import _stored, analysis, guarantees, kernels, penalties
+from lightning_fk._analysis.compare import compare
 from lightning_fk._analysis.extraction import feature_kernel
 from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
@@ -43,6 +44,7 @@ __all__ = [
     "SpectrumController",
     "Tracker",
     "analysis",
+    "compare",
     "feature_kernel",
     "guarantees",
     "kernels",

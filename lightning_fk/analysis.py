@@ -1,7 +1,8 @@
 """What the directions of a FeatureKernel are, and what the head does with them (Marshall 2023).
 
 The tools take a kernel from `feature_kernel`, from `FeatureKernelMonitor.latest` or from a file.
-Most also take features (n, d), which `features_of` collects.
+Most also take features (n, d), which `features_of` collects. `suspect_labels` takes a model. A
+NumPy array or a list serves wherever a tensor does.
 """
 
 from lightning_fk._analysis.extraction import features_of
@@ -12,6 +13,7 @@ from lightning_fk._analysis.representer import (
     norm_path,
     representer_coefficients,
 )
+from lightning_fk._analysis.suspects import suspect_labels
 
 __all__ = [
     "MercerFeatures",
@@ -22,5 +24,6 @@ __all__ = [
     "influential_samples",
     "norm_path",
     "representer_coefficients",
+    "suspect_labels",
     "truncated_head",
 ]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk._stats.gram import KernelFunction, ridge_regression
-from lightning_fk._stats.rows import as_rows
+from lightning_fk._stats.rows import Array, as_rows, as_tensor
 
 __all__ = [
     "ArcCosine",
@@ -31,7 +31,8 @@ __all__ = [
 
 
 class _Kernel(ABC):
-    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+    def __call__(self, a: Array, b: Array) -> Tensor:
+        a, b = as_tensor(a), as_tensor(b)
         if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
             raise ValueError(
                 f"A kernel takes points (m, p) and (n, p), but got {tuple(a.shape)} and "

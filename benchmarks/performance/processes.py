@@ -27,7 +27,7 @@ def silence_lightning() -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     # The data is random, so a finding is no failure.
-    expected = "|".join(["Too few rows", "The linear probe reads low", *KINDS])
+    expected = "|".join(["Too few rows", "The linear probe's scores leave out", *KINDS])
     warnings.filterwarnings("error", f"lightning_fk: (?!{expected})")
 
 

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
-from operator import length_hint
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
-from tqdm.auto import tqdm
 
-from lightning_fk._features.batches import Batch, map_tensors
-from lightning_fk._features.capture import Capture
-from lightning_fk._features.choice import Stage
+from lightning_fk._analysis.reader import Reader, samples_of
+from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.heads import snapshot_head
-from lightning_fk._features.host import Forward, Host, ModelCall
+from lightning_fk._features.host import Forward, Host
 from lightning_fk._features.modules import WHOLE_MODEL
 from lightning_fk._features.options import CaptureOptions, MaskOption, Pool, Transforms
 from lightning_fk._features.repeats import sampler_of
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
-from lightning_fk._probe.drawing import Samples, indices_of
-from lightning_fk._probe.runner import Runner, call_on_inputs
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.decomposition import Decomposition, Location
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Ridge
@@ -186,39 +181,15 @@ def _read(
     on_rows: Callable[[Rows], None],
 ) -> Capture[Tap]:
     """Give `on_rows` the rows of each call of one module. Returns the capture that read them."""
-    if isinstance(loader, Tensor):
-        raise TypeError("`loader` must give batches. For one batch of inputs, pass `[inputs]`.")
-    host = Host(model, False)
-    runner = Runner(host)
-    call = call_on_inputs("forward") if forward is None else ModelCall("forward", forward)
-    with closing(Capture(host, options, runner, warn, Tap)) as capture:
-        if len(capture.taps) > 1:
-            raise ValueError(
-                f"A kernel is of one module, but `layer` fits {[at.name for at in capture.taps]}. "
-                "Name one of them, or get a kernel for each from an `fk.Tracker` with `layers=`."
-            )
-        # The user's function may collect what it sees in a list of the model's.
-        with runner.isolated(call, Samples(loader).state, keeps_lists=forward is not None):
-            samples = Samples(loader, indices_of(loader))
-            total = length_hint(loader, 0) if samples.indices is None else len(samples.indices)
-            bar = tqdm(
-                samples.batches(), "Features", total or None, disable=not progress, leave=False
-            )
-            for index, batch in enumerate(bar):
-                batch = host.transfer(map_tensors(torch.clone, batch))
-                if not index:
-                    capture.finder.look(call, Batch.of(batch, options), Stage.PROBE)
-                for calls in capture.select(runner.run(capture, call, batch), (0, index)).values():
-                    for rows in calls:
-                        on_rows(rows)
-    if not any(tap.width.value for tap in capture.taps.values()):
-        subject = next((repr(location.name) for location in capture.taps), "a head")
-        raise ValueError(
-            f"There are no features: the loader is empty, or {subject} never ran. Name a "
-            "module that runs with `head=` or `layer=`, or pass a `forward=` that reaches it."
-            + capture.those_that_ran()
-        )
-    return capture
+    with Reader(Host(model, False), options, warn, forward) as reader:
+
+        def on_batch(calls: Calls, _: Any, number: int) -> None:
+            for rows in chain(*reader.capture.select(calls, (0, number)).values()):
+                on_rows(rows)
+
+        reader.check_one_module()
+        reader.read(samples_of(loader), on_batch, "Features" if progress else None)
+    return reader.capture
 
 
 def _shuffles(sampler: object) -> bool:

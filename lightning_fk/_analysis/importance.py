@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_fk._analysis.mercer_features import checked_count
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
-from lightning_fk._stats.rows import as_rows
+from lightning_fk._stats.rows import Array, as_rows, as_tensor
 
 # Mercer features have mean square 1, so this only settles directions that the rows leave open.
 _RIDGE_PER_ROW = 1e-6
@@ -25,7 +25,7 @@ class Importance(NamedTuple):
 
 
 def importance(
-    kernel: FeatureKernel, train: tuple[Tensor, Tensor], test: tuple[Tensor, Tensor]
+    kernel: FeatureKernel, train: tuple[Array, Array], test: tuple[Array, Array]
 ) -> Importance:
     """Score a linear classifier on the first and on the last k Mercer features, for every k.
 
@@ -138,8 +138,8 @@ def _accuracies(
     return accuracies
 
 
-def _checked(kernel: FeatureKernel, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    rows = as_rows(features).detach()
+def _checked(kernel: FeatureKernel, features: Array, labels: Array) -> tuple[Tensor, Tensor]:
+    rows, labels = as_rows(as_tensor(features)).detach(), as_tensor(labels)
     if (
         labels.shape != (len(rows),)
         or labels.is_floating_point()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_fk._analysis.extraction import location_of, options_at
+from lightning_fk._analysis.reader import with_tensors
 from lightning_fk._features.capture import Capture
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.host import Host
@@ -17,7 +18,7 @@ from lightning_fk._messages import Warner
 from lightning_fk._probe.runner import Runner
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
-from lightning_fk._stats.rows import as_rows, check_width, unit_length
+from lightning_fk._stats.rows import Array, as_rows, as_tensor, check_width, unit_length
 from lightning_fk._torch import float64_device
 
 
@@ -90,13 +91,18 @@ class MercerFeatures(nn.Module):
 
     def _features(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.model is None:
-            return (*args, *kwargs.values())[0]  # type: ignore[no-any-return]
+            return as_tensor((*args, *kwargs.values())[0])
         has_gradients = torch.is_grad_enabled()
         capture, runner = self._capture(self.model)
+        args, kwargs = with_tensors((args, kwargs), self.model)
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+        avoids_cudnn = has_gradients and is_recurrent
         with (
             closing(capture),
             runner.isolated(None),
             torch.set_grad_enabled(has_gradients),
+            torch.backends.cudnn.flags(enabled=False) if avoids_cudnn else nullcontext(),
             capture.step(None, Stage.PROBE) as step,
         ):
             self.model(*args, **kwargs)
@@ -120,9 +126,7 @@ class Extremes(NamedTuple):
     least: Tensor  # indices, from the lowest value up
 
 
-def extreme_samples(
-    kernel: FeatureKernel, features: Tensor, index: int, count: int = 8
-) -> Extremes:
+def extreme_samples(kernel: FeatureKernel, features: Array, index: int, count: int = 8) -> Extremes:
     """Find the rows on which one Mercer feature is highest and lowest.
 
     A feature's sign is a convention, so both ends matter alike.
@@ -146,6 +150,7 @@ def extreme_samples(
     """
     _check_index(index, kernel.rank)
     check_how_many(count)
+    features = as_tensor(features)
     values = kernel.eigenfunctions(as_rows(features).detach())[:, index]
     order = values.argsort(stable=True)
     order = order[values[order].isfinite()].to(features.device)
@@ -156,8 +161,8 @@ def extreme_samples(
 def excite(
     mercer_features: MercerFeatures,
     index: int,
-    start: Tensor,
-    bounds: tuple[float | Tensor, float | Tensor],
+    start: Array,
+    bounds: tuple[float | Array, float | Array],
     *,
     minimize: bool = False,
     steps: int = 200,
@@ -186,6 +191,9 @@ def excite(
         >>> fk.analysis.excite(mercer, 0, torch.zeros(1, 2), bounds=(-1, 1), steps=50).tolist()
         [[1.0, 0.0]]
     """
+    if not isinstance(start, Tensor):
+        start = with_tensors(as_tensor(start).numpy(), mercer_features)
+        assert isinstance(start, Tensor)
     # Adam's constants underflow in half precision.
     dtype = torch.promote_types(start.dtype, torch.float32)
     low, high = (

@@ -5,7 +5,6 @@ As in the RKHS norm, a bias is one more feature, constant 1, and nothing is cent
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,11 +16,11 @@ from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import Ridge
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
 from lightning_fk._stats.norms import head_energy
-from lightning_fk._stats.rows import as_rows, check_width
+from lightning_fk._stats.rows import Array, as_rows, as_tensor, check_width
 from lightning_fk._torch import float64_device
 
 
-def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
+def representer_coefficients(kernel: FeatureKernel, features: Array) -> Tensor:
     """Compute the coefficients b* that write the projected head as f̂(z) = Σᵢ bᵢ*K(xᵢ, z).
 
     For a row φ the coefficient is φᵀ(S + ρI)⁻¹w, with S = Σφᵢφᵢᵀ. That is its entry of
@@ -41,7 +40,7 @@ def representer_coefficients(kernel: FeatureKernel, features: Tensor) -> Tensor:
         >>> fk.analysis.representer_coefficients(kernel, features).tolist()
         [[3.0], [4.0]]
     """
-    inside = decomposition_of(kernel)
+    inside, features = decomposition_of(kernel), as_tensor(features)
     blocks = inside.required_head.blocks(inside.origin.device)
     solved = _solved(inside, _rows(inside, features))
     return torch.cat([solved @ block.T for block in blocks], dim=1).to(_home_of(features))
@@ -55,8 +54,8 @@ class Influence(NamedTuple):
 
 def influential_samples(
     kernel: FeatureKernel,
-    features: Tensor,
-    query: Tensor,
+    features: Array,
+    query: Array,
     *,
     output: int | None = None,
     count: int = 8,
@@ -84,7 +83,7 @@ def influential_samples(
         >>> found.indices.tolist(), found.contributions.tolist()
         ([1, 0], [4.0, 3.0])
     """
-    inside = decomposition_of(kernel)
+    inside, features, query = decomposition_of(kernel), as_tensor(features), as_tensor(query)
     head, z = inside.required_head, _rows(inside, torch.atleast_2d(query))
     if len(z) != 1:
         raise ValueError(f"`query` has {len(z)} rows. Pass the features (d,) of one input.")
@@ -106,7 +105,7 @@ def influential_samples(
     )
 
 
-def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor:
+def norm_path(kernel: FeatureKernel, ridges: Array) -> Tensor:
     """Compute `rkhs_norm` = ‖S(S + ρI)⁻¹w‖ at many ridges ρ, from one decomposition of S = Σφᵢφᵢᵀ.
 
     Args:
@@ -124,7 +123,7 @@ def norm_path(kernel: FeatureKernel, ridges: Sequence[float] | Tensor) -> Tensor
     """
     inside = decomposition_of(kernel)
     values, energy = head_energy(inside.sample, inside.required_head)
-    given = ridges if isinstance(ridges, Tensor) else torch.tensor(ridges, dtype=torch.float64)
+    given = as_tensor(ridges)
     rho = given.to(values.device).double()
     for ridge in rho.flatten().tolist():
         Ridge(absolute=ridge)

@@ -131,8 +131,6 @@ class ClassRule:
             hits = score.labels[score.is_right].bincount(minlength=size)[labels]
             # Where the linear probe finds the class, the head is merely late.
             recalls, judge = torch.fmax(hits / sizes, recalls), "the head"
-        else:  # A linear probe cannot know a class that it was not fitted on.
-            recalls = recalls.where(~is_new, torch.nan)
         is_missed = (sizes >= LEAST_ROWS_OF_A_CLASS) & (recalls == 0) & may_miss
         others_are_known = recalls[recalls > 0].sum() >= _GOOD_RECALL * (len(recalls) - 1)
         # One report is enough for a class that training does not have.

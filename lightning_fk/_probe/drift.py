@@ -10,7 +10,7 @@ from lightning_fk._probe.fingerprints import checksum_of
 from lightning_fk._probe.probe import FirstRows, Probe
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import unit_length
-from lightning_fk._stats.similarity import linear_cka
+from lightning_fk._stats.similarity import LEAST_POINTS, linear_cka
 from lightning_fk._stored import check_format_version
 
 _FORMAT_VERSION = 2  # Version 1 has no `recipes`.
@@ -95,6 +95,11 @@ class DriftBaseline(NamedTuple):
                 f" for {name!r}, whose rows are not the probe's samples or tokens. The model may "
                 "choose and order them anew, as a detector does. Name an earlier module in "
                 "`layers=`, or if the rows are fixed, give it a `transform=` that returns them"
+            )
+        if len(first) < LEAST_POINTS:
+            raise NotComparableError(
+                f": it needs {LEAST_POINTS} rows, and {name!r} has {len(first)}. Use a larger "
+                "probe and `max_drift_rows`"
             )
         pair = first, last
         return float(linear_cka(*(map(unit_length, pair) if normalize else pair)))

@@ -28,31 +28,37 @@ def fingerprints(batch: Any) -> Tensor:
     inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if isinstance(inputs, Mapping):
         inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
-    plain = {name: x for name, x in named_tensors(inputs).items() if is_strided(x)}
+    plain = {name: x for name, x in named_tensors(inputs).items() if _is_plain(x)}
     tensors = [x for x in plain.values() if x.ndim > 1 and x.numel()]
     mask = next((x for name, x in plain.items() if name.endswith("attention_mask")), None)
     hashes = [_hash(x, mask) for x in tensors if len(x) == len(tensors[0])]
     if not hashes:
-        return _joined([])
+        return joined([])
     return sum((part.to(hashes[0].device) for part in hashes[1:]), hashes[0])
 
 
 def gathered(own: list[Tensor], ranks: Ranks) -> Tensor:
     """The fingerprints of all `ranks`, on the CPU."""
-    return torch.cat(ranks.gather_rows(_joined(own)))
+    return torch.cat(ranks.gather_rows(joined(own)))
 
 
-def count_shared(batch: Any, others: Tensor) -> Tensor:
-    """How many samples of `batch` have a fingerprint among `others`, and how many it has."""
-    own = fingerprints(batch)
-    shared = torch.isin(own, others.to(own.device, non_blocking=True)).sum()
-    return torch.stack([shared, torch.full_like(shared, len(own))])
+def overlap(samples: Tensor, others: Tensor) -> int:
+    """How many of the fingerprints `samples` are among `others`, or 0 if 1% at most are."""
+    shared = int(torch.isin(samples, others).sum())
+    return shared if shared > _MOST_SHARED * min(len(samples), len(others)) else 0
 
 
-def overlap(counts: Tensor | None, others: Tensor, ranks: Ranks) -> int:
-    """From each rank's sum of `count_shared`, the shared samples, or 0 if they are 1% at most."""
-    shared, total = map(sum, ranks.gather(*((0, 0) if counts is None else counts.tolist())))
-    return shared if shared > _MOST_SHARED * min(total, len(others)) else 0
+def overlaps_beyond_chance(samples: Tensor, others: Tensor) -> bool:
+    """Whether the fingerprints `samples` have more of `others` than an independent set would.
+
+    Inputs with few possible values recur by chance. By Good and Turing's estimate, a new sample
+    equals one that occurs once among n with probability 2N₂/n, where N₂ is how many occur twice.
+    """
+    values, counts = samples.unique(return_counts=True)
+    by_chance = 2 * int((counts == 2).sum()) / max(len(samples), 1) * len(others)
+    shared = int(torch.isin(others, values[counts == 1]).sum())
+    least = by_chance + 4 * by_chance**0.5 + _MOST_SHARED * min(len(samples), len(others))
+    return shared > least
 
 
 def weights_checksum(model: nn.Module) -> int:
@@ -85,9 +91,16 @@ def checksum_of(items: Iterable[object], checksum: int = 0) -> int:
     return checksum
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def joined(parts: list[Tensor]) -> Tensor:
+    """The fingerprints of several batches, on the CPU."""
     parts = [part for part in parts if len(part)]
     return torch.cat(parts).cpu() if parts else torch.zeros(0, dtype=torch.int64, device="cpu")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether `tensor` holds its own numbers, unlike a sparse, a quantised or a sharded one."""
+    wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_strided(tensor) and not (wraps_others or tensor.is_quantized)
 
 
 def _hash(tensor: Tensor, mask: Tensor | None) -> Tensor:
@@ -100,7 +113,8 @@ def _hash(tensor: Tensor, mask: Tensor | None) -> Tensor:
     numbers = numbers[:, :: (numbers.shape[1] // _MOST_NUMBERS) | 1].contiguous()
     bits = numbers.view(_INTEGERS[numbers.element_size()]).long()
     places = _mixed(torch.arange(1, bits.shape[1] + 1, device=bits.device)) | 1
-    return (_mixed(bits) * places).sum(dim=1)
+    # A product would lose the highest bits, which only numbers of eight bytes have.
+    return ((_mixed(bits) if numbers.element_size() == 8 else bits) * places).sum(dim=1)
 
 
 def _mixed(bits: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ class Totals(NamedTuple):
     lidar: float | None = None
     kept: KeptRows | None = None  # some of the rows that are `labelled`, as they came
     dormant_units: float | None = None  # of the rows that the spectrum is of
+    fingerprints: Tensor | None = None  # of the first samples on this rank alone
+    were_fitted_on: bool = False  # whether the linear probes were fitted on these very samples
 
 
 class Accumulator:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk._stats.head import Ridge
+from lightning_fk._stats.rows import Array, as_tensor
 from lightning_fk._stats.spectrum import signed, zero_noise
 from lightning_fk._torch import float64_device
 
@@ -24,8 +25,8 @@ class _Expansion:
     points: Tensor
     coefficients: Tensor  # (n,) or (n, k)
 
-    def __call__(self, points: Tensor) -> Tensor:
-        gram = _evaluate(self.kernel_function, points, self.points)
+    def __call__(self, points: Array) -> Tensor:
+        gram = _evaluate(self.kernel_function, as_tensor(points), self.points)
         return gram.to(self.coefficients.device).double() @ self.coefficients
 
 
@@ -36,7 +37,7 @@ class MercerDecomposition:
     eigenvalues: Tensor
     _expansion: _Expansion = field(repr=False)
 
-    def eigenfunctions(self, points: Tensor) -> Tensor:
+    def eigenfunctions(self, points: Array) -> Tensor:
         """uⱼ(z) = Σᵢ ûᵢⱼK(xᵢ, z)/(nλⱼ) (eq. 4.15) for each λⱼ > 0: (m, p) to (m, rank).
 
         They are orthonormal on the sample, and each one's largest value there is positive.
@@ -56,12 +57,12 @@ class RidgeFit:
         """α, shaped like the targets."""
         return self._expansion.coefficients
 
-    def __call__(self, points: Tensor) -> Tensor:
+    def __call__(self, points: Array) -> Tensor:
         return self._expansion(points)
 
 
 def mercer(
-    kernel_function: KernelFunction, points: Tensor, *, max_points: int | None = DEFAULT_MAX_POINTS
+    kernel_function: KernelFunction, points: Array, *, max_points: int | None = DEFAULT_MAX_POINTS
 ) -> MercerDecomposition:
     """Estimate any kernel's eigenvalues and eigenfunctions from a sample (eq. 4.15).
 
@@ -81,6 +82,7 @@ def mercer(
         >>> fk.mercer(lambda a, b: a @ b.T, points).eigenvalues.tolist()
         [2.0, 0.5]
     """
+    points = as_tensor(points)
     values, vectors, noise = _decompose(kernel_function, points, max_points)
     values = zero_noise(torch.where(values <= noise, 0.0, values))
     n = len(points)
@@ -91,8 +93,8 @@ def mercer(
 
 def ridge_regression(
     kernel_function: KernelFunction,
-    points: Tensor,
-    targets: Tensor,
+    points: Array,
+    targets: Array,
     ridge: float,
     *,
     max_points: int | None = DEFAULT_MAX_POINTS,
@@ -121,6 +123,7 @@ def ridge_regression(
         ([3.0, 4.0], 5.0)
     """
     Ridge(absolute=ridge)
+    points, targets = as_tensor(points), as_tensor(targets)
     if targets.ndim not in (1, 2) or len(targets) != len(points) or not targets.isfinite().all():
         raise ValueError(
             f"The targets must be finite, with shape ({len(points)},) or ({len(points)}, outputs), "
@@ -143,10 +146,9 @@ def _decompose(
     kernel_function: KernelFunction, points: Tensor, max_points: int | None
 ) -> tuple[Tensor, Tensor, float]:
     """The eigenpairs of the unnormalised Gram matrix, descending, and their rounding error."""
-    if not isinstance(points, Tensor) or points.ndim < 2 or not len(points):
-        found = f"shape {tuple(points.shape)}" if isinstance(points, Tensor) else type(points)
+    if points.ndim < 2 or not len(points):
         raise ValueError(
-            f"The points must be a tensor (n, p) with n ≥ 1, but got {found}. "
+            f"The points must be a tensor (n, p) with n ≥ 1, but got shape {tuple(points.shape)}. "
             "For points on a line, pass `points[:, None]`."
         )
     n = len(points)
@@ -183,8 +185,9 @@ def _decompose(
 
 def _evaluate(kernel_function: KernelFunction, a: Tensor, b: Tensor) -> Tensor:
     try:
-        gram = kernel_function(*(x.double() if x.is_floating_point() else x for x in (a, b)))
-    except (RuntimeError, TypeError):  # It has float32 weights, or its device has no float64.
+        gram = kernel_function(*(x if x.is_complex() else x.double() for x in (a, b)))
+    # It has float32 weights, or takes indices, or its device has no float64.
+    except (IndexError, RuntimeError, TypeError):
         gram = kernel_function(a, b)
     if not isinstance(gram, Tensor) or gram.shape != (len(a), len(b)):
         found = f"shape {tuple(gram.shape)}" if isinstance(gram, Tensor) else type(gram).__name__

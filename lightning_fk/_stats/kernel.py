@@ -19,8 +19,10 @@ from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.norms import output_norms
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
+    Array,
     affordable,
     as_rows,
+    as_tensor,
     check_width,
     unit_length,
 )
@@ -50,11 +52,11 @@ class FeatureKernel:
     @classmethod
     def from_features(
         cls,
-        features: Tensor,
+        features: Array,
         *,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        holdout: Tensor | None = None,
+        weight: Array | None = None,
+        bias: Array | None = None,
+        holdout: Array | None = None,
         ridge: float | None = None,
         relative_ridge: float = DEFAULT_RELATIVE_RIDGE,
         centered: bool = False,
@@ -79,6 +81,10 @@ class FeatureKernel:
         """
         if weight is None and (bias is not None or holdout is not None):
             raise ValueError("`bias` and `holdout` belong to a head. Pass its `weight` too.")
+        features = as_tensor(features)
+        weight, bias, holdout = (
+            None if x is None else as_tensor(x) for x in (weight, bias, holdout)
+        )
         sample = Moments.of(affordable(features, max_width))
         head = None if weight is None else Head.of(weight, bias, sample.width).snapshot()
         held_out = None if holdout is None else Moments.of(affordable(holdout, max_width))
@@ -166,7 +172,7 @@ class FeatureKernel:
         inside = self._decomposition
         return output_norms(inside.sample, inside.required_head, inside.ridge)
 
-    def eigenfunctions(self, features: Tensor) -> Tensor:
+    def eigenfunctions(self, features: Array) -> Tensor:
         """Evaluate the eigenfunctions uⱼ(z) = vⱼᵀφ(z)/√λⱼ (eq. 4.16), one for each λⱼ > 0.
 
         They are orthonormal on the sample, Σᵢuⱼ(xᵢ)uₗ(xᵢ)/n = δⱼₗ. Each eigenvector vⱼ is signed so
@@ -179,6 +185,7 @@ class FeatureKernel:
         Returns:
             A tensor (..., rank) in float64.
         """
+        features = as_tensor(features)
         rows = as_rows(unit_length(features) if self.normalized else features)
         check_width(rows.shape[1], self.num_features)
         rows = rows - self._decomposition.origin.to(rows.device)

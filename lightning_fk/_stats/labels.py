@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lightning_fk._ranks import Ranks
 from lightning_fk._stats.moments import Moments, Workspace
-from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired
+from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired, score_counts
 
 DEFAULT_MAX_CLASSES = 1000
 LEAST_ROWS_OF_A_CLASS = 8
-_MOST_LINES = 50
+_MOST_LINES, _MOST_SUSPECTS = 50, 20
 
 
 class Classifiers(NamedTuple):
@@ -21,6 +21,7 @@ class Classifiers(NamedTuple):
 
     linear: LinearProbe | None = None
     neighbours: Neighbours | None = None
+    fitted_on: Tensor | None = None  # the fingerprints of some of their samples, if of training
 
 
 class ClassSums(NamedTuple):
@@ -54,7 +55,7 @@ class ClassSums(NamedTuple):
     def add(self, rows: Tensor, labels: Tensor, classifiers: Classifiers) -> None:
         """Add float64 `rows` (n, d) with their `labels` (n,), in place since c·d can be large."""
         offsets, every = rows - self.origin, torch.ones_like(labels, dtype=torch.bool)
-        hits = [~every if c is None else c.classify(rows) == labels for c in classifiers]
+        hits = [~every if c is None else c.classify(rows) == labels for c in classifiers[:2]]
         self.counts.index_add_(0, labels, torch.stack([every, *hits], dim=1).long())
         self.sums.index_add_(0, labels, offsets)
         self.squares.index_add_(0, labels, torch.linalg.vector_norm(offsets, dim=1).square())
@@ -81,10 +82,12 @@ class Labelled(NamedTuple):
     rows: Moments  # φ for classes, and (φ, y) for regression
     width: int
     classes: ClassSums | None
+    is_multilabel: bool = False  # whether the targets are floats that are all 0 or 1
+    score_counts: Tensor | None = None  # of a linear probe for such targets
 
     def paired(self) -> Paired:
         if self.classes is None:
-            return Paired.of_joint(self.rows, self.width)
+            return Paired.of_joint(self.rows, self.width, self.is_multilabel)
         return Paired.of_classes(self.rows, self.classes.sizes, self.classes.sums)
 
 
@@ -100,6 +103,8 @@ class LabelAccumulator:
         self._with_classes = self._joint = Moments.empty()
         self._classes: ClassSums | None = None
         self._width = self._labels_needed = 0
+        self._other_floats: Tensor | int = 0  # how many targets were neither 0 nor 1
+        self._score_counts: Tensor | int = 0
 
     def add(self, work: Workspace, targets: Tensor, highest_label: int) -> None:
         """Add finite rows with labels (n,) from 0 to `highest_label`, or finite floats (n, k)."""
@@ -113,7 +118,9 @@ class LabelAccumulator:
             # Doubling keeps the copies few if the labels come in ascending order.
             room = max(self._labels_needed, 2 * len(classes.counts))
             classes = classes.resized(min(room, self._max_classes))
-        classes.add(rows, targets.clamp(max=self._max_classes - 1), self._classifiers)
+        fit = self._classifiers.linear
+        classifiers = self._classifiers if fit and fit.classes is not None else Classifiers()
+        classes.add(rows, targets.clamp(max=self._max_classes - 1), classifiers)
         self._classes, self._with_classes = classes, self._with_classes.plus_finite(work)
 
     def features(self) -> Moments:
@@ -124,13 +131,16 @@ class LabelAccumulator:
     def totals(self, pooled: Moments, ranks: Ranks) -> Labelled | None:
         """Given everyone's moments of all rows, with or without targets. All `ranks` must call."""
         own = self._labels_needed, int(self._with_classes.num_samples), self._joint.width
-        needed, with_classes, joint_widths = ranks.gather(*own)
+        needed, with_classes, joint_widths, others = ranks.gather(*own, int(self._other_floats))
         if not (size := min(max(needed), self._max_classes)):
-            return (
-                Labelled(self._joint.pooled(ranks), pooled.width, None)
-                if any(joint_widths)
-                else None
-            )
+            if not any(joint_widths):
+                return None
+            joint, counts = self._joint.pooled(ranks), None
+            outputs = joint.width - pooled.width
+            if not any(others) and (scale := self._score_scale(outputs)) is not None:
+                empty = scale.new_zeros(0, outputs)
+                counts = ranks.sum(score_counts(empty, empty, scale) + self._score_counts)
+            return Labelled(joint, pooled.width, None, not any(others), counts)
         classes = (self._classes or ClassSums.empty(0, pooled.mean)).resized(size)
         classes = classes if ranks.is_alone else classes.pooled(pooled.mean, ranks)
         all_have_one = sum(with_classes) == pooled.num_samples
@@ -145,6 +155,15 @@ class LabelAccumulator:
             )
         joint = torch.cat([rows, values.double()], dim=1)
         self._joint = self._joint.plus_finite(Workspace([joint]))
+        self._other_floats = self._other_floats + ((values != 0) & (values != 1)).sum()
+        fit, scale = self._classifiers.linear, self._score_scale(values.shape[1])
+        if fit is not None and scale is not None:
+            self._score_counts = self._score_counts + score_counts(fit.scores(rows), values, scale)
+
+    def _score_scale(self, outputs: int) -> Tensor | None:
+        """The linear probe's, if it was fitted on multi-label targets with this many labels."""
+        fit = self._classifiers.linear
+        return fit.score_scale if fit and len(fit.weight) == outputs else None
 
 
 class ByClass(NamedTuple):
@@ -189,3 +208,25 @@ class ByClass(NamedTuple):
         if more := len(self.labels) - len(order):
             lines.append(f"and {more} more")
         return "\n".join(lines)
+
+
+def table_of_suspects(indices: Tensor, given: Tensor, suggested: Tensor, scores: Tensor) -> str:
+    """The samples with the highest positive `scores`, as plain text, or "" if there are none.
+
+    `given` and `suggested` are labels (n,) or floats (n, k). A negative index is no sample's.
+    """
+    order = scores.argsort(descending=True, stable=True)
+    order = order[((scores > 0) & (indices >= 0))[order]][:_MOST_SUSPECTS]
+    lines = [f"{'index':>9} {'given':>16} {'suggested':>16} {'score':>9}"] if len(order) else []
+    for at in order.tolist():
+        targets = " ".join(f"{target_as_text(x[at]):>16}" for x in (given, suggested))
+        lines.append(f"{int(indices[at]):>9} {targets} {float(scores[at]):>9.3g}")
+    return "\n".join(lines)
+
+
+def target_as_text(target: Tensor) -> str:
+    """A label, or the first few floats of one row's targets."""
+    if not target.is_floating_point():
+        return str(int(target))
+    values = [f"{value:.3g}" for value in target.flatten().tolist()]
+    return ", ".join(values[:3]) + (", …" if values[3:] else "")

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_fk._torch import float64_device
 
 DEFAULT_MAX_WIDTH = 16_384
+Array = Tensor | NDArray[Any] | Sequence[Any]  # as users may give numbers
 
 
 class Rows(NamedTuple):
@@ -37,6 +41,21 @@ class Rows(NamedTuple):
     def kept(self) -> Tensor:
         """The (n, d) features of the rows that count."""
         return self.features.flatten(end_dim=-2) if self.keep is None else self.features[self.keep]
+
+
+def as_tensor(values: Array) -> Tensor:
+    """A tensor as it is, and a NumPy array or nested lists as a tensor with the same precision."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return torch.stack(values)
+        return torch.from_numpy(np.array(values, order="C"))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"This {type(values).__name__} is no array of numbers ({error}). Pass a tensor, a "
+            "NumPy array, or lists of equal lengths."
+        ) from error
 
 
 def as_rows(features: Tensor) -> Tensor:

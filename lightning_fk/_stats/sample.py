@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_fk._ranks import Ranks
-from lightning_fk._stats.rows import Rows
+from lightning_fk._stats.rows import Rows, finite_rows
 
 MOST_KEPT_ROWS = 8192
 
@@ -18,6 +18,7 @@ class KeptRows(NamedTuple):
 
     features: Tensor  # (m, d)
     targets: Tensor  # (m,) labels, or (m, k) floats
+    indices: Tensor  # (m,) of each row's sample in the data set, or −1 if that is not known
     lots: Tensor  # (m,)
 
     def lowest(self) -> KeptRows:
@@ -25,21 +26,32 @@ class KeptRows(NamedTuple):
         return KeptRows(*(part[order] for part in self))
 
 
+def is_scorable(rows: Rows) -> Tensor:
+    """(n,) on the CPU, whether each of the flat `rows` counts, is finite and has a target."""
+    features, keep, targets = rows
+    assert targets is not None
+    has_target = targets.isfinite().all(dim=1) if targets.ndim > 1 else targets >= 0
+    return has_target.cpu() & finite_rows(features).cpu() & (True if keep is None else keep.cpu())
+
+
 class RowSampler:
     def __init__(self) -> None:
         self._parts: list[KeptRows] = []
 
-    def add(self, calls: list[Rows], batch_number: int) -> None:
-        """Offer the finite rows of one batch that count and have a target."""
+    def add(self, calls: list[Rows], batch_number: int, indices: Tensor | None = None) -> None:
+        """Offer the finite rows of one batch that count and have a target.
+
+        `indices` are those of its samples, if the rows are in their order.
+        """
         generator = torch.Generator().manual_seed(batch_number)
         for features, keep, targets in (call.flat() for call in calls if call.targets is not None):
             assert targets is not None
             features, targets = features.cpu(), targets.cpu()
-            has_target = targets.isfinite().all(dim=1) if targets.ndim > 1 else targets >= 0
-            counts = has_target & features.isfinite().all(dim=1)
-            counts &= True if keep is None else keep.cpu()
+            counts = is_scorable(Rows(features, keep, targets))
             lots = torch.rand(len(counts), generator=generator, dtype=torch.float64, device="cpu")
-            self._parts.append(KeptRows(features[counts], targets[counts], lots[counts]))
+            if indices is None or len(calls) > 1 or len(indices) != len(features):
+                indices = torch.full_like(lots, -1, dtype=torch.int64)
+            self._parts.append(KeptRows(*(x[counts] for x in (features, targets, indices, lots))))
         if sum(len(part.lots) for part in self._parts) > 2 * MOST_KEPT_ROWS:
             self._parts = [self._joined()]
 
@@ -51,12 +63,12 @@ class RowSampler:
             return own
         lots = torch.zeros(0, dtype=torch.float64, device="cpu") if own is None else own.lots
         highest = torch.cat(ranks.gather_rows(lots)).sort().values[:MOST_KEPT_ROWS][-1]
-        table = lots.new_zeros(0, width + max(outputs, 1) + 1)
+        table = lots.new_zeros(0, width + max(outputs, 1) + 2)
         if own is not None:
             table = torch.column_stack([part.double() for part in own])[lots <= highest]
         table = torch.cat(ranks.gather_rows(table))
-        targets = table[:, width:-1] if outputs else table[:, width].long()
-        return KeptRows(table[:, :width], targets, table[:, -1]).lowest()
+        targets = table[:, width:-2] if outputs else table[:, width].long()
+        return KeptRows(table[:, :width], targets, table[:, -2].long(), table[:, -1]).lowest()
 
     def _joined(self) -> KeptRows:
         return KeptRows(*map(torch.cat, zip(*self._parts, strict=True))).lowest()

@@ -108,6 +108,7 @@ CURVES = {
     "nc1": Curve(Need.CLASSES, "default"),
     "linear_probe_accuracy": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),
     "linear_probe_r2": Curve(Need.FLOATS | Need.LINEAR_PROBE, "default"),
+    "linear_probe_average_precision": Curve(Need.FLOATS | Need.LINEAR_PROBE, "default"),
     "linear_probe_balanced_accuracy": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),
     "linear_probe_worst_recall": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),
     "min_class_spread": Curve(Need.CLASSES, "default"),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_fk._stats.moments import PIECE_SIZE, Moments
-from lightning_fk._stats.rows import unit_length
+from lightning_fk._stats.rows import as_rows, unit_length
 from lightning_fk._stats.spectrum import eigenpairs, ratio, zero_noise
 
-# Against the mean eigenvalue of the scatter, so that the features' scale does not matter.
-_RELATIVE_RIDGE = 1e-3
+# Ridges are set against the mean eigenvalue of the scatter, so that the scale does not matter.
+_RIDGES = [10 ** (quarter / 4) for quarter in range(-20, 7)]
+# With more rows for each feature than this, the ridge matters too little to pay for eigenvectors.
+_PLENTY_OF_ROWS, _RIDGE_FOR_PLENTY = 16, 1e-3
 # Of a Gram matrix, whose least eigenvalue then has a relative error of about 10⁻¹⁰.
 _MOST_CONDITION = 1e6
 
@@ -28,6 +30,7 @@ class Paired(NamedTuple):
     target_norm: Tensor  # its Frobenius norm
     cross: Tensor  # (k, d), Σ(yᵢ − ȳ)(φᵢ − μ)ᵀ
     classes: Tensor | None  # (k,) the labels that occur, or None for regression
+    is_multilabel: bool = False  # whether the targets are floats that are all 0 or 1
 
     @classmethod
     def of_classes(cls, features: Moments, counts: Tensor, sums: Tensor) -> Paired:
@@ -44,12 +47,12 @@ class Paired(NamedTuple):
         return cls(*own, shares, n * diagonal.sum(), n * norm, cross, classes)
 
     @classmethod
-    def of_joint(cls, joint: Moments, width: int) -> Paired:
+    def of_joint(cls, joint: Moments, width: int, is_multilabel: bool = False) -> Paired:
         """From the moments of the rows (φᵢ, yᵢ), where φ has `width` entries."""
         mean, scatter = joint.mean, joint.scatter()
         own = joint.num_samples, mean[:width], scatter[:width, :width]
         targets, cross = scatter[width:, width:], scatter[width:, :width]
-        return cls(*own, mean[width:], targets.trace(), _norm(targets), cross, None)
+        return cls(*own, mean[width:], targets.trace(), _norm(targets), cross, None, is_multilabel)
 
 
 def alignment(paired: Paired) -> Tensor:
@@ -107,21 +110,42 @@ def _principal_axes(points: Tensor) -> tuple[Tensor, Tensor]:
     return squares, axes @ points / squares[:, None].sqrt() if is_wide else axes
 
 
-def _ridged_root(paired: Paired) -> Tensor:
-    """The Cholesky factor of S + ρI. If the features do not vary, any ρ gives the same fit."""
+def _chosen_ridge(paired: Paired) -> Tensor:
+    """The ridge ρ with the least generalised cross-validation error (Golub et al. 1979).
+
+    That error is RSS/(1 − df/n)². With (λⱼ, vⱼ) the eigenpairs of the scatter and bⱼ = YᵀΦvⱼ for
+    the centred rows, RSS = ‖Y‖² − Σ‖bⱼ‖²(λⱼ + 2ρ)/(λⱼ + ρ)² and df = 1 + Σλⱼ/(λⱼ + ρ).
+    """
+    n, unit = paired.num_samples, paired.scatter.diagonal().mean()
+    if unit == 0:  # If the features do not vary, any ridge gives the same fit.
+        return unit + 1
+    if n > _PLENTY_OF_ROWS * len(paired.mean):
+        return _RIDGE_FOR_PLENTY * unit
+    values, vectors = eigenpairs(paired.scatter / unit)
+    energies = (paired.cross / unit.sqrt() @ vectors).square().sum(dim=0)
+    ridges = values.new_tensor(_RIDGES)[:, None]
+    residuals = paired.target_trace - (values + 2 * ridges) / (values + ridges).square() @ energies
+    freedom = 1 + (values / (values + ridges)).sum(dim=1)
+    return ridges[(residuals / (n - freedom).square()).argmin(), 0] * unit
+
+
+def _ridged_root(paired: Paired, ridge: Tensor) -> Tensor:
+    """The Cholesky factor of S + ρI, where S is the scatter."""
     matrix = paired.scatter.clone()
-    ridge = _RELATIVE_RIDGE * matrix.diagonal().mean()
-    matrix.diagonal().add_(torch.where(ridge == 0, 1.0, ridge))
+    matrix.diagonal().add_(ridge)
     root: Tensor = torch.linalg.cholesky(matrix)
     return root
 
 
 class LinearProbe(NamedTuple):
-    """The minimiser of Σ‖yᵢ − Wφᵢ − b‖² + ρ‖W‖², with ρ = 10⁻³ × Σ‖φᵢ − μ‖²/d."""
+    """The minimiser of Σ‖yᵢ − Wφᵢ − b‖² + ρ‖W‖², with a ridge ρ that suits the rows."""
 
     weight: Tensor  # (k, d)
     bias: Tensor  # (k,)
+    ridge: Tensor
     classes: Tensor | None
+    # For multi-label targets, (2, k): each score's mean and standard deviation on the fitted rows.
+    score_scale: Tensor | None
 
     @property
     def width(self) -> int:
@@ -129,12 +153,20 @@ class LinearProbe(NamedTuple):
 
     @classmethod
     def fit(cls, paired: Paired) -> LinearProbe:
-        weight = torch.cholesky_solve(paired.cross.T, _ridged_root(paired)).T
-        return cls(weight, paired.target_mean - weight @ paired.mean, paired.classes)
+        ridge, scale = _chosen_ridge(paired), None
+        weight = torch.cholesky_solve(paired.cross.T, _ridged_root(paired, ridge)).T
+        if paired.is_multilabel:
+            variances = (weight @ paired.scatter * weight).sum(dim=1) / paired.num_samples
+            scale = torch.stack([paired.target_mean, variances.clamp(min=0).sqrt()])
+        return cls(weight, paired.target_mean - weight @ paired.mean, ridge, paired.classes, scale)
 
     def to(self, device: torch.device) -> LinearProbe:
-        classes = None if self.classes is None else self.classes.to(device)
-        return LinearProbe(self.weight.to(device), self.bias.to(device), classes)
+        parts: Any = (None if part is None else part.to(device) for part in self)
+        return LinearProbe(*parts)
+
+    def scores(self, rows: Tensor) -> Tensor:
+        """Wφ + b, (n, k), for float64 `rows` (n, d)."""
+        return torch.addmm(self.bias, rows, self.weight.T)
 
     def correlation(self, paired: Paired) -> Tensor:
         """Σ⟨pᵢ, yᵢ⟩/√(Σ‖pᵢ‖²·Σ‖yᵢ‖²) for the centred predictions p and targets y of `paired`."""
@@ -148,30 +180,10 @@ class LinearProbe(NamedTuple):
         spread = (weight @ paired.scatter * weight).sum() * paired.target_trace
         return ratio((weight * cross).sum(), spread.sqrt())
 
-    def left_out(self, paired: Paired, rows: Tensor, targets: Tensor) -> Tensor:
-        """For some `rows` (m, d) of those that it was fitted on, what a fit without each predicts.
-
-        That is (ŷᵢ − hᵢyᵢ)/(1 − hᵢ), under the same ρ, where S is the scatter and the leverage is
-        hᵢ = 1/n + (φᵢ − μ)ᵀ(S + ρI)⁻¹(φᵢ − μ). The result is (m,) labels or (m, k), like `targets`.
-        """
-        offsets = rows - paired.mean
-        whitened = torch.linalg.solve_triangular(_ridged_root(paired), offsets.T, upper=False)
-        leverages = (1 / paired.num_samples.double() + whitened.square().sum(dim=0))[:, None]
-
-        def predicted(offsets: Tensor, leverages: Tensor, targets: Tensor) -> Tensor:
-            fitted = torch.addmm(paired.target_mean, offsets, self.weight.T)
-            if self.classes is None:
-                return torch.div(fitted - leverages * targets, 1 - leverages)
-            scores = fitted - leverages * (targets[:, None] == self.classes)
-            return self.classes[scores.argmax(dim=1)]
-
-        return torch.cat(list(map(predicted, *map(self._pieces, (offsets, leverages, targets)))))
-
     def classify(self, rows: Tensor) -> Tensor:
         """The (n,) labels of float64 `rows` (n, d)."""
         assert self.classes is not None
-        scores = (torch.addmm(self.bias, piece, self.weight.T) for piece in self._pieces(rows))
-        return self.classes[torch.cat([piece.argmax(dim=1) for piece in scores])]
+        return self.classes[torch.cat([self.scores(x).argmax(dim=1) for x in self.pieces(rows)])]
 
     def r_squared(self, paired: Paired) -> Tensor:
         """1 − Σ‖yᵢ − Wφᵢ − b‖²/Σ‖yᵢ − ȳ‖² on other rows; NaN if their targets do not vary."""
@@ -181,9 +193,70 @@ class LinearProbe(NamedTuple):
         explained = explained - paired.num_samples * offset.square().sum()
         return torch.where(total == 0, torch.nan, explained / total)
 
-    def _pieces(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Few enough at a time that their scores for all classes fit in memory."""
-        return torch.split(rows, max(1, PIECE_SIZE // len(self.weight)))
+    def pieces(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """`rows`, few enough at a time that their features and their scores fit in memory."""
+        return torch.split(rows, max(1, PIECE_SIZE // max(self.weight.shape)))
+
+
+class LeaveOneOut:
+    """What the linear probe on `paired` would predict for each of its rows, had it not seen it.
+
+    That is (ŷᵢ − hᵢyᵢ)/(1 − hᵢ) under the same ridge ρ, where S is the scatter and the leverage is
+    hᵢ = 1/n + (φᵢ − μ)ᵀ(S + ρI)⁻¹(φᵢ − μ). If `normalize`, `paired` is of the rows φ/‖φ‖.
+    """
+
+    def __init__(self, paired: Paired, *, normalize: bool = False) -> None:
+        self.fit = LinearProbe.fit(paired)
+        self._root, self._paired = _ridged_root(paired, self.fit.ridge), paired
+        self._normalize = normalize
+
+    def __call__(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For `rows` (m, d), predictions that are shaped like their `targets`, and (m,) doubts.
+
+        A label's doubt is the highest score of another class less its own. That of floats is the
+        length of their residual.
+        """
+        found = map(self._of_piece, self.fit.pieces(rows), self.fit.pieces(targets))
+        predictions, doubts = map(torch.cat, zip(*found, strict=True))
+        return predictions, doubts
+
+    def _of_piece(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        paired, classes = self._paired, self.fit.classes
+        rows = (unit_length if self._normalize else as_rows)(rows).to(paired.mean.device)
+        targets = targets.to(rows.device)
+        whitened = torch.linalg.solve_triangular(self._root, (rows - paired.mean).T, upper=False)
+        leverages = (1 / paired.num_samples.double() + whitened.square().sum(dim=0))[:, None]
+        given = targets if classes is None else targets[:, None] == classes
+        scores = (self.fit.scores(rows) - leverages * given) / (1 - leverages)
+        if classes is None:
+            return scores, (scores - targets).norm(dim=1)
+        best_other = scores.masked_fill(given, -torch.inf).amax(dim=1)
+        return classes[scores.argmax(dim=1)], best_other - (scores * given).sum(dim=1)
+
+
+_SCORE_BINS, _WIDEST_SCORE = 2048, 6
+
+
+def score_counts(scores: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+    """Histograms (k, 2, bins) of the `scores` (n, k) of the `targets` that are 0, and that are 1.
+
+    Unlike a ranking, they add up over batches and ranks. The bins are even in the asinh of a score
+    that is standardised by `scale`, so they are 0.006 standard deviations wide at the mean.
+    """
+    shares = ratio(scores - scale[0], scale[1]).asinh() / (2 * _WIDEST_SCORE) + 0.5
+    bins = (shares * _SCORE_BINS).clamp(0, _SCORE_BINS - 1).long() + _SCORE_BINS * (targets == 1)
+    counts = bins.new_zeros(bins.shape[1], 2 * _SCORE_BINS)
+    return counts.scatter_add_(1, bins.T, torch.ones_like(bins.T)).unflatten(1, (2, -1))
+
+
+def mean_average_precision(counts: Tensor) -> Tensor:
+    """From `score_counts`, the mean over labels of the precision at each of their positive rows.
+
+    A label that no row has is left out.
+    """
+    negatives, positives = counts.cpu().flip(2).double().unbind(dim=1)
+    precisions = ratio(positives.cumsum(dim=1), (positives + negatives).cumsum(dim=1))
+    return ((precisions * positives).sum(dim=1) / positives.sum(dim=1)).nanmean()
 
 
 _VOTERS = 20

@@ -13,13 +13,20 @@ from torch.nn.parameter import is_lazy
 
 from lightning_fk._features.sharding import is_sharded
 from lightning_fk._output.curves import Scalars
+from lightning_fk._probe.fingerprints import gathered
 from lightning_fk._ranks import Ranks
 from lightning_fk._stats import supervised
 from lightning_fk._stats.accumulator import Totals
 from lightning_fk._stats.decomposition import Location
-from lightning_fk._stats.labels import ByClass, Classifiers, Labelled
-from lightning_fk._stats.rows import as_rows, unit_length
-from lightning_fk._stats.supervised import LinearProbe, Neighbours, Paired
+from lightning_fk._stats.labels import ByClass, Classifiers, Labelled, table_of_suspects
+from lightning_fk._stats.supervised import (
+    LeaveOneOut,
+    LinearProbe,
+    Neighbours,
+    Paired,
+    mean_average_precision,
+    score_counts,
+)
 from lightning_fk._tracking.failures import EarlierError, Failure, Job, shared_out
 from lightning_fk._tracking.options import TrackingOptions
 
@@ -32,7 +39,7 @@ _NO_LABELS = (
 )
 _NO_TARGETS = (
     "`targets` gave none that fit its rows. For features (..., d), return classes (...), or floats "
-    "(...) or (..., k), with the axes in the model's own order"
+    "(...) or (..., k), with the axes in the model's own order. Multi-label targets are floats"
 )
 
 
@@ -43,10 +50,15 @@ class LinearProbes(NamedTuple):
     why_missing: str | None = "the rows to fit it on had no such labels"  # None if fitting failed
     are_of_probe: bool = False  # whether they were fitted on the probe, and not on training rows
 
+    @property
+    def training_samples(self) -> Tensor | None:
+        """The fingerprints of some of the training samples that they were fitted on."""
+        return next((fit.fitted_on for fit in self.fits.values()), None)
+
     def for_rows(self, at: Location, totals: Totals) -> Classifiers | None:
-        """Those of the module `at`, if they were fitted on rows and targets of this kind."""
+        """Those of the module `at`, if they were fitted on other rows and targets of this kind."""
         classifiers, labelled = self.fits.get(at, Classifiers()), totals.labelled
-        if (fit := classifiers.linear) is None or labelled is None:
+        if (fit := classifiers.linear) is None or labelled is None or totals.were_fitted_on:
             return None
         is_alike = (fit.width, fit.classes is None) == (labelled.width, labelled.classes is None)
         return classifiers if is_alike else None
@@ -55,6 +67,7 @@ class LinearProbes(NamedTuple):
 class LabelValues(NamedTuple):
     scalars: Scalars
     by_class: ByClass | None  # None for regression targets
+    suspects: str = ""  # a table of the probe's samples whose targets are least likely right
 
 
 def fit_linear_probes(
@@ -71,7 +84,16 @@ def fit_linear_probes(
     for outcome in fits.values():
         if isinstance(outcome, Failure):
             raise EarlierError(outcome.cause)
-    return {at: _with_neighbours(fits[at], usable[at], options) for at in usable}
+    own = next(iter(usable.values())).fingerprints
+    samples = gathered([] if own is None else [own], ranks)
+    return {
+        at: Classifiers(
+            fits[at].to(totals.sample.mean.device),
+            _neighbours(totals, options),
+            samples if len(samples) else None,
+        )
+        for at, totals in usable.items()
+    }
 
 
 def label_values(
@@ -81,21 +103,20 @@ def label_values(
 
     The alignment is computed even if it is not logged, since the diagnosis needs it.
     """
-    labelled, scalars, recalls = totals.labelled, dict[str, float](), None
+    labelled, scalars, recalls, suspects = totals.labelled, dict[str, float](), None, ""
     assert labelled is not None
     paired = labelled.paired()
     if totals.kept is not None:
-        fitted = _with_neighbours(LinearProbe.fit(paired), totals, options)
-        scalars, recalls = _scores_with_each_row_left_out(totals, paired, fitted)
+        scalars, recalls, suspects = _scores_with_each_row_left_out(totals, paired, options)
     elif classifiers is not None:
         scalars, recalls = _scores_on_other_rows(labelled, paired, classifiers)
     scalars["alignment"] = float(supervised.alignment(paired))
     if labelled.classes is None:
-        return LabelValues(scalars, None)
+        return LabelValues(scalars, None, suspects)
     if "nc1" in options.selection.names:
         scalars["nc1"] = float(supervised.nc1(paired))
     by_class = ByClass.of(labelled, recalls)
-    return LabelValues(scalars | by_class.scalars, by_class)
+    return LabelValues(scalars | by_class.scalars, by_class, suspects)
 
 
 def usable_labels(
@@ -123,47 +144,70 @@ def why_unusable(labelled: Labelled | None, options: TrackingOptions) -> str | N
     return None
 
 
-def _with_neighbours(fit: LinearProbe, totals: Totals, options: TrackingOptions) -> Classifiers:
-    """`fit` and the nearest neighbours, for which only a probe keeps rows, on the rows' device."""
-    device, neighbours = totals.sample.mean.device, None
-    if totals.kept and fit.classes is not None and "knn_accuracy" in options.selection.names:
-        neighbours = Neighbours.of(*(part.to(device) for part in totals.kept[:2]))
-    return Classifiers(fit.to(device), neighbours)
+def _neighbours(totals: Totals, options: TrackingOptions) -> Neighbours | None:
+    """The nearest neighbours among the rows that a probe has kept, if they are asked for."""
+    kept = totals.kept
+    if not kept or kept.targets.ndim > 1 or "knn_accuracy" not in options.selection.names:
+        return None
+    return Neighbours.of(*(part.to(totals.sample.mean.device) for part in kept[:2]))
 
 
 def _scores_on_other_rows(
     labelled: Labelled, paired: Paired, classifiers: Classifiers
 ) -> tuple[Scalars, Tensor | None]:
     """The scores of `classifiers` that were tested on these rows, and each label's recall."""
-    assert classifiers.linear is not None
-    if labelled.classes is None:
-        return {"linear_probe_r2": float(classifiers.linear.r_squared(paired))}, None
-    sizes, by_linear, by_neighbours = labelled.classes.counts.cpu().double().T
-    scalars = {"linear_probe_accuracy": float(by_linear.sum() / sizes.sum())}
-    if classifiers.neighbours is not None:
-        scalars["knn_accuracy"] = float(by_neighbours.sum() / sizes.sum())
-    return scalars, by_linear / sizes
+    fit = classifiers.linear
+    assert fit is not None
+    if labelled.classes is None or fit.classes is None:
+        return _scores_of_floats(fit.r_squared(paired), labelled.score_counts, fit), None
+    counts = labelled.classes.counts.cpu()
+    is_seen = torch.isin(torch.arange(len(counts), device="cpu"), fit.classes.cpu())
+    return _accuracies(*(counts * is_seen[:, None]).T[: 3 if classifiers.neighbours else 2])
 
 
 def _scores_with_each_row_left_out(
-    totals: Totals, paired: Paired, classifiers: Classifiers
-) -> tuple[Scalars, Tensor | None]:
-    """Leave-one-out scores and recalls of `classifiers` on the kept rows that fitted them."""
-    (fit, neighbours), kept, labelled = classifiers, totals.kept, totals.labelled
-    assert fit is not None
+    totals: Totals, paired: Paired, options: TrackingOptions
+) -> tuple[Scalars, Tensor | None, str]:
+    """The scores and recalls on the kept rows, each by a fit on all others, and their suspects."""
+    kept, labelled = totals.kept, totals.labelled
     assert kept is not None
     assert labelled is not None
-    rows, targets = (part.to(fit.weight.device) for part in kept[:2])
-    rows = as_rows(rows) if totals.unit is None else unit_length(rows)
-    predicted = fit.left_out(paired, rows, targets)
+    left_out, targets = LeaveOneOut(paired, normalize=totals.unit is not None), kept.targets
+    predicted, doubts = (part.cpu() for part in left_out(kept.features, targets))
+    suspects = table_of_suspects(kept.indices, targets, predicted, doubts)
     if labelled.classes is None:
-        errors, offsets = predicted - targets, targets.double() - targets.double().mean(dim=0)
-        return {"linear_probe_r2": float(1 - errors.square().sum() / offsets.square().sum())}, None
-    hits, labels, size = (predicted == targets).cpu(), targets.cpu(), len(labelled.classes.sizes)
-    scalars = {"linear_probe_accuracy": float(hits.double().mean())}
-    if neighbours is not None:
-        scalars["knn_accuracy"] = float((neighbours.left_out() == targets).double().mean())
-    return scalars, labels[hits].bincount(minlength=size).double() / labels.bincount(minlength=size)
+        spread = (targets.double() - targets.double().mean(dim=0)).square().sum()
+        scale = left_out.fit.score_scale
+        counts = None if scale is None else score_counts(predicted, targets, scale.cpu())
+        r_squared = 1 - doubts.square().sum() / spread
+        return _scores_of_floats(r_squared, counts, left_out.fit), None, suspects
+    sizes, guesses = labelled.classes.sizes.cpu(), [targets, predicted]
+    if neighbours := _neighbours(totals, options):
+        guesses.append(neighbours.left_out().cpu())
+    # Without a class's only row, the fit has not seen that class.
+    counts = [targets[x == targets].bincount(minlength=len(sizes)) * (sizes > 1) for x in guesses]
+    return *_accuracies(*counts), suspects
+
+
+def _accuracies(
+    sizes: Tensor, by_linear: Tensor, by_neighbours: Tensor | None = None
+) -> tuple[Scalars, Tensor | None]:
+    """The accuracies and recalls, from each label's rows and those that a classifier got right."""
+    if not sizes.any():
+        return {}, None
+    scalars = {"linear_probe_accuracy": int(by_linear.sum()) / int(sizes.sum())}
+    if by_neighbours is not None:
+        scalars["knn_accuracy"] = int(by_neighbours.sum()) / int(sizes.sum())
+    return scalars, by_linear.double() / sizes
+
+
+def _scores_of_floats(r_squared: Tensor, counts: Tensor | None, fit: LinearProbe) -> Scalars:
+    """With the `score_counts` of multi-label targets, less the labels that `fit` never saw."""
+    scalars = {"linear_probe_r2": float(r_squared)}
+    if counts is not None and fit.score_scale is not None:
+        is_seen = fit.score_scale[0].to(counts.device) > 0
+        scalars["linear_probe_average_precision"] = float(mean_average_precision(counts[is_seen]))
+    return scalars
 
 
 class TrainedWeights:

@@ -1,9 +1,13 @@
 """The probe over a run: where its samples come from, its passes, and its drift."""
 
+from contextlib import suppress
+from operator import index
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lightning_fk._features.batches import count_samples
 from lightning_fk._features.capture import Capture
 from lightning_fk._features.host import Host
 from lightning_fk._features.layers import has_lazy_weights
@@ -116,7 +120,8 @@ class ProbeSource:
         """A pass over all samples, of which each rank runs its share."""
         assert self._probe is not None
         source = Source(self._capture, self._options, self._warn, keeps_rows=True)
-        self._probe.run(lambda calls, number: source.add(calls, (number,)))
+        indices = dict(enumerate(indices_by_batch(self._probe.samples)))
+        self._probe.run(lambda calls, at: source.add(calls, (at,), indices=indices.get(at)))
         found = source.totals(self._host.ranks)
         checksum = self._probe.weights_checksum() if with_checksum else None
         return ProbePass(found, checksum, list(self._capture.taps))
@@ -176,3 +181,18 @@ class ProbeSource:
         if samples is not None:
             forward = self._options.probe_forward
             self._probe = Probe(samples, forward, self._capture, self._runner, self._warn)
+
+
+def indices_by_batch(samples: Samples) -> list[Tensor]:
+    """The index in the data set of each batch's samples, or an empty list if that is not known.
+
+    A list of batches that the user gave is its own data set.
+    """
+    if getattr(samples.loader, "batch_sampler", None) is not None and samples.indices:
+        with suppress(TypeError, ValueError):  # The keys of a data set need not be numbers.
+            return [torch.tensor(list(map(index, x)), device="cpu") for x in samples.indices]
+    if isinstance(samples.loader, list | tuple) and not samples.are_training_batches:
+        sizes: Any = list(map(count_samples, samples.loader))
+        if all(sizes):
+            return list(torch.arange(sum(sizes), device="cpu").split(sizes))
+    return []

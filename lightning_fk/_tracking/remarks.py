@@ -8,7 +8,7 @@ from lightning_fk._features.layers import has_adapter
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import NEVER_RAN_REMEDY, Warner
 from lightning_fk._stats.decomposition import Location
-from lightning_fk._stats.labels import ClassSums
+from lightning_fk._stats.labels import ClassSums, Labelled
 from lightning_fk._stats.summaries import Need
 from lightning_fk._tracking.analysis import Analysis, PooledModule
 from lightning_fk._tracking.labels import LabelValues, LinearProbes, why_unusable
@@ -17,6 +17,7 @@ from lightning_fk._tracking.sources import Found
 
 _UNSEEN_SHARE, _ROWS_TO_WARN_OF_UNSEEN = 0.1, 32
 _FEW_EFFECTIVE_ROWS = 0.1
+_MULTILABEL = "linear_probe_average_precision"
 
 
 class Remarks:
@@ -84,8 +85,8 @@ class Remarks:
             self._on_dropped(self._selection.asked_for(Need.VIEWS), prefix, reason)
         if kernel is not None and not location.layer and not location.reads_input:
             self._on_dropped(self._selection.asked_for(Need.NORMS), prefix, "the model has no head")
-        if analysis.labels is not None:
-            self._on_kind_of_labels(analysis.labels, prefix)
+        if analysis.labels is not None and totals.labelled is not None:
+            self._on_kind_of_labels(analysis.labels, totals.labelled, prefix)
             self._on_scores(module, linear_probes)
         elif self._options.targets is not False:
             self._on_unusable_labels(source, location, module)
@@ -155,11 +156,13 @@ class Remarks:
         left_out = f"Alignment, NC1 and the linear probe are left out of {module.prefix}"
         say(f"{left_out}: {reason}.", topic="labels")
 
-    def _on_kind_of_labels(self, labels: LabelValues, prefix: str) -> None:
+    def _on_kind_of_labels(self, labels: LabelValues, labelled: Labelled, prefix: str) -> None:
         asked_for = self._selection.asked_for
         if labels.by_class is None:
             reason = "the targets are floats, and not classes"
             self._on_dropped(asked_for(Need.CLASSES), prefix, reason)
+            if not labelled.is_multilabel and _MULTILABEL in self._selection.spelled_out:
+                self._on_dropped([_MULTILABEL], prefix, "some targets are neither 0 nor 1")
             return
         self._on_dropped(asked_for(Need.FLOATS), prefix, "the targets are classes, not floats")
         if "min_class_spread" in self._selection.spelled_out - labels.scalars.keys():
@@ -171,8 +174,14 @@ class Remarks:
         is_wanted = self._selection.needs(Need.CLASSIFIER) and module.totals.kept is None
         if linear_probes is None or not linear_probes.why_missing or not is_wanted:
             return
-        fit, neighbours = module.classifiers or (None, None)
-        if fit is None:
+        fit, neighbours, _ = module.classifiers or (None, None, None)
+        if module.totals.were_fitted_on:
+            self._say_of_labels(
+                f"The linear probe is left out of {prefix}: it was fitted on the training samples, "
+                "and these are among them. A `probe=` is scored with each sample left out in turn.",
+                topic="validation on the training set",
+            )
+        elif fit is None:
             left_out = f"The linear probe is left out of {prefix}: {linear_probes.why_missing}"
             self._say_of_labels(f"{left_out}. Pass a labelled `probe=`.", topic="linear probe")
         elif fit.classes is not None and labelled and labelled.classes:
@@ -186,7 +195,7 @@ class Remarks:
         unseen = 1 - int(sizes[seen[seen < len(sizes)]].sum()) / (rows := int(sizes.sum()))
         if unseen > _UNSEEN_SHARE and rows >= _ROWS_TO_WARN_OF_UNSEEN:
             self._warn(
-                f"The linear probe reads low: {unseen:.0%} of the rows in {prefix} have a class "
-                "that it was not fitted on. Pass a `probe=` with all classes of this task.",
+                f"The linear probe's scores leave out {unseen:.0%} of the rows in {prefix}, which "
+                "have a class that it was not fitted on. Pass a `probe=` with all classes.",
                 topic="unseen classes",
             )

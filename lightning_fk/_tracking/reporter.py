@@ -1,5 +1,6 @@
 """From the pooled rows of a source to its written report: the second and the third phase."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -75,6 +76,8 @@ class Reporter:
         report.scalars.update({layer: dict(scalars) for layer, scalars in pooled.extras.items()})
         for at, analysis in analyses.items():
             self._add_to(report, at, analysis)
+        if suspects := _suspects_of(analyses):
+            report.texts[tag(report.source, "suspect_labels")] = suspects
         if analyses and not is_opening:
             report = self._diagnosed(report, source, pooled, modules, analyses)
         for at, analysis in analyses.items():
@@ -115,7 +118,7 @@ class Reporter:
         measured = []
         for at, (prefix, totals, kernel, classifiers) in modules.items():
             labels, fit = analyses[at].labels, classifiers.linear if classifiers else None
-            of_labels = (totals.labelled, *labels) if labels else (None, {}, None)
+            of_labels = (totals.labelled, *labels[:2]) if labels else (None, {}, None)
             if analyses[at].kernel is not None:
                 measured.append(Measured(at, prefix, report.step, kernel, *of_labels, fit))
         scalars, losses = self.diagnosis.report(
@@ -165,3 +168,17 @@ class Reporter:
             return source
         self._warn(f"A layer is called {name!r}, so that loader is logged as '{source}_loader'.")
         return f"{source}_loader"
+
+
+def _suspects_of(analyses: Mapping[Location, Analysis]) -> str:
+    """The probe's suspect samples, as judged at the module with the best linear probe."""
+    best, text = -math.inf, ""
+    for location, analysis in analyses.items():
+        if (labels := analysis.labels) and labels.suspects:
+            score = labels.scalars.get(
+                "linear_probe_accuracy", labels.scalars.get("linear_probe_r2", 0)
+            )
+            if score >= best:
+                title = f"The samples whose targets fit the features at {location.name!r} least:"
+                best, text = score, f"{title}\n{labels.suspects}"
+    return text

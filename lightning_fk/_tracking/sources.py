@@ -1,5 +1,6 @@
 """The sums of one source's rows, from one report to the next."""
 
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -8,7 +9,13 @@ from torch import Tensor
 from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
-from lightning_fk._probe.fingerprints import count_shared, overlap
+from lightning_fk._probe.fingerprints import (
+    fingerprints,
+    gathered,
+    joined,
+    overlap,
+    overlaps_beyond_chance,
+)
 from lightning_fk._ranks import Ranks, WidthsDifferError
 from lightning_fk._stats.accumulator import Accumulator, Magnitudes, RowEnergy, Totals
 from lightning_fk._stats.decomposition import Location
@@ -22,6 +29,8 @@ from lightning_fk._tracking.labels import LinearProbes
 from lightning_fk._tracking.options import TrackingOptions
 
 Found = dict[Location, Totals]  # for each module that ran
+# This many training samples are enough to recognise the training set in validation.
+_MOST_FINGERPRINTS = 1024
 
 
 class Weights(NamedTuple):
@@ -58,7 +67,14 @@ class Source:
         self._accumulators: dict[Location, Accumulator] = {}
         self._failure: Failure | None = None
         self._probe_samples = probe_samples
-        self._shared_with_probe: Tensor | None = None
+        self._fingerprints: list[Tensor] = []
+        self._fingerprints_wanted: float = 0
+        if probe_samples is not None or (
+            linear_probes and linear_probes.training_samples is not None
+        ):
+            self._fingerprints_wanted = math.inf
+        elif linear_probes is None and options.selection.needs(Need.CLASSIFIER):
+            self._fingerprints_wanted = _MOST_FINGERPRINTS
 
     def note_weights(self, weights: Weights) -> None:
         """Call it in the first batch, since weight averaging may swap them back by the last."""
@@ -72,15 +88,19 @@ class Source:
         """The samples that are also the probe's, or 0 if they are very few. All must call."""
         if self._probe_samples is None:
             return 0
-        return overlap(self._shared_with_probe, self._probe_samples, ranks)
+        return overlap(gathered(self._fingerprints, ranks), self._probe_samples)
 
-    def add(self, calls: Calls, place: tuple[int, ...], batch: Any = None) -> None:
-        """Add the rows of one `batch`. `place` tells it from the others, and ends in its number."""
+    def add(
+        self, calls: Calls, place: tuple[int, ...], batch: Any = None, indices: Tensor | None = None
+    ) -> None:
+        """Add the rows of one `batch`. `place` tells it from the others, and ends in its number.
+
+        `indices` are those of its samples in their data set.
+        """
         if self._failure is not None:
             return
-        if self._probe_samples is not None:
-            counts, before = count_shared(batch, self._probe_samples), self._shared_with_probe
-            self._shared_with_probe = counts if before is None else before + counts.to(before)
+        if self._fingerprints_wanted > 0:
+            self._note_samples(batch, calls)
         for location, its_calls in self._capture.select(calls, place).items():
             if its_calls:
                 accumulator = self._accumulators.get(location)
@@ -92,7 +112,8 @@ class Source:
             if location in self._views:
                 self._views[location].add(calls[location])
             if self._keeps_rows:
-                self._samplers[location].add(its_calls, place[-1])
+                is_whole = its_calls is calls[location]  # A cap on the rows also reorders them.
+                self._samplers[location].add(its_calls, place[-1], indices if is_whole else None)
 
     def totals(self, ranks: Ranks) -> Found:
         """The totals of the rows so far on all `ranks`, each of which must call."""
@@ -118,7 +139,22 @@ class Source:
                 self._capture.give_up(location, error)
         for location in failed:
             self._capture.give_up(location, ValueError("Another rank could not read it."))
-        return {location: totals for location, totals in found.items() if totals.sample.width}
+        own, training = joined(self._fingerprints), None
+        if self.linear_probes is not None:
+            training = self.linear_probes.training_samples
+        is_known = training is not None and overlaps_beyond_chance(gathered([own], ranks), training)
+        return {
+            location: totals._replace(fingerprints=own, were_fitted_on=is_known)
+            for location, totals in found.items()
+            if totals.sample.width
+        }
+
+    def _note_samples(self, batch: Any, calls: Calls) -> None:
+        """Keep the fingerprints of a batch, unless they are of no use since it has no targets."""
+        has_targets = any(rows.targets is not None for own in calls.values() for rows in own)
+        if has_targets or self._probe_samples is not None:
+            self._fingerprints.append(hashes := fingerprints(batch))
+            self._fingerprints_wanted -= len(hashes) or _MOST_FINGERPRINTS
 
     def _completed(self, location: Location, totals: Totals, ranks: Ranks) -> Totals:
         if location in self._views:
@@ -131,11 +167,9 @@ class Source:
 
     def _new(self, location: Location, width: int) -> Accumulator:
         options, classifiers = self._options, self.linear_probes.fits if self.linear_probes else {}
-        fit, neighbours = classifiers.get(location, Classifiers())
-        fits = fit is not None and fit.classes is not None and fit.width == width
-        labels = LabelAccumulator(
-            options.max_classes, Classifiers(fit, neighbours) if fits else None
-        )
+        own = classifiers.get(location, Classifiers())
+        fits = own.linear is not None and own.linear.width == width
+        labels = LabelAccumulator(options.max_classes, own if fits else None)
         if "lidar" in options.selection.names:
             self._views[location] = ViewAccumulator(normalize=options.normalize)
         return Accumulator(

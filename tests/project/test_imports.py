@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "_diagnosis": FEATURES | {"_output"},
     "_output": STATS | {"matplotlib", "pandas", "tensorboard"},
     "_shaping": PROBE | {"_output", "_diagnosis"},
-    "_analysis": PROBE | {"tqdm"},
+    "_analysis": PROBE | {"_output", "_tracking", "pandas", "tqdm"},
     "_metrics": STATS | {"torchmetrics"},
     "_probe": FEATURES,
     "_features": STATS,
