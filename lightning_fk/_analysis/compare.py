@@ -116,7 +116,8 @@ def compare(
         session = _Session(each_sample_once(loader), Path(folder), max_kept_rows, progress)
         for name, model in models.items():
             session.measure(name, model, settings[name], forwards[name], prepares[name])
-            gc.collect()  # Hooks form cycles, which would keep this model beside the next.
+            if not isinstance(model, nn.Module):
+                gc.collect()  # Hooks form cycles, which would keep this model beside the next.
         return session.comparison()
 
 

@@ -196,9 +196,7 @@ def excite(
         assert isinstance(start, Tensor)
     # Adam's constants underflow in half precision.
     dtype = torch.promote_types(start.dtype, torch.float32)
-    low, high = (
-        torch.as_tensor(bound, dtype=dtype, device=start.device).clone() for bound in bounds
-    )
+    low, high = (as_tensor(bound).to(dtype).to(start.device, copy=True) for bound in bounds)
     if not (start.is_floating_point() and ((high - low).isfinite() & (low < high)).all()):
         raise ValueError(
             "Gradient ascent needs floating-point inputs and finite bounds (low, high) with "

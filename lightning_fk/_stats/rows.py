@@ -43,7 +43,7 @@ class Rows(NamedTuple):
         return self.features.flatten(end_dim=-2) if self.keep is None else self.features[self.keep]
 
 
-def as_tensor(values: Array) -> Tensor:
+def as_tensor(values: Array | float) -> Tensor:
     """A tensor as it is, and a NumPy array or nested lists as a tensor with the same precision."""
     if isinstance(values, Tensor):
         return values

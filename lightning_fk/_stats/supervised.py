@@ -237,16 +237,21 @@ class LeaveOneOut:
 _SCORE_BINS, _WIDEST_SCORE = 2048, 6
 
 
-def score_counts(scores: Tensor, targets: Tensor, scale: Tensor) -> Tensor:
+def score_counts(scores: Tensor, targets: Tensor, scale: Tensor | None = None) -> Tensor:
     """Histograms (k, 2, bins) of the `scores` (n, k) of the `targets` that are 0, and that are 1.
 
-    Unlike a ranking, they add up over batches and ranks. The bins are even in the asinh of a score
-    that is standardised by `scale`, so they are 0.006 standard deviations wide at the mean.
+    With no `scale`, each score has a bin of its own. With one, histograms add up over batches and
+    ranks: the bins are even in the asinh of the standardised score, and 0.006 wide at the mean.
     """
-    shares = ratio(scores - scale[0], scale[1]).asinh() / (2 * _WIDEST_SCORE) + 0.5
-    bins = (shares * _SCORE_BINS).clamp(0, _SCORE_BINS - 1).long() + _SCORE_BINS * (targets == 1)
-    counts = bins.new_zeros(bins.shape[1], 2 * _SCORE_BINS)
-    return counts.scatter_add_(1, bins.T, torch.ones_like(bins.T)).unflatten(1, (2, -1))
+    if scale is None:
+        size, columns = len(scores), scores.T.contiguous()
+        bins = torch.searchsorted(columns.sort().values, columns)
+    else:
+        shares = ratio(scores - scale[0], scale[1]).asinh() / (2 * _WIDEST_SCORE) + 0.5
+        size, bins = _SCORE_BINS, (shares.T * _SCORE_BINS).clamp(0, _SCORE_BINS - 1).long()
+    counts = bins.new_zeros(len(bins), 2 * size)
+    counts.scatter_add_(1, bins + size * (targets.T == 1), torch.ones_like(bins))
+    return counts.view(len(bins), 2, size)
 
 
 def mean_average_precision(counts: Tensor) -> Tensor:

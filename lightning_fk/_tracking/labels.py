@@ -177,8 +177,7 @@ def _scores_with_each_row_left_out(
     suspects = table_of_suspects(kept.indices, targets, predicted, doubts)
     if labelled.classes is None:
         spread = (targets.double() - targets.double().mean(dim=0)).square().sum()
-        scale = left_out.fit.score_scale
-        counts = None if scale is None else score_counts(predicted, targets, scale.cpu())
+        counts = score_counts(predicted, targets) if paired.is_multilabel else None
         r_squared = 1 - doubts.square().sum() / spread
         return _scores_of_floats(r_squared, counts, left_out.fit), None, suspects
     sizes, guesses = labelled.classes.sizes.cpu(), [targets, predicted]

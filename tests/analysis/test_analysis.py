@@ -208,3 +208,17 @@ def test_the_representer_form_is_that_of_eq_4_4(rows, has_bias):
 def test_bad_input(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(kernel_of(Net()), Net().body(X).detach())
+
+
+def test_a_recurrent_model_is_differentiated_without_cudnn():
+    def as_cudnn(rnn, args, output):
+        if torch.backends.cudnn.enabled and not rnn.training and output[0].requires_grad:
+            output[0].register_hook(lambda _: pytest.fail("cuDNN has no backward in eval mode"))
+
+    model = nn.Sequential(nn.GRU(4, 3)).double()
+    mercer = analysis.MercerFeatures(kernel_of(model, layer="0"), model)
+    model[0].register_forward_hook(as_cudnn)
+    assert (
+        mercer(analysis.excite(mercer, 0, X, (-3, 3), steps=2))[:, 0].sum() > mercer(X)[:, 0].sum()
+    )
+    assert torch.backends.cudnn.enabled

@@ -214,6 +214,16 @@ def analysis(place):
     return [*found, fk.kernels.ridge_regression(function, x, x[:, 0], 0.1)(x)]
 
 
+def comparing(place):
+    models = {name: place.net().to(place.device) for name in "ab"}
+    compared = fk.compare(models, place.batches(), layers="body.0", max_kept_rows=9, progress=False)
+    found = [compared.cka("a", "b"), compared.to_dataframe()["value"].tolist()]
+    for targets in (None, lambda batch: batch[0][:, :2]):
+        options = {"targets": targets, "progress": False}
+        found.append(vars(fk.analysis.suspect_labels(models["a"], place.batches(), **options)))
+    return found
+
+
 @contextmanager
 def _trainers_at(place, *, logs):
     """Training is cut short, and only a page that reads its logs pays for their pictures."""
@@ -258,13 +268,16 @@ SCENARIOS = {
     ),
     "an ignored class": partial(fitted, make_callbacks=monitoring(ignore_index=1)),
     "regression": partial(fitted, make_callbacks=monitoring(targets=lambda b: b[0][:, :2])),
+    "multi-label": partial(
+        fitted, make_callbacks=monitoring(targets=lambda b: (b[0][:, :2] > 0).to(b[0].dtype))
+    ),
     "tokens": partial(fitted, make_callbacks=on_tokens, on_tokens=True),
     "all shaping": partial(fitted, make_callbacks=all_shaping),
     **{
         run.__name__.replace("_", " "): run
         for run in (
             *(with_pictures, resumed, in_half_precision, with_a_model_that_samples, plain_loop),
-            *(metrics, penalties, analysis),
+            *(metrics, penalties, analysis, comparing),
         )
     },
     **{page.name: partial(docs_page, page=page) for page in WITH_CODE},

@@ -10,6 +10,8 @@ from torch import nn
 
 import lightning_fk as fk
 from lightning_fk._probe.fingerprints import checksum_of
+from lightning_fk._stats.similarity import linear_cka
+from tests.support.dense import cka, unbiased_cka
 from tests.support.drift import truth
 from tests.support.handwritten import weights
 from tests.support.models import PROBE, TRAIN, VAL, Net, data, fit, loader, make_trainer
@@ -27,11 +29,23 @@ def found(trainer, layer=""):
     return trainer.callback_metrics[f"fk_probe/{layer}cka_to_start"].item()
 
 
-@pytest.mark.parametrize("rows", [3, 6, 2048])
+@pytest.mark.parametrize("rows", [4, 6, 2048])
 def test_the_value_at_the_head_and_a_layer(rows):
     trainer = fit(model := Net(lr=1), monitor(layers="body.0", max_drift_rows=rows))
     assert found(trainer) == truth(model, rows=rows)
     assert found(trainer, "body.0/") == truth(model, rows=rows, part=lambda net: net.body[0])
+
+
+def test_three_rows_are_too_few():
+    with pytest.warns(UserWarning, match="`cka_to_start` is left out: it needs 4 rows"):
+        assert "fk_probe/cka_to_start" not in fit(Net(), monitor(max_drift_rows=3)).callback_metrics
+
+
+@pytest.mark.parametrize(("rows", "width"), [(256, 192), (100, 300)])
+def test_independent_features_are_not_alike(rows, width):
+    one, other = torch.randn(2, rows, width)
+    assert linear_cka(one, other).item() == close(unbiased_cka(one, other))
+    assert abs(linear_cka(one, other)) < 0.05 < 0.4 < cka(one, other)
 
 
 def test_frozen_features_have_not_moved():

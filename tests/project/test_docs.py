@@ -165,7 +165,8 @@ def test_every_logged_name_is_explained():
     first_cells = re.findall(r"^\| (`.*?) \|", read(DOCS / "curves.md"), re.MULTILINE)
     explained = set(re.findall(r"`(?!fk_)(\w+)`", " ".join(first_cells)))
     on_request = {"lidar", "class_table", "dormant_units"}
-    assert explained == logged | on_request | {"spectrum", "linear_probe_r2"}
+    of_floats = {"linear_probe_r2", "linear_probe_average_precision"}
+    assert explained == logged | on_request | of_floats | {"spectrum"}
 
 
 def test_every_penalty_is_listed():

@@ -86,7 +86,9 @@ def test_a_probe_that_lacks_classes():
     x, labels = PROBE
     check(run(TRAIN, VAL, probe=batches((x[labels == 0], labels[labels == 0]))), VAL, TRAIN)
     with pytest.warns(UserWarning, match="class that it was not fitted on"):
-        run(TRAIN, VAL, probe=batches((x[labels < 2], labels[labels < 2])))
+        logged = run(TRAIN, VAL, probe=batches(known := (x[labels < 2], labels[labels < 2])))
+    check(logged, VAL, known)
+    assert logged["fk_val/linear_probe_worst_recall"] > 0
 
 
 def test_a_vocabulary_of_classes_takes_no_square_matrix():
@@ -139,12 +141,16 @@ def test_normalised_features():
 
 
 def test_tokens_with_a_mask_need_targets():
-    x, labels = (part[:120].unflatten(0, (30, 4)) for part in VAL)
     mask = torch.arange(4) <= torch.arange(30)[:, None] % 4
-    val = loader([{"x": x[i], "labels": labels[i], "attention_mask": mask[i]} for i in range(30)])
-    real = x[mask], labels[mask]
-    check(run(val, val, targets=lambda batch: batch["labels"]), real, real)
-    check(run(val, val, targets=lambda batch: batch["labels"].flatten()), real, real)
+
+    def tokens(pair):
+        x, y = (part[:120].unflatten(0, (30, 4)) for part in pair)
+        samples = [{"x": x[i], "labels": y[i], "attention_mask": mask[i]} for i in range(30)]
+        return loader(samples), (x[mask], y[mask])
+
+    (train, fitted_on), (val, real) = tokens(TRAIN), tokens(VAL)
+    check(run(train, val, targets=lambda batch: batch["labels"]), real, fitted_on)
+    check(run(train, val, targets=lambda batch: batch["labels"].flatten()), real, fitted_on)
     # A language model shifts its labels itself, so they are not plainly the rows' own.
     assert "fk_val/alignment" not in run(val, val)
 
@@ -158,8 +164,9 @@ def test_flattened_tokens_are_not_paired_if_time_may_come_first():
     model.batch_first = False
     with pytest.warns(UserWarning, match="the model's own order"):
         assert "fk_val/nc1" not in run(pair, pair, model, targets=lambda batch: batch[1])
-    flat = VAL[0][:120], VAL[1][:120]
-    check(run(pair, pair, model, targets=lambda batch: batch[1].T.flatten()), flat, flat)
+    train = tuple(part[:120].unflatten(0, (30, 4)) for part in TRAIN)
+    logged = run(train, pair, model, targets=lambda batch: batch[1].T.flatten())
+    check(logged, *((x[:120], y[:120]) for x, y in (VAL, TRAIN)))
 
 
 def test_the_number_of_regression_targets_may_not_change():
@@ -182,8 +189,8 @@ class TwoViews(Frozen):
 
 
 def test_targets_are_paired_with_every_call():
-    both = torch.cat([PROBE[0], -PROBE[0]]), PROBE[1].repeat(2)
-    check(run(PROBE, PROBE, TwoViews(), targets=lambda batch: batch[1]), both, both)
+    logged = run(TRAIN, PROBE, TwoViews(), targets=lambda batch: batch[1], alerts=False)
+    check(logged, *((torch.cat([x, -x]), y.repeat(2)) for x, y in (PROBE, TRAIN)))
 
 
 def test_constant_features_predict_the_commonest_class():
@@ -228,8 +235,8 @@ def test_what_was_asked_for_and_is_left_out_gets_a_warning(options, message):
 
 
 def test_the_limit_on_classes_can_be_raised():
-    pair = PROBE[0], PROBE[1] + 993
-    check(run(pair, pair, max_classes=1001), pair, pair)
+    train, val = ((x, labels + 993) for x, labels in (PROBE, VAL))
+    check(run(train, val, max_classes=1001), val, train)
 
 
 @pytest.mark.parametrize("options", [{"targets": "y"}, {"ignore_index": 0.5}, {"targets": len}])

@@ -1,5 +1,6 @@
 """What each rank does for test_distributed_labels.py, in the launch of ddp_scenarios.py."""
 
+import warnings
 from unittest import mock
 
 import torch
@@ -7,8 +8,9 @@ import torch.distributed as dist
 from pytorch_lightning import Callback
 
 import lightning_fk as fk
+from lightning_fk._output.outputs import Outputs
 from tests.support.ddp_settings import floats
-from tests.support.labelled import Frozen, OnViews, amounts, batches, classes, spoilt, views
+from tests.support.labelled import Frozen, OnViews, amounts, batches, classes, spoilt, tags, views
 from tests.support.models import PROBE, TRAIN, VAL, Net, ddp_trainer, fit, loader
 from tests.support.special_models import WithTeacher
 
@@ -56,6 +58,28 @@ def drawn_and_scored(rank, ranks):
     return _fit(monitor, train, val)
 
 
+def multilabel(rank, ranks):
+    """The ridge is chosen from 41 rows, and the second validation loader is the training set."""
+    monitor = fk.FeatureKernelMonitor(targets=lambda batch: batch[1])
+    train, val = (batches(pair, 8) for pair in (tags(41, 1), tags(83, 2)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fitted on the training samples")
+        if ranks == 1:
+            return floats(fit(Frozen(), monitor, train=train, val=[val, train]))
+        return _fit(monitor, train, [val, train])
+
+
+def suspects(rank, ranks):
+    """The tables of the probe's worst samples that were written."""
+    monitor, train = fk.FeatureKernelMonitor(probe=50), batches(CLASSES[0], 8)
+    with mock.patch.object(Outputs, "write_text", autospec=True) as spy:
+        if ranks == 1:
+            fit(Frozen(), monitor, train=train, limit_val_batches=0)
+        else:
+            _fit(monitor, train, None, limit_val_batches=0)
+    return {call.args[2] for call in spy.call_args_list if call.args[1] == "probe/suspect_labels"}
+
+
 def with_views(rank, ranks):
     monitor = fk.FeatureKernelMonitor(metrics="lidar")
     return _fit(monitor, batches(views(71), 8), None, OnViews(), limit_val_batches=0)
@@ -94,4 +118,4 @@ def counted_collectives(rank, ranks):
 
 
 SCENARIOS = [padded_classes, padded_regression, unevenly_labelled, drifting, counted_collectives]
-SCENARIOS += [drawn_and_scored, with_views, without_forward]
+SCENARIOS += [drawn_and_scored, multilabel, suspects, with_views, without_forward]

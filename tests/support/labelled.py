@@ -42,6 +42,13 @@ def amounts(n, seed):
     return x, torch.stack([x[:, 0] + 1e4, labels * x[:, 1]], dim=1)
 
 
+def tags(n, seed):
+    """Multi-label targets, from a common label to a rare one."""
+    x, _ = classes(n, seed)
+    noise = torch.randn(n, 3, generator=torch.Generator().manual_seed(100 + seed))
+    return x, (x[:, :3] + noise > torch.tensor([-0.5, 0.5, 1.5])).double()
+
+
 def batches(pair, size=32):
     return loader(TensorDataset(*pair), size)
 
@@ -74,10 +81,6 @@ def spoilt(pair, value, first):
 def features(pair, unit=False):
     rows = Frozen().body(pair[0]).detach()
     return (normalize(rows) if unit else rows).numpy(), pair[1].numpy()
-
-
-def ridge(kind, rows):
-    return kind(alpha=1e-3 * np.square(rows - rows.mean(axis=0)).sum() / rows.shape[1])
 
 
 def views(n, count=3):

@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.data import TensorDataset
 
-from tests.support.ddp_labels import AMOUNTS, CLASSES, drawn_and_scored
+from tests.support.ddp_labels import AMOUNTS, CLASSES, drawn_and_scored, multilabel, suspects
 from tests.support.drift import truth
 from tests.support.labelled import check, lidar, views
 from tests.support.models import TRAIN, expected
@@ -31,6 +31,19 @@ def test_a_drawn_probe_and_its_scores_are_those_of_one_process(launch):
     assert {"fk_probe/knn_accuracy", "fk_val/linear_probe_worst_recall"} < alone.keys()
     for logged in launch.results("drawn_and_scored"):
         assert_matches(logged, alone)
+
+
+def test_multilabel_scores_and_a_training_set_in_validation_are_as_in_one_process(launch):
+    alone = {n: value for n, value in multilabel(0, 1).items() if "feature_shift" not in n}
+    assert "fk_val/linear_probe_average_precision" in alone
+    for logged in launch.results("multilabel"):
+        assert_matches(logged, alone)
+        assert not [name for name in logged if "dataloader_1/linear_probe" in name]
+
+
+def test_the_probes_suspects_are_those_of_one_process(launch):
+    (alone,) = suspects(0, 1)
+    assert launch.results("suspects")[0] == {alone}
 
 
 def test_lidar_is_that_of_all_samples(launch):

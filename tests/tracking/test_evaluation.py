@@ -9,6 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import lightning_fk as fk
 from lightning_fk._stats import sample
+from tests.support.dense import ridge
 from tests.support.labelled import (
     Frozen,
     OnViews,
@@ -17,7 +18,6 @@ from tests.support.labelled import (
     classes,
     features,
     lidar,
-    ridge,
     run,
     views,
 )
@@ -36,7 +36,10 @@ def scores(fitted_on, scored_on=None, unit=False):
         model.fit(rows, labels).predict(others)
         if scored_on
         else cross_val_predict(model, rows, labels, cv=LeaveOneOut())
-        for model in (ridge(RidgeClassifier, rows), KNeighborsClassifier(20, metric="cosine"))
+        for model in (
+            ridge(RidgeClassifier, rows, labels),
+            KNeighborsClassifier(20, metric="cosine"),
+        )
     )
     variances = {c: others[truth == c].var(axis=0).sum() for c in set(truth)}
     pooled = np.mean([variances[c] for c in truth])
@@ -69,7 +72,7 @@ def test_a_regression_is_scored_with_each_row_left_out():
     pair = amounts(60, 1)
     logged = run(pair, amounts(40, 2), probe=batches(pair), targets=lambda batch: batch[1])
     rows, targets = features(pair)
-    predicted = cross_val_predict(ridge(Ridge, rows), rows, targets, cv=LeaveOneOut())
+    predicted = cross_val_predict(ridge(Ridge, rows, targets), rows, targets, cv=LeaveOneOut())
     truth = r2_score(targets, predicted, multioutput="variance_weighted")
     assert logged["fk_probe/linear_probe_r2"] == close(truth)
 
@@ -91,7 +94,7 @@ def test_the_table_by_class_has_the_worst_first():
     (text,) = read_tensors(trainer.log_dir, "fk_val/class_table/text_summary")
     table = np.array([line.split() for line in text.decode().splitlines()[1:]], dtype=float)
     (rows, labels), (others, truth) = features(PROBE), features(VAL)
-    predicted = ridge(RidgeClassifier, rows).fit(rows, labels).predict(others)
+    predicted = ridge(RidgeClassifier, rows, labels).fit(rows, labels).predict(others)
     recalls = recall_score(truth, predicted, labels=table[:, 0], average=None)
     assert table[:, 3] == pytest.approx(recalls, abs=5e-4)
     assert list(recalls) == sorted(recalls)

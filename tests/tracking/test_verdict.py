@@ -7,7 +7,8 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import recall_score
 
 import lightning_fk as fk
-from tests.support.labelled import Frozen, batches, classes, features, ridge
+from tests.support.dense import ridge
+from tests.support.labelled import Frozen, batches, classes, features
 from tests.support.models import PROBE, Net, expected, fit, loader, read_tensors
 
 
@@ -53,7 +54,7 @@ def test_it_names_the_worst_class(information):
     train, val = classes(300, 1), classes(200, 2)
     fit(Frozen(), fk.FeatureKernelMonitor(), train=batches(train), val=batches(val), max_epochs=1)
     (rows, labels), (others, truth) = features(train), features(val)
-    predicted = ridge(RidgeClassifier, rows).fit(rows, labels).predict(others)
+    predicted = ridge(RidgeClassifier, rows, labels).fit(rows, labels).predict(others)
     recalls = recall_score(truth, predicted, average=None)
     worst = np.unique(truth)[recalls.argmin()]
     words = f"{worst}, of whose {sum(truth == worst)} val rows the linear probe gets"
