@@ -15,9 +15,9 @@ if not logging.getLogger().hasHandlers():
     _LOG.propagate = False
 
 NEVER_RAN_REMEDY = (
-    "Only calls of the module itself are seen, not `F.linear(x, module.weight)`, "
-    "`module.forward(x)` or a call under `torch.vmap`. Name a module that runs with `head=` or "
-    "`layers=`. If the model was compiled and run before, call `torch.compiler.reset()` first."
+    "Only calls of the module itself are seen, not `module.forward(x)` or a call under "
+    "`torch.vmap`. Name a module that runs with `head=` or `layers=`. If the model was compiled "
+    "and run before, call `torch.compiler.reset()` first."
 )
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_fk._features.marks import Mark
 from lightning_fk._features.options import BatchFunction, CaptureOptions, MaskOption
 from lightning_fk._torch import is_strided
 
@@ -107,6 +108,8 @@ class Mask(NamedTuple):
     name: str
     is_lengths: bool = False
     has_rivals: bool = False  # whether the batch has other masks, of other sequences
+    is_of_batch: bool = True  # if not, it is from a call, whose axes may be in another order
+    is_weak: bool = False  # whether it may be true throughout though there is padding
 
     def for_tokens(self, count: int) -> Tensor:
         if not self.is_lengths:
@@ -123,6 +126,8 @@ def find_mask(batch: Any, option: MaskOption) -> Mask | None:
             for name, tensor in entries_of(batch)
             if "attention_mask" in name.rpartition(".")[2] and tensor.ndim > 1
         ]
+        # A mask with more axes than another is that of images, or of pairs of tokens.
+        found = [x for x in found if x[1].ndim == min(tensor.ndim for _, tensor in found)]
         return Mask(found[0][1], found[0][0], has_rivals=len(found) > 1) if found else None
     if isinstance(option, str):
         tensor = named_entry(batch, option, "mask")
@@ -179,6 +184,8 @@ def _holds_integers(tensor: Tensor) -> bool:
 
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_TOKEN_KEYS = "input_ids", "position_ids"
+_IGNORED_LABEL = -100  # by the losses of torch
 
 
 class Targets(NamedTuple):
@@ -239,30 +246,51 @@ def check_affordable_targets(count: int, max_width: int | None) -> None:
         )
 
 
-def _plain_labels(batch: Any) -> tuple[str, Tensor | None]:
-    """The only vector after the inputs, or under a usual key, if it is one of integers."""
-    candidates: list[tuple[Any, Any]] = []
+def _label_entries(batch: Any) -> list[tuple[Any, Tensor]]:
+    """The tensors after the inputs, or under a usual key."""
+    found: list[tuple[Any, Any]] = []
     if isinstance(batch, list | tuple):
-        candidates = list(enumerate(batch))[1:]
+        found = list(enumerate(batch))[1:]
     elif isinstance(batch, Mapping):
-        candidates = [(key, batch[key]) for key in LABEL_KEYS if key in batch]
-    vectors = [(key, x) for key, x in candidates if isinstance(x, Tensor) and x.ndim == 1]
-    if len(vectors) != 1 or vectors[0][1].is_floating_point() or vectors[0][1].is_sparse:
+        found = [(key, batch[key]) for key in LABEL_KEYS if key in batch]
+    return [(key, value) for key, value in found if isinstance(value, Tensor)]
+
+
+def _plain_labels(batch: Any) -> tuple[str, Tensor | None]:
+    """The only vector among the labels, or else a matrix called "labels", if it is of integers."""
+    entries = _label_entries(batch)
+    found = [(key, x) for key, x in entries if x.ndim == 1]
+    found = found or [(key, x) for key, x in entries if key == "labels" and _are_tokens(x)]
+    if len(found) != 1 or found[0][1].is_floating_point() or found[0][1].is_sparse:
         return "", None
-    return f"batch[{vectors[0][0]!r}]", vectors[0][1]
+    return f"batch[{found[0][0]!r}]", found[0][1]
+
+
+def _are_tokens(value: Any) -> bool:
+    is_matrix = isinstance(value, Tensor) and value.ndim == 2 and is_strided(value)
+    return is_matrix and value.dtype in (torch.int32, torch.int64)
 
 
 class Batch(NamedTuple):
-    """A batch with its mask and targets, which were found before the step could change them."""
+    """A batch with what it declares, which was read before the step could change it."""
 
     data: Any = None
     mask: Mask | None = None
     targets: Targets | None = None
+    scored: Tensor | None = None  # (batch, tokens), whether each token's label is not ignored
+    ids: Tensor | None = None  # (batch, tokens)
+    positions: Tensor | None = None  # (batch, tokens), of each token within its sequence
+    marks: Sequence[Mark] = ()  # of the step's calls on this batch
 
     @classmethod
     def of(cls, data: Any, options: CaptureOptions) -> Batch:
         targets = find_targets(data, options.targets, options.ignore_index)
-        return cls(data, find_mask(data, options.mask), targets)
+        labels = [value for _, value in _label_entries(data) if _are_tokens(value)]
+        ignored = _IGNORED_LABEL if options.ignore_index is None else options.ignore_index
+        scored = labels[-1] != ignored if labels and options.mask is None else None
+        named = data if isinstance(data, Mapping) else {}
+        ids, positions = (x if _are_tokens(x) else None for x in map(named.get, _TOKEN_KEYS))
+        return cls(data, find_mask(data, options.mask), targets, scored, ids, positions)
 
     @property
     def has_mask_or_targets(self) -> bool:

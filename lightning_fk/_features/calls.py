@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._features.flow import Flow
+from lightning_fk._features.flow import Flow, Origin
 from lightning_fk._features.values import Key, tensor_of, with_data
 from lightning_fk._torch import version_of
 
@@ -21,7 +21,8 @@ class Sample:
 
     flow: Flow
     shape: torch.Size
-    is_real: bool = True  # whether it holds floats, and not tokens
+    is_real: bool = True  # whether it holds numbers, and not tokens
+    origin: Origin = None
     _value: Any = None
     _kept_version: int = 0
 
@@ -53,11 +54,13 @@ class Call:
     outer: Call | None
     batch: int = 0  # which of the step's batches it belongs to
     counts: bool = False  # whether its rows do
+    standing: int = 0  # by which a reference's call is told from the model's own
     is_layer: bool = False
     is_checkpointed: bool = False
     input: Sample | None = None
     outputs: dict[Key, Sample] = field(default_factory=dict)  # those that could be features
     results: list[Sample] = field(default_factory=list)  # all tensors that it returned
+    lender: str | None = None  # for a product, the module whose `weight` it multiplies by
     bit: int = 0  # if it is weighted
     behind: int = 0  # the weighted calls before its inputs
     activated: int = 0  # the weighted calls that had fed an activation when it ended

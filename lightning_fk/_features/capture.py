@@ -17,12 +17,15 @@ from torch import Tensor
 
 from lightning_fk._features.batches import Batch
 from lightning_fk._features.choice import Stage
+from lightning_fk._features.declared import ModelTraits
 from lightning_fk._features.finder import Finder, Looker
 from lightning_fk._features.hooks import Hook, MethodWrapper
 from lightning_fk._features.host import Host
-from lightning_fk._features.modules import find_place
+from lightning_fk._features.marks import MarkReader
+from lightning_fk._features.modules import find_place, is_copy_of, is_within
 from lightning_fk._features.options import CaptureOptions
-from lightning_fk._features.pairing import ModelTraits, Pairing, UnpairedError, capped
+from lightning_fk._features.pairing import Pairing, UnpairedError, capped
+from lightning_fk._features.references import are_own
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._features.sharding import is_shown_to_be_whole
 from lightning_fk._features.trace import Trace
@@ -64,6 +67,8 @@ class Capture(Generic[T]):
                 "modules from `named_modules()` instead."
             )
         self._traits = ModelTraits.of(host.model)
+        marks = MarkReader(host.model) if options.mask is None else None
+        self.marks = marks if marks and marks.is_needed else None
         self._pairings: dict[tuple[Location, Stage], Pairing] = {}
         self._shown_to_be_whole: set[Location] = set()
         self._compiled_calls: dict[Stage, _AfterCompiledCalls] = {}
@@ -107,14 +112,14 @@ class Capture(Generic[T]):
             for batch, calls in batches:
                 raw = pairing.without_repeated_calls(calls.get(location, []))
                 try:
-                    found[location] += [pairing.paired(rows, batch, len(raw)) for rows in raw]
+                    found[location] += pairing.paired(raw, batch)
                 except UnpairedError as cause:
                     self.give_up(location, cause)
                     raw = []
                 if not is_announced and (raw or location not in lines):
                     call = (raw[-1], found[location][-1]) if raw else None
-                    reason = self._watched.reasons[location]
-                    lines[location] = table_line(tap, reason, self.options.pool, batch, call)
+                    reason, pool = self._watched.reasons[location], self.options.pool
+                    lines[location] = table_line(tap, reason, pool, batch, call, pairing.mask_name)
         # The probe's batches may differ from the user's own, which the table is about.
         if lines and any(found.values()) and not (stage is Stage.PROBE and self._table):
             self._table = table_of([lines[at] for at in sorted(lines, key=lambda x: x.layer != "")])
@@ -184,14 +189,22 @@ class Capture(Generic[T]):
         return table
 
     def give_up(self, location: Location, cause: Exception) -> None:
-        """Stop reading a module that the user did not name, and say why."""
+        """Stop reading a module, and say why."""
         tap, warn = self.taps[location], self._warn_on_first_rank
-        say = warn.inform if location.layer else warn
+        say = warn.inform if location.layer and tap.is_optional else warn
         say(f"{location.name!r} is not watched from here on. {tap.give_up(cause)}")
 
     def those_that_ran(self, but: str = "") -> str:
         """A sentence on the modules that did run, for an error about the module `but`."""
         names = [name for name in self.finder.modules_that_ran if name != but]
+        model = self.host.model
+        if but not in self.finder.modules_that_ran and any(is_within(x, but) for x in names):
+            return f" Its parts did run, so name its method, as in `layers=['{but}.forward']`."
+        if copies := [name for name in names if is_copy_of(model, name, but)]:
+            return (
+                f" {copies[0]!r} did run, and may be a copy of it, such as an average. To watch "
+                "that one, name it in a second monitor with a `name=` of its own."
+            )
         return f" These did run: {listed(names)}." if names else ""
 
     def _pairing(self, tap: T, stage: Stage) -> Pairing:
@@ -237,6 +250,7 @@ class Step:
         self._earlier_batches: list[tuple[Batch, Calls]] = []
         self._hooks: list[Hook] = []
         self._taps: list[Any] = []  # that have seen this step's calls
+        self._standings: dict[Any, list[int]] = {}  # of each tap's calls since the last `rows`
         self._trace: Trace | None = None
         self._is_hooked = self._counts = False
         self._guest: tuple[Hook, Callable[[], None]] | None = None
@@ -263,6 +277,7 @@ class Step:
         self.unhook()
         self._let_go_of_trace()
         self.batch, self._earlier_batches = Batch(), []
+        self._marked_batch()
         for tap in self._taps:
             tap.discard()
 
@@ -281,6 +296,8 @@ class Step:
             self._trace.count(True, self._only_if)
         for tap in self._taps:
             tap.listen(self._only_if)
+        if self._capture.marks is not None:
+            self._capture.marks.listen(True, self._only_if)
 
     def pause(self) -> None:
         """Count no calls until `resume`."""
@@ -289,6 +306,8 @@ class Step:
             self._trace.count(False, self._only_if)
         for tap in self._taps:
             tap.pause()
+        if self._capture.marks is not None:
+            self._capture.marks.listen(False)
 
     def unhook(self) -> None:
         """Take the hooks off the model. The calls so far stay, for `rows`."""
@@ -307,6 +326,9 @@ class Step:
             tap.attach_at_place()
         self._compiled.attach_for(self._copy_from_graphs)
         self._hooks.append(self._compiled)
+        if self._capture.marks is not None:
+            self._capture.marks.attach_to_all()
+            self._hooks.append(self._capture.marks)
 
     def note_loss(self, loss: Tensor) -> None:
         """Call it before each backward pass whose loss is known."""
@@ -323,7 +345,7 @@ class Step:
     def next_batch(self, batch: Any) -> None:
         """Take the calls from now on as those on `batch`."""
         try:
-            self._earlier_batches.append((self.batch, self._take()))
+            self._earlier_batches.append((self._marked_batch(), self._take()))
         except Exception as error:
             self._error = error
         self.replace_batch(batch)
@@ -344,14 +366,16 @@ class Step:
             trace.stop()
         try:
             self._capture.finder.after_step(trace, self.stage, self.batch, loss)
-            batches = [*self._earlier_batches, (self.batch, self._take())]
+            batches = [*self._earlier_batches, (self._marked_batch(), self._take())]
             if self._taps != list(self._capture.taps.values()):
                 self._retap()
-            for tap in self._taps if trace is not None else ():
-                if tap not in watched_before:
+            for tap in self._taps:
+                if trace is not None and tap not in watched_before:
                     self._catch_up(tap, [calls for _, calls in batches])
+                elif len(set(self._standings.get(tap, ()))) > 1:
+                    self._drop_references(tap, [calls for _, calls in batches])
         finally:
-            self._earlier_batches = []
+            self._earlier_batches, self._standings = [], {}
             self._let_go_of_trace()
         error, self._error = self._error, None
         if error is not None:
@@ -361,8 +385,21 @@ class Step:
         return self._capture.paired(batches, self.stage)
 
     def _take(self) -> Calls:
-        watched = self._capture.taps.values()
-        return {tap.location: self._capture.take(tap) for tap in self._taps if tap in watched}
+        calls, watched = {}, self._capture.taps.values()
+        for tap in (tap for tap in self._taps if tap in watched):
+            taken = calls[tap.location] = self._capture.take(tap)
+            self._standings.setdefault(tap, []).extend(tap.standings[: len(taken)])
+        return calls
+
+    def _marked_batch(self) -> Batch:
+        if (marks := self._capture.marks) is None:
+            return self.batch
+        return self.batch._replace(marks=marks.take(is_training=self.stage is Stage.TRAINING))
+
+    def _drop_references(self, tap: Any, batches: list[Calls]) -> None:
+        own = iter(are_own(self._standings[tap], is_training=self.stage is Stage.TRAINING))
+        for calls in batches:
+            calls[tap.location] = [rows for rows in calls.get(tap.location, []) if next(own)]
 
     def _retap(self) -> None:
         """Follow the finder, which has chosen other modules within this step."""
@@ -380,8 +417,11 @@ class Step:
     def _catch_up(self, tap: Any, batches: list[Calls]) -> None:
         """Give a module that was chosen by this step the calls that the trace has kept."""
         assert self._trace is not None
+        is_training = self.stage is Stage.TRAINING
         for index, calls in enumerate(batches):
-            kept = self._trace.values_at(tap.location, tap.place, index, live=tap.keeps_graph)
+            kept = self._trace.values_at(
+                tap.place, tap.reads_input, index, live=tap.keeps_graph, is_training=is_training
+            )
             tap.listen()
             for value in kept if all(value is not None for value in kept) else ():
                 tap.keep(value)

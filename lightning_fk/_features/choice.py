@@ -14,10 +14,10 @@ from torch import nn
 
 from lightning_fk._features import layers
 from lightning_fk._features.calls import Call, Sample
-from lightning_fk._features.flow import union
+from lightning_fk._features.flow import Pick, union
 from lightning_fk._features.host import Host
 from lightning_fk._features.inputs import DirectCall, Form
-from lightning_fk._features.modules import WHOLE_MODEL, find_place, is_within
+from lightning_fk._features.modules import WHOLE_MODEL, find_place, is_within, module_at
 from lightning_fk._features.trace import Trace
 from lightning_fk._features.values import Key
 from lightning_fk._messages import listed
@@ -27,8 +27,10 @@ from lightning_fk._stats.decomposition import Location
 _HEAD_GETTERS = ("get_classifier", "get_output_embeddings")
 _TEACHER = re.compile(r"teacher|target|momentum|(\b|_)ema(\b|_)")
 _NAMED_AS_BACKBONE = re.compile(r"backbone|encoder")
+_NARROWING = 3
 
 Declared = dict[Any, list[nn.Module]]  # for each module of the model, the heads that it names
+LanguageModels = dict[Any, nn.Module]  # each with the head that scores its vocabulary
 
 
 class Stage(IntEnum):
@@ -45,6 +47,8 @@ class Stage(IntEnum):
 class Choice(NamedTuple):
     location: Location
     reason: str
+    source: str | None = None  # the layer whose output is the input of a head that does not run
+    token: Pick | None = None  # the only one in each sequence at which a head's output is used
 
 
 class Plan(NamedTuple):
@@ -68,16 +72,27 @@ def choose(trace: Trace, host: Host, head: str | bool, backbone: bool, stage: St
     # A model's `get_classifier` may turn out to build a layer, and so draw random numbers.
     with torch.random.fork_rng([]):
         declared = {module: _declared_heads(module) for module in model.modules()}
-    last_calls = {call.module or call: call for call in _ends(trace, model, used)}
+    language_models = {x: heads[-1] for x, heads in declared.items() if heads and _has_words(x)}
+    last_calls = {call.module or call: call for call in _ends(trace, model, used, language_models)}
     ends = _ranked(trace, list(last_calls.values()), declared)
     chosen, rivals = [], []
     has_loss = bool(outcome.live) and stage is Stage.TRAINING
-    if head is True and (main := _main_choice(trace, ends[0], declared, has_loss=has_loss)):
-        rivals = [call.path for call in ends[1:] if _is_head(trace, call, declared)]
-        more = f"; others: {listed(rivals, 4)}" if rivals else ""
-        chosen.append(main._replace(reason=main.reason + more))
     place = find_place(model, head) if isinstance(head, str) else None
     heads = [call for call in trace.calls if call.module is place.module] if place else ends[:1]
+    if head is True:
+        is_found = _is_head(trace, ends[0], declared)
+        main = None if is_found else _lent_head(trace, model, ends[:1], language_models)
+        if main := main or _main_choice(trace, ends[0], declared, has_loss=has_loss):
+            rivals = [call.path for call in ends[1:] if _is_head(trace, call, declared)]
+            more = f"; others: {listed(rivals, 4)}" if rivals else ""
+            main = main._replace(reason=main.reason + more)
+            chosen.append(_as_it_is_used(trace, main, ends[0], declared) if is_found else main)
+    elif place and isinstance(head, str):
+        named = Choice(Location(head, True), "")
+        if heads and not (place.method or isinstance(place.module, nn.Embedding)):
+            chosen.append(_as_it_is_used(trace, named, heads[-1], declared))
+        elif lent := _lent_head(trace, model, used, language_models, only=place.module):
+            chosen.append(named._replace(source=lent.source))
     if backbone and heads and (place or not _is_inner(trace, heads[-1], declared)):
         found = _backbone(trace, model, heads[-1])
         # A hook within a checkpointed region would break a compiled graph.
@@ -91,15 +106,18 @@ def choose(trace: Trace, host: Host, head: str | bool, backbone: bool, stage: St
     return Plan(tuple(chosen), tuple(rivals), stage, is_conclusive, *about_step)
 
 
-def _ends(trace: Trace, model: nn.Module, used: list[Call]) -> list[Call]:
+def _ends(
+    trace: Trace, model: nn.Module, used: list[Call], language_models: LanguageModels
+) -> list[Call]:
     """The calls that no other follows, passing over a frozen network that only judges the output.
 
     Such a network, as in a perceptual loss, also runs on the targets, or has several layers.
     """
     learned = union(call.bit for call in trace.weighted if _trains(call))
     judges = {call.module for call in trace.weighted if not call.behind & learned}
-    # Where adapters train, what trains says nothing of where the model ends.
-    if not any(map(layers.has_adapter, model.modules())):
+    # Where adapters or a prompt train, what trains says nothing of where the model ends.
+    has_language_model = any(x.module in language_models for x in trace.calls)
+    if not (has_language_model or any(map(layers.has_adapter, model.modules()))):
         owners = [
             next((c for c in call.enclosing() if c.module is not model), call) for call in used
         ]
@@ -141,6 +159,8 @@ def _main_choice(trace: Trace, end: Call, declared: Declared, *, has_loss: bool)
         outcome = "the loss" if has_loss else "the step's result"
         caveat = "" if end.behind else ", though its input is not learned"
         return Choice(Location(end.path, True), f"the last weighted layer before {outcome}{caveat}")
+    if narrowing := _start_of_a_prediction(trace, end):
+        return Choice(Location(narrowing.path, True), "it makes the map that later layers refine")
     if end.module is None and end.input is not None:
         last, width = end.input.flow.last, end.input.shape[-1:]
         for call in reversed(trace.calls):
@@ -152,6 +172,95 @@ def _main_choice(trace: Trace, end: Call, declared: Declared, *, has_loss: bool)
         for key, sample in call.outputs.items():
             if sample.flow.last & end.bit and len(sample.shape) > 1:
                 return _output(call, key, "", "there is no head, and the model returns this")
+    return None
+
+
+def _as_it_is_used(trace: Trace, head: Choice, call: Call, declared: Declared) -> Choice:
+    """`head`, with the token that is picked from its `call`, or the source of all its chunks."""
+    chunks = [x.input for x in trace.calls if x.module is call.module and x.input]
+    if len(chunks) == 1 and len(chunks[0].shape) == 3:
+        return head._replace(token=trace.picked_token(call))
+    if len(chunks) < 2 or len({chunk.origin for chunk in chunks}) > 1:
+        return head
+    if (found := _source_of(trace, chunks[0])) is None or len(found[1].shape) != 3:
+        return head
+    (count, length, _), rows = found[1].shape, sum(x.shape[:-1].numel() for x in chunks)
+    # A language model may leave out the tokens that it does not score.
+    is_declared = any(call.module in heads for heads in declared.values())
+    are_parts = all(chunk.shape != found[1].shape for chunk in chunks)
+    are_all = is_declared or count * (length - 1) <= rows <= count * length
+    return head._replace(source=found[0]) if are_parts and are_all else head
+
+
+def _lent_head(
+    trace: Trace,
+    model: nn.Module,
+    ends: list[Call],
+    language_models: LanguageModels,
+    only: nn.Module | None = None,
+) -> Choice | None:
+    """A head that lends its weights to a fused, chunked or tied product, and does not run itself.
+
+    The graph shows such a product among the `ends`, unless the weights are frozen. Then a language
+    model that returns its loss has applied its head to its last hidden states.
+    """
+    ran, reason = {call.module for call in trace.calls}, "its weights make the last product"
+    for end in ends:
+        lender: Any = end.lender and module_at(model, end.lender)
+        if not lender or only not in (None, lender) or end.input is None:
+            continue
+        is_idle = lender not in ran or isinstance(lender, nn.Embedding)
+        if is_idle and lender.weight.shape[1:] == end.input.shape[-1:]:
+            name, sample = _source_of(trace, end.input) or (None, end.input)
+            is_pooled = len(sample.shape) > 2 and end.input.shape[:-1] == sample.shape[:1]
+            if name and end.lender and not is_pooled:
+                return Choice(Location(end.lender, True), reason, name)
+    for owner in trace.calls:
+        head = language_models.get(owner.module)
+        if head is None or head in ran or only not in (None, head):
+            continue
+        states = [
+            (sample.flow.behind.bit_count(), number, _name_of(call, key))
+            for number, call in enumerate(trace.calls)
+            for key, sample in list(call.outputs.items())[:1]
+            if owner in call.enclosing()[:-1]
+            and sample.shape[-1] == getattr(head, "in_features", None)
+        ]
+        if states and any(not result.shape and result.is_real for result in owner.results):
+            path = next(name for name, module in model.named_modules() if module is head)
+            return Choice(Location(path, True), "the model names it", max(states)[2])
+    return None
+
+
+def _source_of(trace: Trace, part: Sample) -> tuple[str, Sample] | None:
+    """The name and the output of the outermost layer that returns all the rows `part` is from."""
+    found = [
+        (sample.shape.numel(), number, _name_of(call, key), sample)
+        for number, call in enumerate(trace.calls)
+        for key, sample in call.outputs.items()
+        if isinstance(part.origin, tuple)
+        and isinstance(sample.origin, tuple)
+        and (sample.origin, sample.shape[-1]) == (part.origin, part.shape[-1])
+    ]
+    return max(found, key=lambda x: x[:2])[2:] if found else None
+
+
+def _start_of_a_prediction(trace: Trace, end: Call) -> Call | None:
+    """The convolution that narrows the features to the map of `end`, if that is a prediction.
+
+    A prediction for each position has the size of the model's input. A backbone's map is smaller.
+    """
+    if not isinstance(end.module, layers.CONVOLUTIONS) or not end.outputs:
+        return None
+    shape = next(iter(end.outputs.values())).shape
+    is_returned = any(x.shape == shape for x in end.enclosing()[0].outputs.values())
+    has_size_of_input = any(shape[2:] == data[2:] for data in trace.data_shapes)
+    if not (len(shape) > 3 and is_returned and has_size_of_input):
+        return None
+    for call in reversed(trace.calls_in(end.behind | end.bit)):
+        if call.input and call.input.shape[1:2] != shape[1:2]:
+            is_convolution = isinstance(call.module, layers.CONVOLUTIONS)
+            return call if is_convolution and call.input.shape[1] > shape[1] else None
     return None
 
 
@@ -262,12 +371,21 @@ def _features_of(trace: Trace, path: str, head: Call) -> Choice | None:
     _, call, key, last = max(found, key=lambda candidate: candidate[0])
     if last & head.input.flow.last:
         return None
+    # What is far narrower than all before and after it is a prediction, such as an actor's action.
+    around = [x.input for x in (*trace.calls_in(last), head) if x.input]
+    width = call.outputs[key].shape[1:].numel()
+    is_narrow = all(_NARROWING * width <= sample.shape[1:].numel() for sample in around)
+    if is_narrow and not _NAMED_AS_BACKBONE.search(path):
+        return None
     return _output(call, key, path, "the backbone")
 
 
+def _name_of(call: Call, key: Key) -> str:
+    return call.path if key == next(iter(call.outputs)) else f"{call.path}[{key}]"
+
+
 def _output(call: Call, key: Key, label: str, reason: str) -> Choice:
-    name = call.path if key == next(iter(call.outputs)) else f"{call.path}[{key}]"
-    label = label.removeprefix(WHOLE_MODEL)
+    name, label = _name_of(call, key), label.removeprefix(WHOLE_MODEL)
     return Choice(Location(name, False, None if label == name else label), reason)
 
 
@@ -277,6 +395,10 @@ def _count_parameters(calls: Iterable[Call]) -> int:
 
 def _trains(call: Call) -> bool:
     return call.module is None or layers.trains(call.module)
+
+
+def _has_words(module: nn.Module) -> bool:
+    return hasattr(module, "get_output_embeddings")
 
 
 def _declared_heads(module: nn.Module) -> list[nn.Module]:

@@ -93,18 +93,19 @@ class Finder(Generic[T]):
         chooses, is_compiled = self._chooses_in(stage), self._host.is_compiled
         if is_compiled and chooses and stage is Stage.TRAINING and self._settle_if_conclusive():
             return None
-        needs_graph = stage is Stage.EVALUATION and self._is_unknown(batch)
+        needs_graph = stage is Stage.EVALUATION and self._is_unknown(stage, batch)
         if ((is_compiled and chooses) or needs_graph) and self._look_at_step(batch, stage):
             return None
         if not chooses and (is_compiled or stage is Stage.REHEARSAL):
             self._traces[stage] = _MOST_TRACES
             return None
-        samples = SampleStore(with_graph=with_graph) if chooses else None
+        # Even a named head may turn out to be read at another module.
+        samples = SampleStore(with_graph=with_graph) if chooses or self._options.head else None
         return Trace(self._host.model, batch.data, samples)
 
     def look(self, call: ModelCall, batch: Batch, stage: Stage) -> bool:
         """Learn about `stage` from the runner, if there is need. Returns whether it was learnt."""
-        if not (self._chooses_in(stage) or self._needs_order(batch)):
+        if not self._is_unknown(stage, batch):
             return False
         trace = Trace(self._host.model, batch.data, None)
         has_run = self._runner.look(call, batch.data, trace) is not None
@@ -173,8 +174,10 @@ class Finder(Generic[T]):
         is_paired = batch.has_mask_or_targets or self._options.pool is not None
         return is_paired and not (self.plan and self.plan.keeps_order)
 
-    def _is_unknown(self, batch: Batch) -> bool:
-        return self._chooses_in(Stage.EVALUATION) or self._needs_order(batch)
+    def _is_unknown(self, stage: Stage, batch: Batch) -> bool:
+        """Whether a graph has yet to show the modules, how a named head is used, or the order."""
+        is_unseen = bool(self._options.head) and self.plan is None
+        return self._chooses_in(stage) or is_unseen or self._needs_order(batch)
 
     def _shows_too_little(self, trace: Trace, stage: Stage, batch: Batch) -> bool:
         if trace.met_compiled_code:
@@ -183,7 +186,7 @@ class Finder(Generic[T]):
             return self._chooses_in(stage) and not any(call.module for call in ends)
         is_plain_loop = stage > Stage.PROBE and self._host.call_of(False) is None
         is_one_call = sum(call.outer is None for call in trace.calls) == 1
-        is_unknown = self._chooses_in(stage) or self._needs_order(batch)
+        is_unknown = self._is_unknown(stage, batch)
         return is_plain_loop and is_one_call and is_unknown and not trace.has_graph
 
     def _look_at_step(self, batch: Batch, stage: Stage) -> bool:
@@ -206,7 +209,8 @@ class Finder(Generic[T]):
 
     def _learn_from_step(self, trace: Trace, stage: Stage) -> None:
         is_open = stage is Stage.TRAINING and self._chooses_in(stage) and not trace.has_reached_loss
-        if self._chooses_in(stage) and trace.has_graph and not trace.knows_loss:
+        needs_loss = self._chooses_in(stage) or bool(self._options.head)
+        if needs_loss and trace.has_graph and not trace.knows_loss:
             trace.note_held_scalars()
         self._learn(trace, stage, is_final=not is_open)
         self._unconfirmed = trace if is_open else None
@@ -242,10 +246,11 @@ class Finder(Generic[T]):
         return None
 
     def _orders_in(self, trace: Trace) -> dict[Location, Order | None]:
-        orders = {at: trace.order_at(at, tap.place) for at, tap in self._watched.taps.items()}
+        orders = {}
         for location, tap in self._watched.taps.items():
-            if tap.transform is not None and (order := orders[location]):
-                orders[location] = Order(order.shuffles, other_tokens=order.other_tokens)
+            order = orders[location] = trace.order_at(tap.place, tap.reads_input)
+            if order and tap.transform is not None:
+                orders[location] = order._replace(places=None, has_lost_places=False, part=None)
         return orders
 
     def _settle_if_conclusive(self) -> bool:

@@ -7,6 +7,7 @@ them is an integer.
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import reduce
@@ -18,7 +19,13 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from lightning_fk._features.order import Order, order_after
-from lightning_fk._torch import Node, next_node_number, node_number, result_shape
+from lightning_fk._torch import (
+    Node,
+    next_node_number,
+    node_number,
+    result_shape,
+    saved_setting,
+)
 
 Edge = tuple[Node, int]  # a node, and which of its operation's results
 
@@ -26,6 +33,25 @@ _PRODUCT = re.compile(r"Addmm|Mm|Bmm|Baddbmm|Addmv|Mv|Linear|Trilinear|Convoluti
 _ACTIVATION = re.compile(
     r"(Leaky|R|P)?[Rr]elu|[CG]elu|Elu|Silu|Mish|Glu|Tanh|Sigmoid|Softplus|Hard(tanh|swish|sigmoid)"
 )
+# Each number that these give is one of the numbers that they were given.
+_COPYING = re.compile(
+    r"(T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Squeeze|Unsqueeze|Alias|Clone|ToCopy|Slice"
+    r"|Select|Split(WithSizes)?|Unbind|Index(Select)?|Gather)Backward"
+)
+
+# A parameter, or the number of a node and of one of its results.
+Origin = Tensor | tuple[int, int] | None
+# An axis, and the one position on it that is taken, or None if each sequence has its own.
+Pick = tuple[int, int | None]
+
+
+class Product(NamedTuple):
+    """A product with weights that no layer made."""
+
+    operand: Flow
+    shape: torch.Size  # of the operand
+    origin: Origin  # of the operand
+    weights: list[Origin]
 
 
 class Flow(NamedTuple):
@@ -36,37 +62,46 @@ class Flow(NamedTuple):
     live: int = 0  # those that its gradient would reach
     is_weight: bool = False  # whether it is made of parameters, and of no weighted call
     order: Order = Order()
+    whole: int = 0  # those of `last` of whose tokens more than one in each sequence comes this far
 
     def after(self, bit: int, *, is_live: bool = True) -> Flow:
         """The flow after passing through the weighted call `bit`."""
         live = self.live | bit if is_live else 0
-        return Flow(self.behind | bit, bit, live, False, self.order)
+        return Flow(self.behind | bit, bit, live, False, self.order, bit)
 
 
 def joined(flows: Iterable[Flow]) -> Flow:
     """The flow of a tensor that is computed from all of `flows`. It has no order."""
-    behind = last = live = 0
+    behind = last = live = whole = 0
     has_weights = False
     for flow in flows:
         behind, last, live = behind | flow.behind, last | flow.last, live | flow.live
-        has_weights |= flow.is_weight
-    return Flow(behind, last, live, has_weights and not behind)
+        has_weights, whole = has_weights or flow.is_weight, whole | flow.whole
+    return Flow(behind, last, live, has_weights and not behind, whole=whole)
 
 
 def union(sets: Iterable[int]) -> int:
     return reduce(or_, sets, 0)
 
 
+def origin_of(node: Node, output: int) -> Origin:
+    """What a result of `node` is a copy of, in whole or in part and in any shape or dtype."""
+    while _COPYING.match(node.name()):
+        node, output = node.next_functions[0]
+    leaf: Tensor | None = getattr(node, "variable", None)
+    return (node_number(node), output) if leaf is None else leaf
+
+
 class GraphReader:
     """Visits each node of one step's graph once. It knows nodes by number, and so holds none.
 
-    For a product with weights that no layer made, it calls `on_product(flow, shape)` with the other
-    operand. That returns the bit of the product, or 0 if it is no call of its own.
+    `on_product` returns the bit of a product, or 0 if that is no call of its own.
     """
 
-    def __init__(self, on_product: Callable[[Flow, torch.Size], int]) -> None:
+    def __init__(self, on_product: Callable[[Product], int]) -> None:
         self._on_product, self._first_number = on_product, next_node_number()
         self.activated = 0  # the calls that fed an activation, with no weighted call in between
+        self.picks: dict[int, set[Pick]] = defaultdict(set)  # from the tokens of a weighted call
         self._by_edge: dict[tuple[int, int], Flow] = {}
         self._by_node: dict[int, Flow] = {}  # for all results of the nodes within a layer
         self._within_functions: dict[int, Flow] = {}
@@ -120,17 +155,34 @@ class GraphReader:
         # The node of a nested tensor has no one shape, and a backward pass frees saved indices.
         with suppress(RuntimeError):
             inputs = [(result_shape(*edge), part.order) for edge, part in data]
-            shape, order = (
-                inputs[0][0],
-                order_after(node, output, result_shape(node, output), inputs),
-            )
+            shape, result = inputs[0][0], result_shape(node, output)
+            if (pick := _pick_of(node, shape, result)) and not inputs[0][1].is_rearranged:
+                self.picks[flow.last].add(pick)
+                flow = flow._replace(whole=0)
+            order = order_after(node, output, result, inputs)
         flow = flow._replace(order=order)
         # The bias of a product comes first, and may be all that the product has of weights.
         factors = flows if is_custom or len(flows) < 3 or "Conv" in node.name() else flows[1:]
         if any(part.is_weight for part in factors) and _multiplies(node, edges):
-            bit = self._on_product(data[0][1], shape)
+            weights = [
+                origin_of(*x) for x, part in zip(edges, flows, strict=True) if part.is_weight
+            ]
+            bit = self._on_product(Product(data[0][1], shape, origin_of(*data[0][0]), weights))
             flow = flow.after(bit) if bit else flow
         return flow
+
+
+def _pick_of(node: Node, source: torch.Size, result: torch.Size) -> Pick | None:
+    """How `node` takes one token of each sequence from (batch, tokens, k), if it does."""
+    kind = node.name().partition("Backward")[0]
+    if len(source) != 3 or kind not in ("Select", "Index", "Gather"):
+        return None
+    axis = saved_setting(node, "dim") % 3 if kind != "Index" else 1
+    if axis == 2 or source[axis] == 1 or result.numel() * source[axis] != source.numel():
+        return None
+    if kind != "Select":
+        return (axis, None) if len(result) == (2 if kind == "Index" else 3) else None
+    return axis, {0: 0, source[axis] - 1: -1}.get(saved_setting(node, "index") % source[axis])
 
 
 def _multiplies(node: Node, edges: list[Edge]) -> bool:

@@ -174,8 +174,13 @@ class Layout:
         if len(shape) == 3:
             is_unclear = is_first == is_last and self._has_sequence_maps
             return after_channels if is_first and not is_last else (), is_unclear
+        # As in (batch, frames, channels, height, width), where each frame then gives a row.
+        inner = [axis for axis in range(2, len(shape) - 1) if shape[axis] in self._first]
+        if inner and not (is_first or is_last):
+            return tuple(range(inner[0] + 1, len(shape))), len(inner) > 1
         before_channels = tuple(range(1, len(shape) - 1))
-        return before_channels if is_last and not is_first else after_channels, is_first and is_last
+        is_unclear = is_first and (is_last or (len(shape) > 4 and shape[2] in self._latest))
+        return before_channels if is_last and not is_first else after_channels, is_unclear
 
 
 def _with_widths(modules: Iterable[nn.Module]) -> list[nn.Module]:

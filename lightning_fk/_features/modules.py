@@ -81,7 +81,9 @@ def layer_names(model: nn.Module, patterns: Iterable[str]) -> list[str]:
 def repeated_blocks(model: nn.Module) -> list[str]:
     """The outermost blocks that have numbered siblings of their class, or else such layers."""
     blocks = list(_repeated(model, "", are_layers=False))
-    return blocks or list(_repeated(model, "", are_layers=True))
+    blocks = blocks or list(_repeated(model, "", are_layers=True))
+    first_names = dict(model.named_modules())  # A module that two others hold has two names.
+    return [name for name in blocks if name in first_names]
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -92,6 +94,12 @@ def matches(pattern: str, name: str) -> bool:
 
 def is_within(name: str, outer: str) -> bool:
     return outer in (name, WHOLE_MODEL) or name.startswith(f"{outer}.")
+
+
+def is_copy_of(model: nn.Module, name: str, original: str) -> bool:
+    """Whether two modules of `model` have the same last name, and the same layers and sizes."""
+    is_namesake = name.rpartition(".")[2] == original.rpartition(".")[2]
+    return is_namesake and repr(module_at(model, name)) == repr(module_at(model, original))
 
 
 def _repeated(parent: nn.Module, prefix: str, *, are_layers: bool) -> Iterator[str]:

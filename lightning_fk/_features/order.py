@@ -34,6 +34,7 @@ class Order(NamedTuple):
     part: tuple[int, Index] | None = None
     # The shapes of the tokens that the model has embedded, but that did not lead to this tensor.
     other_tokens: tuple[torch.Size, ...] = ()
+    is_shared: bool = False  # whether the module's calls make the features of several layers
 
     @property
     def is_rearranged(self) -> bool:

@@ -6,10 +6,9 @@ Rows can then be made fewer: one for each sequence, no repeated call, and a cap.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_fk._features.batches import (
     Batch,
@@ -19,9 +18,20 @@ from lightning_fk._features.batches import (
     fitted_targets,
     signs_of_padding,
 )
+from lightning_fk._features.declared import (
+    DeclaredPadding,
+    ModelTraits,
+    SeveralMasksError,
+    Turn,
+    next_tokens,
+    scored_tokens,
+    sequence_lengths,
+    shift_of_labels,
+)
 from lightning_fk._features.options import CaptureOptions
 from lightning_fk._features.order import Order
 from lightning_fk._features.taps import Tap
+from lightning_fk._features.values import unpacked
 from lightning_fk._messages import Warner
 from lightning_fk._stats.rows import Rows
 
@@ -30,20 +40,7 @@ _CALLS_ALWAYS_SEARCHED = 16
 
 
 class UnpairedError(ValueError):
-    """The user's mask does not fit a backbone, which the user has not asked for."""
-
-
-class ModelTraits(NamedTuple):
-    has_two_sequences: bool
-    may_put_time_first: bool
-
-    @classmethod
-    def of(cls, model: nn.Module) -> ModelTraits:
-        attributes = [vars(module) for module in model.modules()]
-        return cls(
-            any(getattr(own.get("config"), "is_encoder_decoder", False) for own in attributes),
-            any(own.get("batch_first") is False for own in attributes),
-        )
+    """Says why a layer's rows are left out."""
 
 
 @dataclass
@@ -57,13 +54,18 @@ class Pairing:
     samples_moved: bool = False
     tokens_moved: bool = False
     is_time_first: bool = False
+    mask_name: str = ""  # of the latest mask that was found
     _order: Order | None = None  # of the next call, if a trace has followed it
     _needs_swapped_mask: bool = False
     _has_misfit: bool = False
     _has_other_tokens: bool = False  # than those that the mask is for, as in an image tower
     _unmasked_calls: int = 0
     _has_lengths_for_labels: bool | None = None
+    _label_shift: int | None = -1  # see `shift_of_labels`, and −1 until it is known
     _counts_without_repeats: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._declared = DeclaredPadding(self.tap, self.traits)
 
     def note_order(self, order: Order | None) -> None:
         self._order = order
@@ -76,22 +78,36 @@ class Pairing:
             self._counts_without_repeats.add(len(calls))
         return found
 
-    def paired(self, rows: Rows, batch: Batch, calls: int) -> Rows:
-        """`rows` are those of one of a batch's `calls`, with a mask only if they were packed."""
-        was_packed = rows.keep is not None
-        self._learn_order(rows.features, batch)
-        if batch.mask is not None:
-            rows = self._masked(rows, batch.mask)
-        elif self.options.mask is None and not was_packed:
+    def paired(self, calls: list[Rows], batch: Batch) -> list[Rows]:
+        """The rows of a batch's `calls`, which come with a mask only if they were packed."""
+        if self._order and self._order.is_shared and not self.tap.keeps_graph:
+            raise UnpairedError(
+                "The model calls it at several depths, whose features would be mixed. Name the "
+                "layers before it in `layers=`, and pass its function as `transform=`."
+            )
+        shapes = [call.features.shape for call in calls]
+        turns = ((shapes[:i].count(shape), shapes.count(shape)) for i, shape in enumerate(shapes))
+        return [
+            self._paired(x, batch, turn, len(calls)) for x, turn in zip(calls, turns, strict=True)
+        ]
+
+    def _paired(self, rows: Rows, batch: Batch, turn: Turn, calls: int) -> Rows:
+        was_packed, pool = rows.keep is not None, self.options.pool
+        if prompt := self._length_of_prompt(rows.features, batch):
+            rows = rows._replace(features=rows.features[:, prompt:])
+        leading, mask = rows.features.shape[:-1], batch.mask
+        if self.options.mask is None and not was_packed:
+            mask = self._declared_mask(leading, batch, turn)
+        self._learn_order(rows.features, batch, mask)
+        if mask is not None:
+            rows, self.mask_name = self._masked(rows, mask), mask.name
+        is_unmarked = batch.mask is None and (mask is None or mask.is_weak)
+        if self.options.mask is None and not was_packed and is_unmarked:
             self._look_for_padding(rows.features, batch)
-        if self.options.pool and rows.features.ndim > 2:
-            features, keep, _ = rows
-            if self.is_time_first:
-                features, keep = (
-                    features.transpose(0, 1),
-                    keep if keep is None else keep.transpose(0, 1),
-                )
-            rows, was_packed = pooled(Rows(features, keep), self.options.pool), False
+        if not (pool or self.options.mask) and len(leading) == 2 and self.tap.location.reads_input:
+            rows = self._scored(rows, batch, turn)
+        if pool and rows.features.ndim > 2:
+            rows, was_packed = pooled(self._by_sequence(rows, batch), pool), False
         if batch.targets is None:
             return rows
         targets = batch.targets.values
@@ -102,11 +118,68 @@ class Pairing:
             return rows
         if was_packed and targets.ndim > 1:
             targets = targets[:, : rows.features.shape[1]]
+        if targets.ndim == 2 and not targets.is_floating_point() and batch.ids is not None:
+            if (predicted := self._predicted(targets, batch.ids)) is None:
+                return rows
+            targets = predicted
         return Rows(rows.features, rows.keep, self._targets_for(rows.features, targets, calls))
 
-    def _learn_order(self, features: Tensor, batch: Batch) -> None:
+    def _length_of_prompt(self, features: Tensor, batch: Batch) -> int:
+        """How many of the tokens in `features` are those of a learned prompt, and no data."""
+        prompt, tokens = self.traits.prompt_length, batch.ids
+        if not prompt or features.ndim != 3 or tokens is None:
+            return 0
+        return prompt if features.shape[1] == prompt + tokens.shape[1] else 0
+
+    def _declared_mask(self, rows: torch.Size, batch: Batch, turn: Turn) -> Mask | None:
+        try:
+            return self._declared.mask(rows, batch, turn)
+        except SeveralMasksError:
+            problem = "the model is given several masks of its shape"
+            self._warn_of_padding(problem, "`mask=`, a function from the batch to their mask")
+            return None
+
+    def _scored(self, rows: Rows, batch: Batch, turn: Turn) -> Rows:
+        """Of a head's rows (batch, tokens, d), those whose outputs the model does not discard."""
+        if (config := self.traits.classifiers.get(self.tap.module)) is not None:
+            mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
+            keep = scored_tokens(mark, config)
+            keep = keep if keep is None else keep.to(rows.features.device)
+            return pooled(Rows(rows.features, keep), "last")
+        if self.tap.token is not None:
+            self.warn(
+                f"The model uses {self.tap.location.name!r} at one token of each sequence, but all "
+                "tokens count, since nothing says which. Pass `pool='last'` with a `mask=` that "
+                "ends at that token."
+            )
+        return rows
+
+    def _by_sequence(self, rows: Rows, batch: Batch) -> Rows:
+        """Token `rows` with one sequence at each index of the first axis."""
+        features, keep = rows.features, _mask_of(rows)
+        if self.is_time_first:
+            features, keep = features.transpose(0, 1), keep.transpose(0, 1)
+        positions = batch.positions
+        if positions is not None and (lengths := sequence_lengths(positions, keep)):
+            keep = unpacked(keep.flatten()[:, None], lengths).features[..., 0]
+            return Rows(unpacked(features.flatten(0, 1), lengths).features, keep)
+        return Rows(features, None if rows.keep is None else keep)
+
+    def _predicted(self, labels: Tensor, ids: Tensor) -> Tensor | None:
+        """What the model predicts at each token, if `labels` for the tokens `ids` can show it."""
+        if labels.shape != ids.shape or self.traits.has_two_sequences:
+            return labels
+        if self._label_shift == -1 and bool((labels >= 0).any()):
+            self._label_shift = shift_of_labels(labels, ids)
+        if self.traits.is_causal and self._label_shift == 0:
+            return next_tokens(labels)
+        # The inputs themselves may be shifted by the step, and other labels by a causal model.
+        is_unclear = self._label_shift == (None if self.traits.is_causal else 0)
+        return None if is_unclear and self.options.targets is None else labels
+
+    def _learn_order(self, features: Tensor, batch: Batch, found: Mask | None) -> None:
         order, self._order, leading = self._order, None, features.shape[:-1]
-        mask = None if batch.mask is None or batch.mask.is_lengths else batch.mask.values
+        mask = None if found is None or found.is_lengths else found.values
         if len(leading) == 2 and leading[0] != leading[1]:
             self.is_time_first |= bool(order and order.is_time_first)
             if self.is_time_first or self.traits.may_put_time_first:
@@ -140,9 +213,10 @@ class Pairing:
 
         fits = mask.shape == features.shape[:-1][: mask.ndim]
         has_moved = self.tokens_moved if mask.ndim > 1 else self.samples_moved
-        if is_automatic and (found.has_rivals or self.traits.has_two_sequences):
+        is_named = found.is_of_batch and not found.is_weak
+        if is_automatic and is_named and (found.has_rivals or self.traits.has_two_sequences):
             problem = "the batch or model has several sequences, and no one `attention_mask`"
-        elif is_automatic and is_flat and self.traits.may_put_time_first:
+        elif is_automatic and is_flat and mask.ndim > 1 and self.traits.may_put_time_first:
             problem = "its tokens are flattened, and the model may have put time before batch"
         elif not fits:
             self._has_misfit = is_flat and len(features) != int((mask > 0).sum())
@@ -166,6 +240,7 @@ class Pairing:
     def _mask_for(self, features: Tensor, found: Mask) -> Tensor:
         """With its axes as those of `features` are, if that can be told."""
         leading, is_found = features.shape[:-1], not callable(self.options.mask)
+        is_found &= found.is_of_batch
         tokens = leading[0] // len(found.values) if len(leading) == 1 else leading[1]
         mask = found.for_tokens(leading[0] if self.is_time_first else tokens)
         if is_found and mask.ndim > 2 and mask.shape != leading[: mask.ndim]:

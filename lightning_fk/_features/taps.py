@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._features import values
+from lightning_fk._features.flow import Pick
 from lightning_fk._features.hooks import Hook
 from lightning_fk._features.host import Host
 from lightning_fk._features.layers import Axes, Layout, spatial_axes_of_input
 from lightning_fk._features.modules import Place
 from lightning_fk._features.options import Function
+from lightning_fk._features.references import adapter_in, standing_of_this_call
 from lightning_fk._features.values import Packing, Width
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
@@ -24,9 +26,14 @@ class _Calls:
     """A linked list. torch.compile would recompile a hook for each length of a plain one."""
 
     def __init__(
-        self, earlier: _Calls | None = None, features: Any = None, packing: Packing = None
+        self,
+        earlier: _Calls | None = None,
+        features: Any = None,
+        packing: Packing = None,
+        standing: int = 0,
     ) -> None:
         self.earlier, self.features, self.packing = earlier, features, packing
+        self.standing = standing
         self.is_from_graph = torch.compiler.is_compiling()
 
     def last_first(self) -> Iterator[_Calls]:
@@ -39,6 +46,8 @@ class _Calls:
 class Tap(Hook):
     """While it listens, keeps a copy of the features at `location`, with no graph.
 
+    A head that does not run as a module is read at the output of its `source`. Of a head whose
+    outputs the model uses at one `token` only, that token is kept.
     An error in a call is raised only by `take`, so that it does not end the model's forward pass.
     """
 
@@ -54,9 +63,14 @@ class Tap(Hook):
         *,
         is_optional: bool,
         is_pooled: bool,
+        source: Place | None = None,
+        token: Pick | None = None,
     ) -> None:
         super().__init__()
-        self.location, self.place, self.transform = location, place, transform
+        self.location, self.module, self.transform = location, place.module, transform
+        self.place, self.token = source or place, token
+        self.reads_input = location.reads_input and source is None
+        self.standings: list[int] = []  # of the calls that were last taken
         self.is_optional, self.is_pooled = is_optional, is_pooled
         self.failure: Exception | None = None  # for which it is no longer read
         self._error: Exception | None = None
@@ -66,7 +80,7 @@ class Tap(Hook):
         # Of the tensor in the last uncompiled call:
         self.shape: torch.Size | None = None
         self.is_averaged = False
-        self._host = host
+        self._host, self._adapter = host, adapter_in(host.model)
         self._only_if: Callable[[], bool] | None = None
         self._calls = _Calls()
 
@@ -76,7 +90,7 @@ class Tap(Hook):
         return any(part is not None for part in (self._calls.earlier, self._error, self.failure))
 
     def attach_at_place(self) -> None:
-        before = self.location.reads_input and self._runs_before_a_head
+        before = self.reads_input and self._runs_before_a_head
         self.attach(self.place.module, before=before, method=self.place.method)
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
@@ -112,17 +126,19 @@ class Tap(Hook):
                 self._copy(value)
 
     def _copy(self, value: Any) -> None:
+        standing = standing_of_this_call(self._adapter)
         with torch.no_grad():
             features, packing = self._features_of(value)
             # A later in-place activation would overwrite a mere view.
             features = features.detach().clone()
-        self._calls = _Calls(self._calls, features, packing)
+        self._calls = _Calls(self._calls, features, packing, standing)
 
     def take(self) -> list[Rows]:
         """Stop listening, and return the features (batch, ..., d) of each call since last time."""
         self.copy_from_graphs()
         calls, error = list(self._calls.last_first())[::-1], self._error
         self.discard()
+        self.standings = [call.standing for call in calls]
         if error is not None:
             raise error
         return [self._rows_of(call.features, call.packing) for call in calls]
@@ -145,7 +161,7 @@ class Tap(Hook):
     def _value_in(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         """The tensor or PackedSequence that holds the features, or all that a transform gets."""
         name, key = self.location.name, self.place.key
-        if self.location.reads_input:
+        if self.reads_input:
             return values.features_in(name, values.first_input(args, kwargs), key=key)
         if self.transform is not None and not key:
             return output
@@ -167,6 +183,8 @@ class Tap(Hook):
         """A convolutional head has one row for each position."""
         if features.ndim > self.spatial_axes > 0:
             features = features.movedim(-1 - self.spatial_axes, -1)
+        elif self.token is not None and self.token[1] is not None and features.ndim == 3:
+            features = features.select(self.token[0], self.token[1])
         return features[None] if features.ndim == 1 and self.location.reads_input else features
 
     def _rows_of(self, features: Tensor, packing: Packing) -> Rows:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -22,12 +23,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lightning_fk import _torch
 from lightning_fk._features import layers, values
 from lightning_fk._features.calls import Call, Sample, SampleStore, bytes_of
-from lightning_fk._features.flow import Flow, GraphReader, joined, union
+from lightning_fk._features.flow import Flow, GraphReader, Pick, Product, joined, origin_of, union
 from lightning_fk._features.hooks import Hook
 from lightning_fk._features.inputs import DirectCall, StepInputs, form_of
 from lightning_fk._features.modules import WHOLE_MODEL, Place, is_within
 from lightning_fk._features.order import Order, order_of_input
-from lightning_fk._stats.decomposition import Location
+from lightning_fk._features.references import adapter_in, are_own, standing_of_this_call
 
 _SHALLOW = 2  # The outputs of modules this far from the model may be those of a backbone.
 _MOST_UNUSED = 32
@@ -65,11 +66,11 @@ class Trace(Hook):
         self._model, self._samples, self._inputs = model, samples, StepInputs(batch)
         self._counts, self._batch_number = False, 0
         self._only_if: Callable[[], bool] | None = None
-        self._thread = threading.get_ident()
+        self._thread, self._adapter = threading.get_ident(), adapter_in(model)
         self._frames = [_Frame()]
         self._graph = GraphReader(self._on_product)
         self._storages = WeakIdKeyDictionary()
-        self._data_shapes: set[torch.Size] = set()
+        self.data_shapes: set[torch.Size] = set()  # of the floats before the first weighted call
         self._compared_inputs = 0
         self._losses: list[Flow] = []
         self._scalars: list[Flow] = []
@@ -175,7 +176,8 @@ class Trace(Hook):
             # A backward pass is noticed at the outputs of modules, and a product may follow those.
             products = (call for call in self.calls_in(scalars.live) if call.module is None)
             bits = union(call.bit for call in products if not call.behind & ~reached.behind)
-            return Flow(reached.behind | bits, live=reached.live | bits)
+            whole = scalars.whole if scalars.behind else reached.whole
+            return Flow(reached.behind | bits, live=reached.live | bits, whole=whole)
         # The scalars may be mere statistics of inner features.
         modules = self._modules_in(scalars.behind)
         unused = self._result_flows or self._unused_results(scalars.behind)
@@ -185,21 +187,33 @@ class Trace(Hook):
         digits = reversed(f"{bits:b}")
         return [call for call, digit in zip(self.weighted, digits, strict=False) if digit == "1"]
 
-    def values_at(self, location: Location, place: Place, batch: int, *, live: bool) -> list[Any]:
+    def picked_token(self, call: Call) -> Pick | None:
+        """How the outcome takes one token of each sequence from a weighted `call`, if it does."""
+        picks = self._graph.picks.get(call.bit, set())
+        return (
+            next(iter(picks)) if len(picks) == 1 and not self.outcome().whole & call.bit else None
+        )
+
+    def values_at(
+        self, place: Place, reads_input: bool, batch: int, *, live: bool, is_training: bool
+    ) -> list[Any]:
         """What a tap would have kept of each call on `batch`, or None for a value that is gone.
 
         `live` leaves out the calls whose graph has been freed.
         """
         freed = union(flow.live for flow, was_kept in self._reached if live and not was_kept)
+        found = [(call, x) for call, x in self._samples_at(place, reads_input) if call.counts]
+        own = are_own([call.standing for call, _ in found], is_training=is_training)
         return [
             sample.value()
-            for call, sample in self._samples_at(location, place)
-            if call.counts and call.batch == batch and not freed & (call.bit or sample.flow.last)
+            for call, sample in compress(found, own)
+            if call.batch == batch and not freed & (call.bit or sample.flow.last)
         ]
 
-    def order_at(self, location: Location, place: Place) -> Order | None:
+    def order_at(self, place: Place, reads_input: bool) -> Order | None:
         """The order of the rows in the first call. A part of a fused layer has the layer's."""
-        samples = [sample for _, sample in self._samples_at(location, place)]
+        calls = list(self._samples_at(place, reads_input))
+        samples = [sample for _, sample in calls]
         fused = (call for call in self.calls if isinstance(call.module, layers.FUSED))
         samples += [call.input for call in fused if call.input and is_within(place.path, call.path)]
         if not samples:
@@ -209,7 +223,8 @@ class Trace(Hook):
         own = {shape for bit, shape in tokens if bit & flow.behind}
         own |= {shape[::-1] for shape in own} if flow.order.is_time_first else set()
         others = {shape for _, shape in tokens if len(shape) > 1 and flow.behind} - own
-        return flow.order._replace(other_tokens=tuple(others))
+        is_shared = not reads_input and self._serves_several_layers([call for call, _ in calls])
+        return flow.order._replace(other_tokens=tuple(others), is_shared=is_shared)
 
     def __call__(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any
@@ -236,7 +251,7 @@ class Trace(Hook):
         if not self.calls and call.outer is None:
             with suppress(RuntimeError):  # Sparse and nested tensors cannot be compared.
                 self.direct_call = self._inputs.direct_call(call.path, args, kwargs)
-        call.is_layer = module in self.layers
+        call.is_layer, call.standing = module in self.layers, standing_of_this_call(self._adapter)
         call.is_checkpointed = not call.is_layer and _torch.is_in_checkpoint()
         given = [self._sample(tensor) for tensor in values.tensors_in((args, kwargs))]
         call.behind = union(sample.flow.behind for sample in given)
@@ -310,13 +325,21 @@ class Trace(Hook):
             )
             self._samples.keep(sample, value, sample.flow.last, is_lasting=is_lasting)
 
-    def _on_product(self, operand: Flow, shape: torch.Size) -> int:
-        frame = self._frames[-1]
+    def _on_product(self, product: Product) -> int:
+        frame, (operand, shape, origin, weights) = self._frames[-1], product
         if frame.call is not None and frame.call.is_layer:
             frame.has_product = True
             return 0
-        product = Call("", None, frame.call, input=Sample(operand, shape), behind=operand.behind)
-        return self._new_bit(product)
+        lenders = [
+            module
+            for module in self._paths
+            if any(x is module._parameters.get("weight") for x in weights)
+        ]
+        # A head and the embedding that it is tied to both hold the weight.
+        lender = min(lenders, key=lambda module: isinstance(module, nn.Embedding), default=None)
+        call = Call("", None, frame.call, input=Sample(operand, shape, origin=origin))
+        call.behind, call.lender = operand.behind, None if lender is None else self._paths[lender]
+        return self._new_bit(call)
 
     def _new_bit(self, call: Call) -> int:
         call.bit = 1 << len(self.weighted)
@@ -355,12 +378,12 @@ class Trace(Hook):
             flow = self._flow_without_graph(tensor, shape)
         self._set_flow(tensor, flow)
         if tensor.is_floating_point() and not self.weighted:
-            self._data_shapes.add(shape)
+            self.data_shapes.add(shape)
         if (index := getattr(value, "unsorted_indices", None)) is not None:
-            flow = flow._replace(
-                order=flow.order.shuffled(index.cpu().numpy())
-            )  # as unpacking will
-        return Sample(flow, shape, tensor.is_floating_point())
+            # Unpacking will put the sequences in this order.
+            flow = flow._replace(order=flow.order.shuffled(index.cpu().numpy()))
+        origin = None if tensor.grad_fn is None else origin_of(tensor.grad_fn, tensor.output_nr)
+        return Sample(flow, shape, tensor.is_floating_point() or tensor.is_complex(), origin)
 
     def _set_flow(self, tensor: Tensor, flow: Flow) -> None:
         if tensor.grad_fn is not None:
@@ -383,7 +406,7 @@ class Trace(Hook):
         # What is computed from a tensor with a graph has a graph too.
         unused = [x for x in frame.unused if not (x.flow.live and torch.is_grad_enabled())]
         is_alike = any(sample.shape == shape for sample in unused)
-        if unused and shape in self._data_shapes and not is_alike:
+        if unused and shape in self.data_shapes and not is_alike:
             return []
         return unused + [x for x in frame.given if not unused or (is_alike and x.shape == shape)]
 
@@ -399,11 +422,25 @@ class Trace(Hook):
     def _modules_in(self, bits: int) -> set[nn.Module | None]:
         return {call.module for call in self.calls_in(bits)}
 
-    def _samples_at(self, location: Location, place: Place) -> Iterator[tuple[Call, Sample]]:
+    def _serves_several_layers(self, calls: list[Call]) -> bool:
+        """Whether one of a module's `calls` follows the first, at another place in the model.
+
+        A recurrent cell also follows itself, but each time it is fed by the same layer.
+        """
+        if not calls or calls[0].input is None or calls[0].module is None:
+            return False
+        first, made = calls[0].input.flow, joined(x.flow for x in calls[0].results)
+        later = [x.input.flow for x in calls[1:] if x.input and x.input.flow.behind & made.last]
+        if layers.has_matrix(calls[0].module):
+            return any(flow.last & made.last for flow in later)
+        feeders = self._modules_in(first.last)
+        return any(not self._modules_in(flow.last) & feeders for flow in later)
+
+    def _samples_at(self, place: Place, reads_input: bool) -> Iterator[tuple[Call, Sample]]:
         for call in self.calls if place.method in ("", "forward") else ():
             if call.module is place.module:
                 outputs = (x for key, x in call.outputs.items() if place.key in ("", str(key)))
-                if sample := call.input if location.reads_input else next(outputs, None):
+                if sample := call.input if reads_input else next(outputs, None):
                     yield call, sample
 
 

@@ -134,8 +134,10 @@ def transformed(name: str, transform: Callable[[Any], Tensor], output: Any) -> T
 
 def _first_features(value: Any) -> Any:
     for leaf in pytree.tree_leaves(value, lambda part: isinstance(part, PackedSequence)):
-        is_tensor = isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.is_floating_point()
-        if is_tensor or isinstance(leaf, PackedSequence):
+        is_tensor = isinstance(leaf, Tensor) and leaf.ndim > 1
+        if (is_tensor and (leaf.is_floating_point() or leaf.is_complex())) or isinstance(
+            leaf, PackedSequence
+        ):
             return leaf
     return None
 
@@ -149,7 +151,8 @@ class Width:
 
     def checked(self, features: Tensor) -> Tensor:
         if features.is_complex():
-            raise NoFeaturesError(self.name, "complex numbers")
+            # Their kernel is then the real part of the complex inner product.
+            features = torch.view_as_real(features.resolve_conj()).flatten(-2)
         if features.ndim == 1:
             # A model that calls `squeeze()` drops the batch axis of a last batch of one row.
             if len(features) != self.value:

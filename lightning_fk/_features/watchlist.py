@@ -8,6 +8,7 @@ from torch import nn
 
 from lightning_fk._features.batches import Batch
 from lightning_fk._features.choice import Choice
+from lightning_fk._features.flow import Pick
 from lightning_fk._features.host import Host
 from lightning_fk._features.modules import (
     Place,
@@ -37,6 +38,7 @@ class WatchList(Generic[T]):
     def __init__(self, host: Host, options: CaptureOptions, kind: type[T], forgives: bool) -> None:
         self._host, self._kind, self._forgives = host, kind, forgives
         self._is_pooled = options.pool is not None
+        self._picks_tokens = options.pool is None and not options.mask
         model, patterns = host.model, list(options.layers or ())
         if is_auto := _AUTO in patterns and module_at(model, _AUTO) is None:
             patterns.remove(_AUTO)
@@ -53,16 +55,21 @@ class WatchList(Generic[T]):
         self._named = set(named)
         self._fixed = [Choice(Location(name, False), "a repeated block") for name in blocks]
         self._fixed += [Choice(location, "you named it") for location in named]
-        layers = [at.name for at, _ in (*self._fixed, *self.candidates) if not at.reads_input]
+        layers = [at.name for at, *_ in (*self._fixed, *self.candidates) if not at.reads_input]
         self._transforms = _transforms_by_layer(options, layers)
         self.taps: dict[Location, T] = {}
         self.reasons: dict[Location, str] = {}
+        self._choices: dict[Location, Choice] = {}
         self._parents: dict[Location, object] = {}
 
     def watch(self, chosen: Iterable[Choice]) -> None:
         """Watch `chosen`, in place of the modules that were chosen before."""
-        in_order = sorted([*chosen, *self._fixed], key=lambda choice: not choice.location.layer)
-        reasons, before = dict(in_order), self.taps
+        earlier, self._choices = self._choices, {choice.location: choice for choice in chosen}
+        # A head needs a new tap if it is now read in another way.
+        ways = {at: _way_of(earlier.get(at)) == _way_of(self._choices.get(at)) for at in self.taps}
+        before = {at: tap for at, tap in self.taps.items() if ways[at]}
+        in_order = sorted([*self._choices.values(), *self._fixed], key=lambda x: not x[0].layer)
+        reasons = {choice.location: choice.reason for choice in in_order}
         places = {at: find_place(self._host.model, at.name) for at in reasons if at not in before}
         new = {at: self._tap(at, place) for at, place in places.items() if place}
         self.taps = {at: tap for at in reasons if (tap := before.get(at) or new.get(at))}
@@ -78,12 +85,14 @@ class WatchList(Generic[T]):
         """
         model, changed = self._host.model, []
         for location, tap in self.taps.items():
-            if module_at(model, tap.place.path) is tap.place.module:
+            is_same = module_at(model, tap.place.path) is tap.place.module
+            is_lent = tap.module is not tap.place.module
+            if is_same and not (is_lent and module_at(model, location.name) is not tap.module):
                 continue
             old_parent, place = self._parents[location], find_place(model, location.name)
             if place is not None:
                 self.taps[location] = self._tap(location, place)
-            is_alike = place is not None and type(place.module) is type(tap.place.module)
+            is_alike = place is not None and type(place.module) is type(tap.module)
             changed += [] if is_alike and self._parents[location] is old_parent else [location]
         return changed
 
@@ -91,8 +100,21 @@ class WatchList(Generic[T]):
         self._parents[location] = module_at(self._host.model, place.path.rpartition(".")[0])
         transform = self._transforms.get(location.layer)
         is_optional = self._forgives and location not in self._named and transform is None
-        flags = {"is_optional": is_optional, "is_pooled": self._is_pooled}
-        return self._kind(self._host, location, place, transform, **flags)
+        source, token = _way_of(self._choices.get(location))
+        return self._kind(
+            self._host,
+            location,
+            place,
+            transform,
+            is_optional=is_optional,
+            is_pooled=self._is_pooled,
+            source=None if source is None else find_place(self._host.model, source),
+            token=token if self._picks_tokens else None,
+        )
+
+
+def _way_of(choice: Choice | None) -> tuple[str | None, Pick | None]:
+    return (None, None) if choice is None else (choice.source, choice.token)
 
 
 def _transforms_by_layer(options: CaptureOptions, layers: list[str]) -> dict[str, Any]:
@@ -113,10 +135,17 @@ _MOST_LINES = 24
 
 
 def table_line(
-    tap: Tap, reason: str, pool: str | None, batch: Batch, call: tuple[Rows, Rows] | None
+    tap: Tap,
+    reason: str,
+    pool: str | None,
+    batch: Batch,
+    call: tuple[Rows, Rows] | None,
+    mask: str,
 ) -> tuple[str, ...]:
-    """`call` has the rows of one call as the tap gave them and as they were paired."""
+    """`call` has the rows of one call as the tap gave them and as they were paired with `mask`."""
     start = tap.location.name, "input" if tap.location.reads_input else "output"
+    if tap.module is not tap.place.module:
+        reason += f"; read at the output of {tap.place.path!r}"
     if call is None:
         return (*start, "", "(no rows yet)", "", "", reason)
     raw, paired = call
@@ -127,10 +156,10 @@ def table_line(
     elif paired.features.ndim > 2:
         row = "a token"
     elif raw.features.ndim > 2 or (pool and paired.keep is not None):
-        row = f"a sequence's {pool}"
+        row = f"a sequence's {pool or 'scored token'}"
     else:
         row = "a sample" if len(raw.features) == batch.count_samples() else "a row of the tensor"
-    mask = "none" if paired.keep is None else batch.mask.name if batch.mask else "as packed"
+    mask = "none" if paired.keep is None else mask or "as packed"
     labels = "none" if paired.targets is None or batch.targets is None else batch.targets.name
     return (*start, f"{tap.width.value:,}", row, mask, labels, reason)
 

@@ -84,7 +84,7 @@ class GradientTap(Tap):
         is_compiling = torch.compiler.is_compiling()
         if not is_compiling and self._is_taken and not is_in_backward():
             return None
-        if not (is_compiling or self.location.reads_input):
+        if not (is_compiling or self.reads_input):
             # An in-place activation would bypass the node of a view.
             for view in filter(
                 Tensor._is_view, self._tensors(self._value_in(args, kwargs, output))
@@ -96,7 +96,7 @@ class GradientTap(Tap):
             peers = [peer for peer in self._peers if peer.is_listening]
             for peer in peers if peers[-1] is self else ():
                 args, kwargs, output = peer.with_sensor(args, kwargs, output)
-        return (args, kwargs) if self.location.reads_input else output
+        return (args, kwargs) if self.reads_input else output
 
     def keep(self, value: Any) -> None:
         self.meter.has_run = True
@@ -148,7 +148,7 @@ class GradientTap(Tap):
         """In a compiled graph, the parts of a call with the meter's sensor on the features."""
         for tensor in self._tensors(self._value_in(args, kwargs, output)):
             sensed = self.meter.sense(tensor, self.axes_of_space(tensor))
-            if self.location.reads_input:
+            if self.reads_input:
                 args, kwargs = with_replaced((args, kwargs), tensor, sensed)
             else:
                 output = with_replaced(output, tensor, sensed)

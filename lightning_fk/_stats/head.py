@@ -54,10 +54,10 @@ class Head:
             )
         return cls(weight, None if bias is None else bias.flatten())
 
-    def snapshot(self) -> Head:
-        """A copy that training does not move, on the CPU to spare the accelerator's memory."""
-        bias = None if self.bias is None else self.bias.to("cpu", copy=True)
-        return Head(self.weight.to("cpu", copy=True), bias)
+    def snapshot(self, *, copy: bool = True) -> Head:
+        """A `copy` that training does not move, on the CPU to spare the accelerator's memory."""
+        bias = None if self.bias is None else self.bias.to("cpu", copy=copy)
+        return Head(self.weight.to("cpu", copy=copy), bias)
 
     def as_data(self) -> dict[str, Tensor | None]:
         return {"weight": self.weight, "bias": self.bias}

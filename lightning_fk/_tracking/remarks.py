@@ -92,7 +92,7 @@ class Remarks:
 
     def on_head_without_norms(self, tap: Tap, reason: str) -> None:
         """Warn if the user has reason to expect the norms, and else only inform."""
-        head, was_asked = tap.place.module, self._selection.asked_for(Need.HEAD)
+        head, was_asked = tap.module, self._selection.asked_for(Need.HEAD)
         is_expected = was_asked or isinstance(head, nn.Linear) or has_adapter(head)
         say = self._warn if is_expected else self._warn.inform
         say(

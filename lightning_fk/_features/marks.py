@@ -1,0 +1,132 @@
+"""Read the padding that a model is told of within its own calls.
+
+Two kinds of module declare it: a stack of blocks that takes an `attention_mask`, as those of
+transformers do, and an Embedding that has a `padding_idx`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fk._features.hooks import Hook
+from lightning_fk._features.modules import WHOLE_MODEL
+from lightning_fk._features.references import adapter_in, are_own, standing_of_this_call
+from lightning_fk._torch import is_in_backward, is_inside_transform
+
+_INPUTS = "input_ids", "inputs_embeds", "hidden_states"
+
+
+class Mark(NamedTuple):
+    """What one call of the module `path` was given."""
+
+    path: str
+    shape: tuple[int, ...]  # (batch, tokens) for a stack, and for an Embedding that of its input
+    ids: Tensor | None
+    attention_mask: Tensor | None
+    padding_idx: int | None  # None for a stack
+    standing: int
+
+    def mask(self) -> Tensor | None:
+        """Positive for the real tokens, or None if the call was told of no padding."""
+        if self.ids is None or self.padding_idx is None:
+            return self.attention_mask
+        return self.ids != self.padding_idx
+
+
+class MarkReader(Hook):
+    """A hook before each module of `model` that declares padding."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._adapter = adapter_in(model)
+        self._only_if: Callable[[], bool] | None = None
+        # A token that also ends a text is real there, so it cannot mark the padding.
+        configs = (vars(module).get("config") for module in model.modules())
+        ends = [getattr(config, "eos_token_id", None) for config in configs]
+        ends += [token for tokens in ends if isinstance(tokens, list) for token in tokens]
+        self._paths: dict[nn.Module, str] = {
+            module: path
+            for path, module in model.named_modules()
+            if isinstance(module, nn.Embedding) and module.padding_idx not in (None, *ends)
+        }
+        self._paths |= dict(_stacks_in(model, "", is_within_stack=False))
+        self._arguments = {x: list(inspect.signature(x.forward).parameters) for x in self._paths}
+        # Linked, since torch.compile would compile again for each length of a list.
+        self._marks: tuple[Any, ...] = ()
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._paths)
+
+    def attach_to_all(self) -> None:
+        for module in self._paths:
+            self.attach(module, before=True)
+
+    def listen(self, is_listening: bool, only_if: Callable[[], bool] | None = None) -> None:
+        self.is_listening, self._only_if = is_listening, only_if
+
+    def take(self, *, is_training: bool) -> list[Mark]:
+        """The marks since last time, in the order of the calls, less those of a reference."""
+        marks, self._marks = list(_unlinked(self._marks))[::-1], ()
+        references = set()
+        for path in {mark.path for mark in marks}:
+            calls = [mark for mark in marks if mark.path == path]
+            own = are_own([mark.standing for mark in calls], is_training=is_training)
+            references |= {id(mark) for mark in compress(calls, (not x for x in own))}
+        return [mark for mark in marks if id(mark) not in references]
+
+    def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self.is_listening or not (self._only_if is None or self._only_if()):
+            return
+        if is_inside_transform() or is_in_backward():
+            return
+        given = dict(zip(self._arguments[module], args, strict=False)) | kwargs
+        padding_idx = module.padding_idx if isinstance(module, nn.Embedding) else None
+        names = _INPUTS if padding_idx is None else given
+        inputs = [given[name] for name in names if isinstance(given.get(name), Tensor)]
+        mask = given.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            shape = tuple(mask.shape)
+        elif mask is None and inputs and not inputs[0].is_nested:
+            shape = tuple(inputs[0].shape[: 2 if padding_idx is None else None])
+        else:
+            return
+        ids = inputs[0] if inputs and not inputs[0].is_floating_point() else None
+        standing = standing_of_this_call(self._adapter)
+        self._marks = (self._paths[module], shape, ids, mask, padding_idx, standing), self._marks
+
+
+def fits(shape: Sequence[int], rows: torch.Size) -> bool:
+    """Whether tokens of this `shape` can be the `rows`: as they are, swapped, or flattened."""
+    is_flattened = len(rows) == 1 and len(shape) == 2 and shape[0] * shape[1] == rows[0]
+    return is_flattened or tuple(rows) in (tuple(shape), tuple(shape)[::-1])
+
+
+def _stacks_in(
+    module: nn.Module, path: str, *, is_within_stack: bool
+) -> Iterator[tuple[nn.Module, str]]:
+    """The modules that take an `attention_mask` and hold blocks, but not the blocks themselves."""
+    if isinstance(module, torch.jit.ScriptModule | nn.DataParallel) or (
+        is_within_stack and isinstance(module, nn.ModuleList)
+    ):
+        return
+    if (
+        "config" in vars(module)
+        and "attention_mask" in inspect.signature(module.forward).parameters
+    ):
+        is_within_stack = True
+        yield module, path or WHOLE_MODEL
+    for name, child in module.named_children():
+        yield from _stacks_in(child, f"{path}.{name}".lstrip("."), is_within_stack=is_within_stack)
+
+
+def _unlinked(marks: tuple[Any, ...]) -> Iterator[Mark]:
+    while marks:
+        fields, marks = marks
+        yield Mark(*fields)
