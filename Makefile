@@ -7,10 +7,11 @@ ORDINARY := not pretrained and not browser and not ecosystem
 BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
 ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
 RANKME_PYTHON ?= .venv-rankme/bin/python
+RIVALS_PYTHON ?= .venv-rivals/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: benchmark demo docs test test-all test-browser test-oldest pictures test-ecosystem test-pretrained lint setup
+.PHONY: benchmark benchmark-rivals demo docs test test-all test-browser test-oldest pictures test-ecosystem test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -43,6 +44,10 @@ test-ecosystem: .venv-ecosystem/.ready
 benchmark: $(call environment_of,$(BENCHMARK_PYTHON) $(ALTERNATIVES_PYTHON) $(RANKME_PYTHON))
 	$(BENCHMARK_PYTHON) -m benchmarks.performance --alternatives-python $(ALTERNATIVES_PYTHON) \
 		--rankme-python $(RANKME_PYTHON) $(ARGS)
+
+# It needs Debian's dataset-fashion-mnist and fortunes. For example: make benchmark-rivals ARGS=labels
+benchmark-rivals: $(call environment_of,$(RIVALS_PYTHON))
+	$(RIVALS_PYTHON) -m benchmarks.rivals $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -78,6 +83,12 @@ $(READY): pyproject.toml constraints-dev.txt
 .venv-rankme/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-rankme
 	.venv-rankme/bin/python -m pip install --quiet -e . stable-pretraining==0.1.8
+	touch $@
+
+.venv-rivals/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-rivals
+	.venv-rivals/bin/python -m pip install --quiet -e ".[pretrained]" \
+		"cleanlab[datalab]==2.9.0" pytorch-cka==1.1.3
 	touch $@
 
 # reptrix asks for torchvision, which it never imports and which would bring another torch.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 from tqdm.auto import tqdm
@@ -34,7 +34,7 @@ from lightning_fk._tracking.remarks import Remarks
 from lightning_fk._tracking.sources import Source
 
 T = TypeVar("T")
-ByModel = T | Mapping[str, T]
+ByModel: TypeAlias = T | Mapping[str, T]
 _OF_THE_MONITOR = "metrics transform centered normalize ridge relative_ridge num_eigenvalues"
 _OF_THE_MONITOR += " ignore_index max_classes max_width"
 

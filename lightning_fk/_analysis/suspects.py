@@ -60,8 +60,8 @@ def suspect_labels(
     """Rank all samples by how likely their label is wrong, and suggest the right one.
 
     Each sample is judged by the linear probe that is fitted on all the others. Its score is the
-    highest prediction for another class less that for its own. For float targets it is the length
-    of the residual. The model runs twice over the loader, in eval mode, and no features are kept.
+    distance between its target and that fit's prediction, which for classes is first made a share
+    for each class. The model runs twice over the loader, in eval mode, and no features are kept.
 
     Args:
         model: The network. One that has not memorised these labels finds more of the wrong ones.
@@ -171,8 +171,8 @@ class SuspectLabels:
     """What `suspect_labels` returns. Entry i of each tensor is for sample i of the data set.
 
     Attributes:
-        scores: Higher is more suspect, and a label's is positive if another class fits better. It
-            is NaN for a sample that has no label, or that the loader does not give.
+        scores: Higher is more suspect. For classes they run from 0 to √2. A sample that has no
+            label, or that the loader does not give, has NaN.
         labels: The targets that were given.
         suggested: The targets that the other samples speak for.
     """
@@ -204,8 +204,9 @@ class SuspectLabels:
         shown = [_image_or_text(dataset[index]) for index in indices]
 
         def named(target: Tensor) -> str:
-            is_named = names is not None and not target.is_floating_point()
-            return str(names[int(target)]) if is_named else target_as_text(target)
+            if names is None or target.is_floating_point():
+                return target_as_text(target)
+            return str(names[int(target)])
 
         captions = [
             f"#{at}: {named(self.labels[at])}\n→ {named(self.suggested[at])}?" for at in indices

@@ -58,7 +58,7 @@ def overlaps_beyond_chance(samples: Tensor, others: Tensor) -> bool:
     by_chance = 2 * int((counts == 2).sum()) / max(len(samples), 1) * len(others)
     shared = int(torch.isin(others, values[counts == 1]).sum())
     least = by_chance + 4 * by_chance**0.5 + _MOST_SHARED * min(len(samples), len(others))
-    return shared > least
+    return bool(shared > least)
 
 
 def weights_checksum(model: nn.Module) -> int:

@@ -211,12 +211,13 @@ class ByClass(NamedTuple):
 
 
 def table_of_suspects(indices: Tensor, given: Tensor, suggested: Tensor, scores: Tensor) -> str:
-    """The samples with the highest positive `scores`, as plain text, or "" if there are none.
+    """The samples with the highest `scores` whose targets are disputed, as text, or else "".
 
     `given` and `suggested` are labels (n,) or floats (n, k). A negative index is no sample's.
     """
     order = scores.argsort(descending=True, stable=True)
-    order = order[((scores > 0) & (indices >= 0))[order]][:_MOST_SUSPECTS]
+    is_disputed = (given != suggested).reshape(len(given), given[:1].numel()).any(dim=1)
+    order = order[(is_disputed & scores.isfinite() & (indices >= 0))[order]][:_MOST_SUSPECTS]
     lines = [f"{'index':>9} {'given':>16} {'suggested':>16} {'score':>9}"] if len(order) else []
     for at in order.tolist():
         targets = " ".join(f"{target_as_text(x[at]):>16}" for x in (given, suggested))

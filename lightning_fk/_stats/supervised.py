@@ -213,8 +213,8 @@ class LeaveOneOut:
     def __call__(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For `rows` (m, d), predictions that are shaped like their `targets`, and (m,) doubts.
 
-        A label's doubt is the highest score of another class less its own. That of floats is the
-        length of their residual.
+        A doubt is the length of the residual. For classes, it is taken after the scores have been
+        cut off at 0 and scaled to a sum of 1, so it runs from 0 to √2.
         """
         found = map(self._of_piece, self.fit.pieces(rows), self.fit.pieces(targets))
         predictions, doubts = map(torch.cat, zip(*found, strict=True))
@@ -230,8 +230,8 @@ class LeaveOneOut:
         scores = (self.fit.scores(rows) - leverages * given) / (1 - leverages)
         if classes is None:
             return scores, (scores - targets).norm(dim=1)
-        best_other = scores.masked_fill(given, -torch.inf).amax(dim=1)
-        return classes[scores.argmax(dim=1)], best_other - (scores * given).sum(dim=1)
+        shares = torch.nn.functional.normalize(scores.clamp(min=0), p=1, dim=1)
+        return classes[scores.argmax(dim=1)], (shares - given.double()).norm(dim=1)
 
 
 _SCORE_BINS, _WIDEST_SCORE = 2048, 6

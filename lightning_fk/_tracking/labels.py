@@ -184,8 +184,8 @@ def _scores_with_each_row_left_out(
     if neighbours := _neighbours(totals, options):
         guesses.append(neighbours.left_out().cpu())
     # Without a class's only row, the fit has not seen that class.
-    counts = [targets[x == targets].bincount(minlength=len(sizes)) * (sizes > 1) for x in guesses]
-    return *_accuracies(*counts), suspects
+    hits = [targets[x == targets].bincount(minlength=len(sizes)) * (sizes > 1) for x in guesses]
+    return *_accuracies(*hits), suspects
 
 
 def _accuracies(

@@ -30,14 +30,15 @@ def left_out(rows, targets):
 
 
 @pytest.mark.parametrize("n", [30, 200])
-def test_the_score_is_the_margin_of_a_fit_without_the_sample(n):
+def test_the_score_is_the_residual_of_a_fit_without_the_sample(n):
     rows, labels = features(pair := classes(n, 1))
     is_given = labels[:, None] == np.unique(labels)
     scores = left_out(rows, is_given.astype(float))
-    margins = np.where(is_given, -np.inf, scores).max(axis=1) - scores[is_given]
+    shares = scores.clip(min=0) / scores.clip(min=0).sum(axis=1, keepdims=True)
+    residuals = np.linalg.norm(shares - is_given, axis=1)
     found = suspects(batches(pair, 7))
-    assert found.scores.numpy() == close(margins)
-    assert found.indices.tolist() == np.argsort(-margins).tolist()
+    assert found.scores.numpy() == close(residuals)
+    assert residuals[found.indices] == close(np.sort(residuals)[::-1])
     assert found.labels.tolist() == labels.tolist()
     assert found.suggested.tolist() == np.unique(labels)[scores.argmax(axis=1)].tolist()
     worst = found.indices[0]

@@ -1,6 +1,5 @@
 """Shared, complex and dense models, and copies: each is right, or its remedy works."""
 
-
 import pytest
 import torch
 from torch import nn
