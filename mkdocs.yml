@@ -48,6 +48,8 @@ nav:
       - drift.md
       - classes.md
       - plasticity.md
+      - compare.md
+      - wrong-labels.md
   - By tool:
       - lightly: lightly.md
       - huggingface.md

@@ -144,7 +144,8 @@ class ClassRule:
         points, _ = self._lasting(module.prefix, "point", labels[is_a_point].tolist())
         if missed := missed or _in_words(absent):
             symptom, is_sure = f"{judge} never recognises {missed}", reports >= _SURE_REPORTS
-            curve = curve if curve in module.of_labels else "alignment"
+            # The linear probe's recalls leave out a class that it was not fitted on.
+            curve = curve if curve in module.of_labels and not absent else "alignment"
             remedy = (
                 "Check that the training set has that class, under that label. If it is rare, draw "
                 "it more often or give it more weight."

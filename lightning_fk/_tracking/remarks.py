@@ -105,7 +105,7 @@ class Remarks:
         self._warn(
             f"The probe holds {count:,} of the samples of {source!r}, so those are no test of "
             "it. The linear probe's score and the holdout are left out. Draw the probe from "
-            "the training set.",
+            "the training set, and validate on other samples.",
             topic=f"the probe overlaps {source}",
         )
 

@@ -218,7 +218,7 @@ def test_dead_units(loop, step):
 def test_a_class_that_is_mislabelled(loop):
     wrong = TRAINING[0], TRAINING[1].where(TRAINING[1] != 3, 8)
     outcome = diagnose(Task(), wrong, loop=loop)
-    outcome.warnings[:] = [text for text in outcome.warnings if "reads low" not in text]
+    outcome.warnings[:] = [text for text in outcome.warnings if "scores leave out" not in text]
     assert "the head never recognises class 3" in found(outcome, "class", "head")
     assert_mended(Task(), loop=loop)
 
