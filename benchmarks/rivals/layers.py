@@ -16,7 +16,7 @@ from benchmarks.performance import memory
 from benchmarks.rivals import data
 
 # The side of the images and the batch size. A side of 0 stands for maps that were pooled before.
-CASES = (224, 64), (64, 256), (64, 64), (0, 256)
+CASES = (224, 64), (64, 64), (0, 256)
 CHECKED = (0, 0), (3, 6), (7, 15)  # the pairs of blocks that are set against the n×n formula
 
 
