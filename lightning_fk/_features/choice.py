@@ -332,7 +332,7 @@ def _backbone(trace: Trace, model: nn.Module, head: Call) -> Choice | None:
         sizes = {
             path: _count_parameters(call for call in behind if is_within(call.path, path))
             for path in children
-            if path != holder
+            if path != holder and not path.endswith("prompt_encoder")  # peft's sees no data.
         }
         path = max(sizes, key=sizes.__getitem__, default="")
         # A masked autoencoder's decoder can be the larger.

@@ -120,7 +120,9 @@ class DeclaredPadding:
         # Labels with gaps, as for masked tokens, may be ignored on real tokens at the end too.
         has_gaps = ((is_scored.cumsum(dim=1) > 0) & keep & ~is_scored).any()
         if (positions := batch.positions) is not None and positions.shape == keep.shape:
-            has_gaps = has_gaps & (positions.to(keep.device) > 0)
+            # Packed sequences are padded by one more sequence, of which nothing is scored.
+            starts = torch.arange(keep.shape[1], device=keep.device) - positions.to(keep.device)
+            has_gaps = has_gaps & (starts < keep.sum(dim=1, keepdim=True))
         return Mask(keep | has_gaps, "ignored labels", is_weak=True)
 
     def _in_turn(self, marks: Sequence[Mark], turn: Turn) -> Mark:

@@ -70,7 +70,9 @@ def attached_head(tap: Tap) -> Head:
     """
     head = tap.module
     # In training mode, merely reading a spectrally normalised weight advances its power iteration.
-    with eval_mode(head):
+    # In eval mode, a quantised layer may repack its weights for good.
+    quantised = [x for x in head.modules() if not all(map(_holds_floats, x.parameters(False)))]
+    with eval_mode(head, but=quantised):
         if not _applies_its_weight(tap):
             return _measured_head(tap)
         weight, bias = _current(head, "weight"), _current(head, "bias")

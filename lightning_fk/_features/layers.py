@@ -1,6 +1,6 @@
 """Kinds of module: which are single layers, and on which axis each has its features."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -59,13 +59,13 @@ def has_lazy_weights(model: nn.Module) -> bool:
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode, and then give each submodule its own mode back.
+def eval_mode(model: nn.Module, but: Container[nn.Module] = ()) -> Iterator[None]:
+    """Switch all modules `but` those given to eval mode, and then give each its own mode back.
 
     The flags are set directly, since an overridden `train()` may change weights (merging a LoRA
     adapter, say) in a way that does not undo bit for bit.
     """
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in model.modules() if module not in but}
     try:
         for module in modes:
             module.training = False

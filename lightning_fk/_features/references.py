@@ -1,6 +1,7 @@
 """Tell a model's own calls from those of a reference, target or teacher through the same module."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -8,7 +9,7 @@ from torch import nn
 from lightning_fk._features.layers import has_adapter
 from lightning_fk._torch import is_in_custom_function
 
-_HAS_OWN_WEIGHTS, _HAS_GRADIENTS = 1, 2
+_HAS_OWN_WEIGHTS, _MAY_HAVE_GRAPH, _HAS_GRAPH = 1, 2, 4
 
 
 def adapter_in(model: nn.Module) -> nn.Module | None:
@@ -17,11 +18,14 @@ def adapter_in(model: nn.Module) -> nn.Module | None:
     return next(filter(has_adapter, switched), None)
 
 
-def standing_of_this_call(adapter: nn.Module | None) -> int:
+def standing_of_this_call(adapter: nn.Module | None, output: Any = None) -> int:
     """Higher for a call that is more likely the model's own."""
     # Reentrant checkpointing turns gradients off, and makes the call again in backward.
     is_deferred = not torch.compiler.is_compiling() and is_in_custom_function()
-    standing = _HAS_GRADIENTS if torch.is_grad_enabled() or is_deferred else 0
+    standing = _MAY_HAVE_GRAPH if torch.is_grad_enabled() or is_deferred else 0
+    # A target network may run with gradients on, but with detached weights.
+    if is_deferred or (standing and isinstance(output, torch.Tensor) and output.requires_grad):
+        standing += _HAS_GRAPH
     if adapter is None:
         return standing + _HAS_OWN_WEIGHTS
     names: Sequence[str] = adapter.active_adapters  # type: ignore[assignment]

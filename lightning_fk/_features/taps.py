@@ -81,6 +81,7 @@ class Tap(Hook):
         self.shape: torch.Size | None = None
         self.is_averaged = False
         self._host, self._adapter = host, adapter_in(host.model)
+        self._standing = 0  # of the call that is being kept
         self._only_if: Callable[[], bool] | None = None
         self._calls = _Calls()
 
@@ -111,6 +112,7 @@ class Tap(Hook):
         if not self.is_listening or not (self._only_if is None or self._only_if()):
             return
         try:
+            self._standing = standing_of_this_call(self._adapter, output)
             self.keep(self._value_in(args, kwargs, output))
         except Exception as error:
             self._error = error
@@ -126,12 +128,11 @@ class Tap(Hook):
                 self._copy(value)
 
     def _copy(self, value: Any) -> None:
-        standing = standing_of_this_call(self._adapter)
         with torch.no_grad():
             features, packing = self._features_of(value)
             # A later in-place activation would overwrite a mere view.
             features = features.detach().clone()
-        self._calls = _Calls(self._calls, features, packing, standing)
+        self._calls = _Calls(self._calls, features, packing, self._standing)
 
     def take(self) -> list[Rows]:
         """Stop listening, and return the features (batch, ..., d) of each call since last time."""

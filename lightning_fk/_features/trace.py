@@ -219,7 +219,11 @@ class Trace(Hook):
         if not samples:
             return None
         flow = samples[0].flow
-        tokens = [(x.bit, x.input.shape) for x in self.weighted if x.input and not x.input.is_real]
+        # A graph does not show what a frozen embedding has added to it.
+        shown = (
+            x for x in self.weighted if x.module and (layers.trains(x.module) or not flow.live)
+        )
+        tokens = [(x.bit, x.input.shape) for x in shown if x.input and not x.input.is_real]
         own = {shape for bit, shape in tokens if bit & flow.behind}
         own |= {shape[::-1] for shape in own} if flow.order.is_time_first else set()
         others = {shape for _, shape in tokens if len(shape) > 1 and flow.behind} - own
@@ -251,7 +255,7 @@ class Trace(Hook):
         if not self.calls and call.outer is None:
             with suppress(RuntimeError):  # Sparse and nested tensors cannot be compared.
                 self.direct_call = self._inputs.direct_call(call.path, args, kwargs)
-        call.is_layer, call.standing = module in self.layers, standing_of_this_call(self._adapter)
+        call.is_layer = module in self.layers
         call.is_checkpointed = not call.is_layer and _torch.is_in_checkpoint()
         given = [self._sample(tensor) for tensor in values.tensors_in((args, kwargs))]
         call.behind = union(sample.flow.behind for sample in given)
@@ -281,7 +285,7 @@ class Trace(Hook):
                 self._keep_output(call, call.outputs[key], value)
         finally:
             del self._frames[depth:]
-        call.activated = self.activated
+        call.activated, call.standing = self.activated, standing_of_this_call(self._adapter, output)
         self.calls.append(call)
         flow = joined(sample.flow for sample in call.results)
         not_behind = ~flow.behind

@@ -1,6 +1,5 @@
 """Find the features in what passes through a module."""
 
-from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from typing import Any
@@ -24,7 +23,8 @@ def tensors_in(value: Any, depth: int = 6) -> list[Tensor]:
     """The tensors in nested containers. This runs none of the user's code, and ends on a cycle."""
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, Distribution | UserDict) or is_dataclass(type(value)):
+    is_holder = isinstance(value, Distribution | Mapping) or is_dataclass(type(value))
+    if is_holder and not isinstance(value, dict):
         value = getattr(value, "__dict__", ())
     if not (depth and isinstance(value, dict | list | tuple)):
         return []

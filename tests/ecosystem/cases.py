@@ -16,12 +16,24 @@ def real_tokens(features, batch):
     return features[batch["attention_mask"] > 0]
 
 
+def scored_tokens(features, batch):
+    return features[batch["labels"] >= 0]
+
+
+def last_tokens(features, batch):
+    return features[torch.arange(len(features)), batch["attention_mask"].sum(dim=1) - 1]
+
+
+def real_frames(features, batch):
+    return features[batch["attention_mask"][:, ::10] > 0]
+
+
 def positions(features, batch):
     return features.movedim(1, -1)
 
 
 def means(features, batch):
-    return features.mean(dim=(2, 3))
+    return features.flatten(2).mean(dim=2)
 
 
 def within_lengths(features, batch):
@@ -34,6 +46,7 @@ class At(NamedTuple):
     module: str
     to_rows: object = None
     method: str = ""
+    label: str = ""  # if it is not logged under the module's own name
 
 
 class ByHand(pl.Callback, lightning.pytorch.Callback):
@@ -76,12 +89,13 @@ class ByHand(pl.Callback, lightning.pytorch.Callback):
 
 def case(run, name, head, layers=None, **options):
     places = {"train": At(head) if isinstance(head, str) else head}
-    places |= {f"train/{at.module}": at for at in layers or []}
+    places |= {f"train/{at.label or at.module}": at for at in layers or []}
     label = "-".join([run.__name__, name, *map(str, options.values())])
     return pytest.param(partial(run, name, **options), places, id=label)
 
 
 RESNET = [At("backbone", means, "forward")]
+DEEPEST = At("net.down_layers.3", means, "forward", "net.down_layers")
 RETURNED = At("net", method="forward")
 CASES = [
     case(runs.lightly_method, "SimCLR", "projector.layers.3", RESNET),
@@ -111,6 +125,12 @@ CASES = [
     ),
     case(runs.transformer, "GPT2LMHeadModel", At("net.lm_head", real_tokens)),
     case(runs.transformer, "LlamaForCausalLM", At("net.lm_head", real_tokens)),
+    case(runs.transformer, "LlamaForSequenceClassification", At("net.score", last_tokens)),
+    case(runs.transformer, "GPT2ForSequenceClassification", At("net.score", last_tokens)),
+    case(runs.transformer, "T5ForConditionalGeneration", At("net.lm_head", scored_tokens)),
+    case(runs.transformer, "BartForConditionalGeneration", At("net.lm_head", scored_tokens)),
+    case(runs.speech_model, "WhisperForConditionalGeneration", At("net.proj_out", scored_tokens)),
+    case(runs.speech_model, "Wav2Vec2ForCTC", At("net.lm_head", real_frames)),
     case(runs.transformer, "ViTForImageClassification", "net.classifier"),
     case(
         runs.darts_model, "TiDEModel", "temporal_decoder.dense.2", [At("decoders", None, "forward")]
@@ -137,5 +157,8 @@ CASES = [
     ),
     case(runs.diffusion_model, "UNet2DModel", At("net.conv_out", positions)),
     case(runs.monai_model, "DenseNet", "net.class_layers.out"),
+    case(runs.monai_segmenter, "UNet", At("net.model.2.0.conv", positions), num_res_units=2),
+    case(runs.monai_segmenter, "SegResNet", At("net.conv_final.2.conv", positions), [DEEPEST]),
+    case(runs.diffusion_transformer, "DiTTransformer2DModel", "net.proj_out_2"),
     case(runs.slicing_gpt, "GPT2LMHeadModel", "net.lm_head"),
 ]

@@ -172,13 +172,17 @@ def transformer(name, callbacks):
         options |= {"image_size": 32, "patch_size": 8}
     if name.startswith("T5"):
         options |= {"d_kv": 8, "d_ff": 24, "decoder_start_token_id": 0}
+    if name.startswith("Bart"):
+        options |= {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 24}
     if name.startswith("Llama"):
         options |= {"num_key_value_heads": 2}
 
     def batch():
         inputs = {"pixel_values": images()[0]} if name.startswith("ViT") else sentences()
         is_generative = "Classification" not in name
-        return inputs | {"labels": inputs["input_ids"] if is_generative else images()[1]}
+        if not is_generative:
+            return inputs | {"labels": images()[1]}
+        return inputs | {"labels": inputs["input_ids"].where(inputs["attention_mask"] > 0, -100)}
 
     def mean_pooled(task, batch):
         mask = batch["attention_mask"]
@@ -279,6 +283,56 @@ def monai_model(name, callbacks):
     batches = data.DataLoader(data.Dataset(samples, augment), batch_size=6)
     net = getattr(nets, name)(2, 1, 3, init_features=8, growth_rate=4, block_config=(2, 2))
     make_trainer(*callbacks, max_epochs=1).fit(Task(loss, net=net), batches, batches)
+
+
+def monai_segmenter(name, callbacks, **options):
+    from monai.losses import DiceCELoss
+    from monai.networks import nets
+
+    def batch():
+        return torch.randn(2, 1, 16, 16, 16), torch.randint(3, (2, 1, 16, 16, 16))
+
+    def loss(task, batch):
+        return DiceCELoss(to_onehot_y=True, softmax=True)(task.net(batch[0]), batch[1])
+
+    sizes = {"channels": (6, 8, 12), "strides": (2, 2)} if name == "UNet" else {}
+    net = getattr(nets, name)(3, in_channels=1, out_channels=3, **sizes, **options)
+    train(callbacks, batch, loss, net=net)
+
+
+def diffusion_transformer(name, callbacks):
+    import diffusers
+
+    def loss(task, batch):
+        noise, times = torch.randn_like(batch[0]), torch.randint(1000, (len(batch[0]),))
+        return mse_loss(task.net(batch[0] + noise, times, batch[1]).sample, noise)
+
+    net = getattr(diffusers, name)(2, 8, 3, num_layers=2, sample_size=8, num_embeds_ada_norm=10)
+    train(callbacks, lambda: images(8), loss, net=net)
+
+
+def speech_model(name, callbacks):
+    """Whisper's padding is marked by its labels, and wav2vec's by a mask of the raw samples."""
+    import transformers
+
+    def batch():
+        text = sentences()
+        labels = text["input_ids"].where(text["attention_mask"] > 0, -100)
+        if name.startswith("Whisper"):
+            return {"input_features": torch.randn(6, 4, 20), "labels": labels}
+        mask = text["attention_mask"].repeat_interleave(40, dim=1)
+        return {"input_values": torch.randn(6, 360), "attention_mask": mask, "labels": labels}
+
+    options = {"vocab_size": 50, "hidden_size": 16, "num_attention_heads": 2, "pad_token_id": 0}
+    if name.startswith("Whisper"):
+        options |= {"num_mel_bins": 4, "max_source_positions": 10, "decoder_attention_heads": 2}
+        options |= {"decoder_start_token_id": 1, "bos_token_id": 1, "eos_token_id": 0}
+    else:
+        options |= {"conv_dim": [8], "conv_kernel": [10], "conv_stride": [10], "layerdrop": 0}
+        options |= {"num_hidden_layers": 1, "intermediate_size": 24, "apply_spec_augment": False}
+    kind = getattr(transformers, name)
+    net = kind(kind.config_class(**options))
+    train(callbacks, batch, lambda task, batch: task.net(**batch).loss, net=net)
 
 
 def slicing_gpt(name, callbacks):

@@ -43,13 +43,8 @@ def test_with_no_argument(run, places):
             At("distribution_projector", within_lengths),
             "decoder_lengths",
         ),
-        (
-            partial(runs.transformer, "T5ForConditionalGeneration"),
-            At("net.lm_head", lambda features, batch: features[batch["labels"] > 0]),
-            lambda batch: batch["labels"] > 0,
-        ),
     ],
-    ids=["TFT", "DeepAR", "T5"],
+    ids=["TFT", "DeepAR"],
 )
 def test_those_that_ask_for_a_mask(run, places, mask):
     with pytest.warns(UserWarning, match="Padding counts as rows"):

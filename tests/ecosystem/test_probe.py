@@ -8,6 +8,7 @@ import torch
 
 import lightning_fk as fk
 from tests.ecosystem.cases import CASES, ByHand
+from tests.ecosystem.conftest import TEXTS, WORDS
 
 # Most runs validate on their training set.
 pytestmark = [pytest.mark.ecosystem, pytest.mark.filterwarnings("ignore:.*The probe holds")]
@@ -75,20 +76,6 @@ def test_with_no_other_argument(run, places, validates):
             assert kernel.summary()["trace"] == pytest.approx(trace, rel=0.1)
         else:
             assert_kernel_of(kernel, rows)
-
-
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
-TEXTS = [f"{a} {b} {' '.join([a] * n)}" for n, a in enumerate("abcd") for b in "efgh"]
-
-
-@pytest.fixture
-def tokenizer(monkeypatch):
-    import datasets
-    import transformers
-
-    # Some versions of dill cannot hash pyarrow's tables.
-    monkeypatch.setattr(datasets.arrow_dataset, "generate_fingerprint", lambda _: "0")
-    return transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)}, eos_token="[SEP]")
 
 
 def trained_by(make_trainer, kind_of_arguments, **arguments):

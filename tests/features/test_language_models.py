@@ -155,6 +155,25 @@ def test_each_call_has_the_mask_that_it_was_given(batch):
     assert_kernel_of(kernels["train/encoder.layer.0"], twice(rows))
 
 
+def test_a_frozen_embedding_with_a_learned_offset_is_masked():
+    model, times = Recurrent(), torch.ones(6, 8, 1, dtype=torch.float64)
+    model.embed.requires_grad_(False)
+    model.offset, seen = nn.Linear(1, 4).double(), inputs_of(model.head)
+
+    def step():
+        return model.head(model.embed(IDS) + model.offset(times)).sum()
+
+    kernels, _ = tracked(model, {"attention_mask": REAL}, step)
+    assert_kernel_of(kernels["train"], twice(seen[-1][REAL]))
+
+
+def test_the_padding_after_packed_sequences():
+    labels = torch.tensor([[-100, 4, 5, -100, 6, -100, -100, -100]])
+    batch = {"labels": labels, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 0, 1]])}
+    kernels, _ = tracked(model := Recurrent(), batch, lambda: model(IDS[:1]).sum())
+    assert kernels["train"].num_samples == 2 * 6
+
+
 def test_the_mask_of_images_is_no_rival():
     model, pixels = Recurrent(), torch.ones(6, 2, 4, 4)
     batch, seen = {"pixel_attention_mask": pixels, "attention_mask": REAL}, inputs_of(model.head)
@@ -233,6 +252,15 @@ def test_a_teachers_pass_through_the_same_modules_is_not_counted(is_first):
     rows = model.rnn(model.embed(IDS[:4]))[0][REAL[:4]]
     assert_kernel_of(kernels["train"], twice(rows))
     assert_kernel_of(kernels["train/rnn"], twice(rows))
+
+
+def test_nor_is_a_pass_with_detached_target_weights():
+    def step():
+        targets = {name: 2 * weight.detach() for name, weight in model.named_parameters()}
+        return (model(IDS) - torch.func.functional_call(model, targets, IDS)).square().sum()
+
+    kernels, _ = tracked(model := Recurrent(0), IDS, step)
+    assert_kernel_of(kernels["train"], twice(model.rnn(model.embed(IDS))[0][REAL]))
 
 
 def test_a_frozen_part_that_only_runs_without_gradients_is_counted():

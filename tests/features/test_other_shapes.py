@@ -1,6 +1,5 @@
 """Shared, complex and dense models, and copies: each is right, or its remedy works."""
 
-
 import pytest
 import torch
 from torch import nn
@@ -100,12 +99,12 @@ def test_a_block_that_has_two_names_is_watched_once():
     assert set(kernels) == {"train", "train/net.0", "train/net.1"}
 
 
-def test_blocks_that_are_called_by_forward(information):
+def test_blocks_that_are_called_by_forward(caplog):
     def step():
         return model[2](model[1].forward(model[0].forward(INPUTS))).sum()
 
     model = nn.Sequential(mlp(8, 8, 8), mlp(8, 8, 8), nn.Linear(8, 2)).double()
     tracked(model, INPUTS, step, layers="auto")
-    assert "`layers=['1.forward']`" in " ".join(information)
+    assert "`layers=['1.forward']`" in caplog.text
     kernels, _ = tracked(model, INPUTS, step, layers=["1.forward"])
     assert_kernel_of(kernels["train/1.forward"], twice(model[:2](INPUTS)))

@@ -1,0 +1,14 @@
+import pytest
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+TEXTS = [f"{a} {b} {' '.join([a] * n)}" for n, a in enumerate("abcd") for b in "efgh"]
+
+
+@pytest.fixture
+def tokenizer(monkeypatch):
+    import datasets
+    import transformers
+
+    # Some versions of dill cannot hash pyarrow's tables.
+    monkeypatch.setattr(datasets.arrow_dataset, "generate_fingerprint", lambda _: "0")
+    return transformers.BertTokenizer({word: i for i, word in enumerate(WORDS)}, eos_token="[SEP]")
