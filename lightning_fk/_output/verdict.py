@@ -9,7 +9,12 @@ from lightning_fk._output.curves import Curves, tag
 from lightning_fk._output.findings import KINDS, Finding, number, text_of
 
 _MOST_MOVERS, _UNMOVED_CKA, _UNMOVED_RANK = 3, 0.995, 0.001
-_SCORES = "linear_probe_accuracy", "linear_probe_r2", "linear_probe_average_precision", "knn_accuracy"
+_SCORES = (
+    "linear_probe_accuracy",
+    "linear_probe_r2",
+    "linear_probe_average_precision",
+    "knn_accuracy",
+)
 
 
 def verdict(
