@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.support import reference, release_files
+from tests.support.dense import cka
 from tests.support.models import Net
 from tests.support.processes import ROOT, run_python
 from tests.support.release_files import READERS, values_of
@@ -20,6 +21,13 @@ PICKLES = [
     for folder in FOLDERS
     for name in unpickled(folder / "pickles.pkl.gz")
 ]
+
+
+@pytest.fixture(autouse=True)
+def _with_the_estimates_of_the_releases(monkeypatch):
+    """They had a fixed ridge and the plain CKA. With those, what they stored must give the same."""
+    monkeypatch.setattr("lightning_fk._stats.supervised._PLENTY_OF_ROWS", 0)
+    monkeypatch.setattr("lightning_fk._probe.drift.linear_cka", cka)
 
 
 @cache
