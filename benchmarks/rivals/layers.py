@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from benchmarks.rivals import data
 # The side of the images and the batch size. A side of 0 stands for maps that were pooled before.
 CASES = (224, 64), (64, 64), (0, 256)
 CHECKED = (0, 0), (3, 6), (7, 15)  # the pairs of blocks that are set against the n×n formula
+# Each block's features and map. `compare` would copy them, to put them back, if a model held them.
+STORED: WeakKeyDictionary[nn.Module, list[tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
 class Replay(nn.Module):
@@ -30,18 +33,18 @@ class Replay(nn.Module):
     def __init__(self, features: data.Features, side: int, batch_size: int) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(nn.Identity() for _ in features.layers)
-        self.features, self.maps = list(features.layers.values()), []
+        STORED[self] = []
         for name, rows in features.layers.items():
             stage = int(name.removeprefix("layer")[0])
             places = (side // 2 ** (stage + 1),) * 2 if side else ()
-            self.maps.append(torch.empty(batch_size, rows.shape[1], *places).fill_(0))
+            STORED[self].append((rows, torch.empty(batch_size, rows.shape[1], *places).fill_(0)))
 
     @property
     def names(self) -> list[str]:
         return [f"blocks.{number}" for number in range(len(self.blocks))]
 
     def forward(self, numbers: Tensor) -> None:
-        for block, rows, maps in zip(self.blocks, self.features, self.maps, strict=True):
+        for block, (rows, maps) in zip(self.blocks, STORED[self], strict=True):
             maps = maps[: len(numbers)]
             maps.view(*maps.shape[:2], -1)[:, :, 0] = rows[numbers[:, 0]]
             block(maps)
@@ -66,7 +69,8 @@ def by_the_formula(one: Tensor, other: Tensor) -> float:
     """The unbiased CKA from whole, U-centred Gram matrices (Székely and Rizzo 2014)."""
 
     def centred(rows: Tensor) -> Tensor:
-        gram, n = (rows.double() @ rows.double().T).fill_diagonal_(0), len(rows)
+        array, n = rows.double().numpy(), len(rows)
+        gram = torch.from_numpy(array @ array.T).fill_diagonal_(0)
         sums = gram.sum(dim=0) / (n - 2)
         gram.sub_(sums).sub_(sums[:, None]).add_(sums.sum() / (n - 1)).fill_diagonal_(0)
         return gram.div_(gram.norm()).flatten()

@@ -124,7 +124,7 @@ def _with_a_fault(stage, seed, rank, ranks):
         probe=loader(Rows(*PROBE.tensors), 1),
         probe_forward=at("probe's forward", lambda model, batch: model(batch[0])),
         drift=True,
-        max_drift_rows=2,
+        max_drift_rows=4,
         figures=stage == "drawing",
     )
     logger = TensorBoardLogger("logs", f"{stage} {seed}", version=0)
