@@ -1,12 +1,10 @@
 """torchmetrics machinery for a state of moments: float64, lazily shaped, pooled by all-reduce."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -49,6 +47,7 @@ class MomentMetric(Metric):
     full_state_update = False
 
     _parts: tuple[str, ...] = ("sample",)
+    __jit_ignored_attributes__: ClassVar = [*Metric.__jit_ignored_attributes__, "_parts"]
 
     def __init__(
         self,
@@ -77,6 +76,7 @@ class MomentMetric(Metric):
                 self.add_state(f"{part}_{name}", default)
             self.add_state(f"{part}_waiting", [])
 
+    @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch to the state, and return the value of that batch alone."""
         # The inherited method resets the state first, and would lose it on a bad batch.
@@ -200,7 +200,7 @@ class MomentMetric(Metric):
 
     def _apply(
         self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = ""
-    ) -> MomentMetric:
+    ) -> "MomentMetric":
         """Follow the owning module to another device, but never to another dtype."""
         self._device = fn(torch.zeros(1, device=self.device)).device
         for name, state in self._copy_state_dict().items():
@@ -217,17 +217,16 @@ class MomentMetric(Metric):
             # Other ranks may have had updates since, and would wait for this one.
             if self._to_sync and self.distributed_available_fn():
                 self._computed = None
-            return torch.atleast_1d(squeezing()) if self._returns_vector else squeezing()
+            return torch.atleast_1d(squeezing()) if self._returns_vector() else squeezing()
 
         return wrapped
 
-    @property
-    def _returns_vector(self) -> bool:
+    def _returns_vector(self) -> bool:  # TorchScript would try to compile a property.
         return False
 
 
 class HeadMetric(MomentMetric):
-    """A MomentMetric that also refers to the head of the last update."""
+    """A MomentMetric that also holds a copy of the head of the last update."""
 
     weight: Tensor
     bias: Tensor
@@ -246,7 +245,6 @@ class HeadMetric(MomentMetric):
         self.add_state("weight", torch.empty(0))
         self.add_state("bias", torch.empty(0))
 
-    @property
     def _head(self) -> Head | None:
         if not self.weight.numel():
             return None
@@ -257,19 +255,23 @@ class HeadMetric(MomentMetric):
             self.weight = head.weight
             self.bias = torch.empty(0) if head.bias is None else head.bias
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _add_batch(self, features: Tensor, weight: Tensor, bias: Tensor | None, part: str) -> None:
         rows = self._checked_rows(features)
         head = Head.of(weight, bias, rows.shape[1])
         self._add(rows, part)
-        self._store_head(head)
+        # Weights change in place before `compute`, and by way of `.data` no version counter tells.
+        self._store_head(
+            Head(head.weight.clone(), None if head.bias is None else head.bias.clone())
+        )
 
     def _decomposition(self) -> Decomposition | None:
         """The result, or None if no batch of the sample has been seen."""
         self._warn_of_nonfinite_rows()
-        if self._head is None or not self._moments().width:
+        if self._head() is None or not self._moments().width:
             return None
         holdout = self._moments("holdout") if "holdout" in self._parts else None
-        return Decomposition(self._moments(), self._head, holdout, Ridge(*self._ridges))
+        return Decomposition(self._moments(), self._head(), holdout, Ridge(*self._ridges))
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         super()._reduce_states(incoming_state)
@@ -278,7 +280,7 @@ class HeadMetric(MomentMetric):
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         super()._sync_dist(dist_sync_fn, process_group)
-        self._store_head(share_head(self._head, self._ranks(process_group)))
+        self._store_head(share_head(self._head(), self._ranks(process_group)))
 
 
 class SpectrumMetric(MomentMetric):

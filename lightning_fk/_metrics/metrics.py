@@ -64,7 +64,6 @@ class FeatureKernelSpectrum(SpectrumMetric):
         plot_spectra(ax, list(enumerate(spectra)))
         return ax.figure, ax
 
-    @property
     def _returns_vector(self) -> bool:
         return True
 
@@ -156,7 +155,7 @@ class RKHSNorm(HeadMetric):
 
         Args:
             features: A tensor (..., d), with one row for each leading index.
-            weight: The head's weight (k, d). The Metric refers to it, and makes no copy.
+            weight: The head's weight (k, d). The Metric keeps a copy of the latest.
             bias: The head's bias (k,), if it has one.
             holdout: Skips these rows, which are meant for a bound in the same collection.
         """
@@ -170,11 +169,10 @@ class RKHSNorm(HeadMetric):
             `rkhs_norm` as a float64 scalar, or with `reduction="none"` a tensor (k,).
         """
         found = self._decomposition()
-        if self._returns_vector:
+        if self._returns_vector():
             return _undefined(0) if found is None else FeatureKernel(found).output_norms
         return _undefined() if found is None else found.norms["rkhs_norm"]
 
-    @property
     def _returns_vector(self) -> bool:
         return self.reduction == "none"
 
@@ -212,7 +210,7 @@ class OperatorNormBound(HeadMetric):
 
         Args:
             features: A tensor (..., d), with one row for each leading index.
-            weight: The head's weight (k, d). The Metric refers to it, and makes no copy.
+            weight: The head's weight (k, d). The Metric keeps a copy of the latest.
             bias: The head's bias (k,), if it has one.
             holdout: Marks rows that are not of the sample. They must come from the same weights.
         """

@@ -4,9 +4,10 @@ import io
 import pickle
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils._pytree import tree_leaves
-from torchmetrics import MetricCollection
+from torchmetrics import MetricCollection, MetricTracker
 
 import lightning_fk as fk
 from tests.support import reference
@@ -120,14 +121,68 @@ def test_vectors_of_one_element_stay_vectors():
     assert fk.RKHSNorm()(FEATURES, WEIGHT[0]).shape == ()
 
 
-def test_the_last_head_is_measured_and_not_copied():
+def test_the_last_head_is_measured_as_it_was_then():
     metric = fk.RKHSNorm()
     metric.update(FEATURES[:6], torch.ones(5, 4), torch.ones(5))
     weight = torch.nn.Parameter(WEIGHT.clone())
     metric.update(FEATURES[6:], weight)
+    weight.data.zero_()
     check(fk.RKHSNorm, metric.compute(), FEATURES)
-    assert metric.weight.data_ptr() == weight.data_ptr()
     assert not list(metric.parameters())
+
+
+@pytest.mark.parametrize("method", ["update", "forward"])
+def test_each_epoch_of_a_tracker_keeps_its_own_head(method):
+    kinds = fk.RKHSNorm, fk.OperatorNormBound
+    tracker = MetricTracker(MetricCollection([kind() for kind in kinds]), maximize=False)
+    weight, bias, truths = WEIGHT.clone(), torch.ones(2), []
+    for _ in range(3):
+        tracker.increment()
+        getattr(tracker, method)(FEATURES, weight, bias)
+        truths.append(reference.norms(FEATURES, weight, bias))
+        weight += 1
+        bias *= 2
+    found = tracker.compute_all()
+    for kind in kinds:
+        name = NAMES[kind]
+        assert found[kind.__name__].tolist() == close([truth[name] for truth in truths], name)
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks, "EMAWeightAveraging"), reason="needs Lightning 2.6")
+def test_averaged_weights_are_measured_after_they_have_been_swapped_out():
+    class Averaged(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm = fk.RKHSNorm()
+
+        def validation_step(self, batch, batch_idx):
+            self.norm.update(self.body(batch[0]), self.head.weight, self.head.bias)
+            self.truth = expected(self, VAL)["rkhs_norm"]
+
+        def on_validation_epoch_end(self):
+            self.found, self.of_raw = self.norm.compute().item(), expected(self, VAL)["rkhs_norm"]
+            self.norm.reset()
+
+    fit(model := Averaged(), pl.callbacks.EMAWeightAveraging(decay=0.9), max_epochs=1)
+    assert model.found == close(model.truth)
+    assert model.found != pytest.approx(model.of_raw)
+
+
+@pytest.mark.parametrize("kind", [*NAMES, fk.FeatureKernelSummary])
+@pytest.mark.parametrize("method", ["script", "trace"])
+def test_the_owner_can_be_exported_to_torchscript(kind, method):
+    class Owner(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.head, self.unused, self.used = torch.nn.Linear(4, 2), kind(), kind()
+
+        def forward(self, x):
+            return self.head(x)
+
+    model = Owner()
+    model.used.update(FEATURES, *([WEIGHT] if hasattr(model.used, "weight") else []))
+    model.to_torchscript("model.pt", method, FEATURES)
+    assert torch.equal(torch.jit.load("model.pt")(FEATURES), model(FEATURES))
 
 
 @pytest.mark.parametrize("scale", [1.0, 2.0**-40], ids=["usual", "tiny"])
