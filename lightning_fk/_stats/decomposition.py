@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_fk._arguments import plain
 from lightning_fk._stats import spectrum
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.head import Head, Ridge
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.norms import head_norms
 from lightning_fk._stats.span import eigenpairs_of_sum
 from lightning_fk._stats.summaries import CURVES, Need, curves_that_need
+
+T = TypeVar("T")
 
 
 class Location(NamedTuple):
@@ -128,7 +131,7 @@ class Decomposition:
     @cached_property
     def eigenvalues(self) -> Tensor:
         """The (d,) eigenvalues λⱼ of C, descending."""
-        return spectrum.eigenvalues(self.moments.second_moment(centered=self.centered))
+        return self._of_moment(spectrum.eigenvalues)
 
     @property
     def centred_eigenvalues(self) -> Tensor:
@@ -139,7 +142,7 @@ class Decomposition:
     @cached_property
     def directions(self) -> Tensor:
         """The eigenvectors vⱼ of C with λⱼ > 0, (d, rank)."""
-        _, vectors = spectrum.eigenpairs(self.moments.second_moment(centered=self.centered))
+        _, vectors = self._of_moment(spectrum.eigenpairs)
         return spectrum.signed(vectors)[:, self.eigenvalues != 0]
 
     @property
@@ -159,9 +162,14 @@ class Decomposition:
     @cached_property
     def head_basis(self) -> tuple[Tensor, Tensor]:
         """The eigenpairs of the unnormalised S = Σφᵢφᵢᵀ, with the bias's constant feature."""
-        return eigenpairs_of_sum(self.sample, with_constant=self.required_head.bias is not None)
+        has_bias = self.required_head.bias is not None
+        return or_on_cpu(eigenpairs_of_sum, self.sample, with_constant=has_bias)
 
     @cached_property
     def norms(self) -> dict[str, Tensor]:
         """Those of the head, by their logged names."""
-        return head_norms(self.sample, self.required_head, self.ridge, self.holdout)
+        return or_on_cpu(head_norms, self.sample, self.required_head, self.ridge, self.holdout)
+
+    def _of_moment(self, solve: Callable[[Tensor], T]) -> T:
+        """What `solve` gives for C. Memory can run out as early as in building C."""
+        return or_on_cpu(lambda x: solve(x.second_moment(centered=self.centered)), self.moments)

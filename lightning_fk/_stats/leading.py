@@ -1,39 +1,33 @@
 """The top eigenvector alone: by Lanczos where its error can be proved small, else by `eigh`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 from torch.nn.functional import normalize
 
 from lightning_fk._stats import blas
+from lightning_fk._stats.fallback import or_on_cpu
 
-# Up to this size, a full decomposition costs no more than the iteration and its proof.
-_LARGEST_DECOMPOSED = 192
-# A GPU takes all the steps, since to ask whether it may stop would make its host wait.
-_LARGEST_DECOMPOSED_ON_A_GPU = 1024
-_MOST_STEPS = 128
-_STEPS_PER_CHECK = 16
+# Up to these sizes, a full decomposition costs no more than the iteration and its proof.
+_LARGEST_DECOMPOSED, _LARGEST_DECOMPOSED_ON_A_GPU = 192, 1024
+_MOST_STEPS, _STEPS_PER_CHECK = 128, 16  # on the CPU
+_BLOCK, _BLOCK_STEPS, _DEGREE = 32, 5, 9  # on a GPU
 # Of λ₁. Rounding leaves about 1e-15.
 _RESIDUAL = 1e-13
 # The least gap to λ₂, also of λ₁. The angle to the true vector is under _RESIDUAL/_GAP = 1e-8.
 _GAP = 1e-5
-# Enough to take (1 − _GAP) under _RESIDUAL.
-_SQUARINGS = 24
 
 
 def top_eigenvector(matrix: Tensor) -> Tensor:
     """A unit eigenvector (d,) of λ₁ of a finite, positive semidefinite `matrix`. No gradient."""
-    vector = _proved_guess(matrix := matrix.detach())
+    vector = or_on_cpu(_proved_guess, matrix := matrix.detach())
     return _by_decomposition(matrix) if vector is None else vector
 
 
 def top_eigenvalue(matrix: Tensor) -> Tensor:
     """λ₁ of a finite, positive semidefinite `matrix`."""
-    vector = _proved_guess(matrix)
+    vector = or_on_cpu(_proved_guess, matrix)
     return blas.eigvalsh(matrix)[-1] if vector is None else vector @ matrix @ vector
 
 
@@ -41,7 +35,7 @@ def _proved_guess(matrix: Tensor) -> Tensor | None:
     if len(matrix) > (_LARGEST_DECOMPOSED if matrix.is_cpu else _LARGEST_DECOMPOSED_ON_A_GPU):
         trace = matrix.trace()
         matrix = matrix / trace.where(trace > 0, 1.0)
-        for vector in _guesses(matrix):
+        for vector in _by_lanczos(matrix) if matrix.is_cpu else [_by_block_lanczos(matrix)]:
             image = matrix @ vector
             value = vector @ image
             has_converged = (image - value * vector).norm() < _RESIDUAL * value
@@ -53,35 +47,62 @@ def _proved_guess(matrix: Tensor) -> Tensor | None:
 def _by_decomposition(matrix: Tensor) -> Tensor:
     try:
         vectors: Tensor = torch.linalg.eigh(matrix).eigenvectors
-    except LinAlgError:
+    except RuntimeError:
         _, vectors = blas.eigh_by_numpy(matrix)
     return vectors[:, -1]
 
 
-def _by_squaring(matrix: Tensor) -> Tensor:
-    """Along the top eigenvector of a small `matrix`, if that stands clear. It never waits."""
-    for _ in range(_SQUARINGS):
-        matrix = matrix @ matrix
-        matrix = matrix / matrix.trace()
-    return matrix.index_select(0, matrix.diagonal().argmax()[None])[0]
-
-
-def _guesses(matrix: Tensor) -> Iterator[Tensor]:
-    """The best unit vector in a growing Krylov space, by Lanczos. The trace must be 1."""
+def _by_lanczos(matrix: Tensor) -> Iterator[Tensor]:
+    """The best unit vector in a growing Krylov space. The trace of `matrix` must be 1."""
     basis, images = matrix.new_empty(2, _MOST_STEPS, len(matrix))
     direction = matrix.diagonal()
-    every, solve = (
-        (_STEPS_PER_CHECK, _by_decomposition) if matrix.is_cpu else (_MOST_STEPS, _by_squaring)
-    )
     for size in range(1, _MOST_STEPS + 1):
         earlier = basis[: size - 1]
         for _ in range(2):  # Once leaves too much rounding.
             direction = direction.addmv(earlier.T, earlier @ direction, alpha=-1)
         basis[size - 1] = normalize(direction, dim=0, eps=1e-20)
         images[size - 1] = direction = matrix @ basis[size - 1]
-        if size % every == 0:
-            within = solve(basis[:size] @ images[:size].T)
-            yield normalize(within @ basis[:size], dim=0)
+        if size % _STEPS_PER_CHECK == 0:
+            within = _by_decomposition(basis[:size] @ images[:size].T)
+            yield _unit(within @ basis[:size])
+
+
+def _by_block_lanczos(matrix: Tensor) -> Tensor:
+    """The best unit vector in a block Krylov space of T(`matrix`), whose trace must be 1.
+
+    On a GPU each operation costs a launch, and to ask whether to stop would make the host wait. So
+    this takes a fixed number of long steps. T is the Chebyshev polynomial that is small from 0 to
+    the first block's least Rayleigh quotient, and each of its degrees costs one product.
+    """
+    # These sines are as good as random, and draw on no generator.
+    places = torch.arange(len(matrix) * _BLOCK, dtype=matrix.dtype, device=matrix.device)
+    block = torch.linalg.qr(matrix @ (matrix @ places.square().sin().view(-1, _BLOCK))).Q
+    least, most = (block * (matrix @ block)).sum(dim=0).aminmax()
+    # The floor keeps T from overflowing where the rank is under the block's size.
+    shifted = matrix / least.maximum(most / 16)
+    shifted.diagonal().sub_(0.5)
+    basis = block.clone()
+    for step in range(_BLOCK_STEPS):
+        previous, block = block, block.addmm(shifted, block, beta=0, alpha=2)
+        for _ in range(_DEGREE - 1):
+            previous, block = block, previous.addmm_(shifted, block, beta=-1, alpha=4)
+        if step < _BLOCK_STEPS - 1:
+            block = torch.linalg.qr(block.addmm_(basis, basis.T @ block, alpha=-1)).Q
+        basis = torch.cat([basis, block], dim=1)
+    basis = torch.linalg.qr(basis).Q  # The last block is not yet orthogonal, and the others nearly.
+    return _unit(basis @ _by_squaring(basis.T @ (matrix @ basis)))
+
+
+def _by_squaring(matrix: Tensor) -> Tensor:
+    """Along the top eigenvector of a small `matrix`, if that stands clear. It never waits."""
+    for exponent in (128, 128, 256):  # Together, enough to take (1 − _GAP) under _RESIDUAL.
+        matrix = torch.linalg.matrix_power(_unit(matrix), exponent)
+    return matrix.index_select(0, matrix.diagonal().argmax()[None])[0]
+
+
+def _unit(tensor: Tensor) -> Tensor:
+    length: Tensor = tensor.norm()
+    return tensor / length
 
 
 def _stands_clear(matrix: Tensor, vector: Tensor, value: Tensor) -> Tensor:
