@@ -1,6 +1,7 @@
 """Where a Trainer's reports go: scalars to callbacks and loggers, and all else to TensorBoard."""
 
 import math
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from lightning_fk._lightning import internals
+from lightning_fk._lightning.loggers import write_to_loggers
 from lightning_fk._output.curves import Report
 from lightning_fk._output.outputs import Outlet, Outputs
 from lightning_fk._tracking.memory import Memory
@@ -55,7 +57,7 @@ class TrainerOutputs(Outputs):
     def _write_numbers(self, values: Mapping[str, float], step: int) -> None:
         if self._trainer.state.fn == "fit" and values:
             epoch = self._trainer.current_epoch if self._epoch is None else self._epoch
-            internals.write_to_loggers(self._trainer, {**values, "epoch": epoch}, step, self._warn)
+            write_to_loggers(self._trainer, {**values, "epoch": epoch}, step, self._warn)
 
     def _picture_outlets(self) -> list[Outlet]:
         """Loggers are told by their class names, since the two Lightnings share no class."""
@@ -113,7 +115,8 @@ def _to_wandb(logger: Any, name: str, pixels: Any, step: int) -> None:
 
 
 def _to_mlflow(logger: Any, name: str, pixels: Any, step: int) -> None:
-    logger.experiment.log_image(logger.run_id, pixels, key=name, step=step, synchronous=True)
+    key = re.sub(r"[^\w./ -]", "_", name, flags=re.ASCII)  # MLflow refuses all other characters.
+    logger.experiment.log_image(logger.run_id, pixels, key=key, step=step, synchronous=True)
 
 
 _PICTURE_WRITERS = {"WandbLogger": _to_wandb, "MLFlowLogger": _to_mlflow}

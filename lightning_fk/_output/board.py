@@ -1,26 +1,27 @@
 """Write to TensorBoard: scalars, spectra, text, and the charts of the Custom Scalars tab."""
 
+import json
 import os
 import re
-import tempfile
 import textwrap
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
+import uuid
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from lightning_fk._output.curves import SOURCES, Report, tag, thinned
+from lightning_fk._output.writers import flushing as flushing
+from lightning_fk._output.writers import folder_of, is_remote
 
 # The tag PREFIX/eigenvalues/LAYER also tells where a source's name ends and a layer's begins.
 EIGENVALUES = "eigenvalues"
 DASHBOARD = "dashboard"  # the group of ours that TensorBoard lists first
 LOSSES = "losses"  # within that group
 FINDINGS = "findings"  # a text with all findings so far
-RESUMED_FROM = "resumed_from"  # a text, at the first step of a run: the folder of the earlier one
+RUN = "run"  # a text at the first step: the run's identifier, and where it was resumed from
 
 Line = tuple[str, str, str]  # the source, layer and name of a scalar
 Layout = dict[str, dict[str, tuple[str, list[str]]]]
@@ -41,46 +42,43 @@ _QUESTIONS = {
 # A run has one layout, the last written. So for each writer, this keeps the lines that each monitor
 # has logged, in `fit` and since.
 _CHARTED: WeakKeyDictionary[Any, dict[str, dict[Line, None]]] = WeakKeyDictionary()
+# For each writer, the identifier of each monitor's latest training run.
+_RUNS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
-@contextmanager
-def flushing(writers: Sequence[Any]) -> Iterator[None]:
-    """Wait for the block's writes to these SummaryWriters, and raise any error of theirs here.
+class Log(NamedTuple):
+    """Where a run's events are. The folder alone would not tell, since another run can reuse it."""
 
-    A writer works in a thread that dies of its first error, after which the user's own calls would
-    raise too. So the block does not start if a folder is gone, and a writer that fails is closed.
-    It opens a new event file at its next call, so half a record hides no later event either.
-    """
-    with ExitStack() as stack:
-        for writer in writers:
-            _check_folder(writer)
-            stack.callback(_flush_or_close, writer)
-        yield
+    folder: str
+    runs: tuple[str, ...]  # the run's identifier for each of its monitors; none in release 0.2
 
-
-def _check_folder(writer: Any) -> None:
-    if (folder := log_dir_of([writer])) is None:
-        return
-    Path(folder).stat()
-    if getattr(writer, "all_writers", True) is None:
-        # On a full disk, each attempt to open the writer again would leave an empty event file.
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(b"0")
-
-
-def _flush_or_close(writer: Any) -> None:
-    try:
-        writer.flush()
-    except Exception:
-        # This is the state that `close` leaves. That method flushes first, and so would raise.
-        writer.file_writer = writer.all_writers = None
-        raise
+    @classmethod
+    def parse(cls, text: str) -> "Log":
+        folder, *runs = text.split("\n")
+        return cls(folder, tuple(runs))
 
 
 def log_dir_of(writers: Sequence[Any]) -> str | None:
-    """The folder of the first of these SummaryWriters, if it is on this machine."""
-    folder = getattr(writers[0], "log_dir", None) if writers else None
-    return None if folder is None or "://" in str(folder) else os.path.realpath(folder)
+    """For a checkpoint, the `Log` of the first of these SummaryWriters, with one item on a line."""
+    folder = folder_of(writers[0]) if writers else None
+    return folder and "\n".join([folder, *_RUNS.get(writers[0], {}).values()])
+
+
+def write_start(writer: Any, monitor: str, step: int, earlier: Log | None) -> None:
+    """Mark where a training run starts, unless it only goes on after the writer's last one."""
+    runs, folder = _RUNS.setdefault(writer, {}), folder_of(writer)
+    if folder is None or (step and not earlier and monitor in runs):
+        return
+    runs.pop(monitor, None)
+    start: dict[str, Any] = {"id": uuid.uuid4().hex}
+    if earlier:
+        # A relative path lets the logs be moved together.
+        is_near = is_remote(earlier.folder) == is_remote(folder)
+        path = os.path.relpath(earlier.folder, folder) if is_near else earlier.folder
+        start["resumed_from"] = path.replace(os.sep, "/"), earlier.runs
+    with flushing([writer]):
+        write_text(writer, f"{monitor}_{RUN}", json.dumps(start, ensure_ascii=False), step)
+    runs[monitor] = start["id"]
 
 
 def write_text(writer: Any, name: str, text: str, step: int) -> None:

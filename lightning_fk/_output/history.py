@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +14,16 @@ from numpy.typing import NDArray
 from lightning_fk import _figures as figures
 from lightning_fk._messages import Warner, listed
 from lightning_fk._output import overview
-from lightning_fk._output.board import DASHBOARD, EIGENVALUES, FINDINGS, LOSSES, RESUMED_FROM
-from lightning_fk._output.curves import SOURCES, Curves, Report, Spectrum, tag
-from lightning_fk._output.findings import Finding, findings_in
+from lightning_fk._output.board import Log
+from lightning_fk._output.curves import Curves, Report, tag
+from lightning_fk._output.events import Reader
+from lightning_fk._output.findings import Finding
 from lightning_fk._stored import check_format_version
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FORMAT_VERSION = 2
-_FILES = "*tfevents*"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,11 +49,11 @@ class History:
 
     __module__ = "lightning_fk"
     _curves: Curves
-    _label: str = ""
+    _folder: str = ""
 
     @classmethod
     def load(
-        cls, log_dir: str | PathLike[str], *more: str | PathLike[str], name: str = "fk"
+        cls, log_dir: str | os.PathLike[str], *more: str | os.PathLike[str], name: str = "fk"
     ) -> History:
         """Read a run from its TensorBoard event files, after it has ended or while it goes on.
 
@@ -65,15 +63,14 @@ class History:
 
         Args:
             log_dir: The run's folder, such as "lightning_logs/version_0", or one above it that
-                holds no other run.
+                holds no other run. It may be a URL that fsspec can open, such as "s3://…".
             *more: The folders of the run's other parts, if they are not found by themselves.
             name: The `name` of the monitor.
 
         Returns:
             The history of that run.
         """
-        folders = [Path(folder) for folder in (log_dir, *more)]
-        return cls(_read_run(folders, name), folders[-1].resolve().name)
+        return cls(*Reader(name).read([os.fspath(folder) for folder in (log_dir, *more)]))
 
     @property
     def findings(self) -> list[Finding]:
@@ -145,9 +142,7 @@ class History:
         if not all(isinstance(run, History) for run in runs):
             raise TypeError("`plot` takes each further run as an argument: `a.plot(b, c)`.")
         if labels is None:
-            labels = [run._label for run in runs]
-            if not all(labels) or len(set(labels)) < len(runs):
-                labels = [f"run {number}" for number in range(1, len(runs) + 1)]
+            labels = _names([run._folder for run in runs])
         if isinstance(labels, str) or len(labels) != len(runs):
             raise ValueError(f"`labels` must be a list with one for each of the {len(runs)} runs.")
         if any(run._curves == Curves() for run in runs):
@@ -159,16 +154,29 @@ class History:
         return figure
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._curves.as_data() | {"label": self._label, "version": _FORMAT_VERSION}
+        return self._curves.as_data() | {"label": self._folder, "version": _FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format_version("This History", state["version"], _FORMAT_VERSION)
-        vars(self).update(_curves=Curves.from_data(state), _label=state["label"])
+        vars(self).update(_curves=Curves.from_data(state), _folder=state["label"])
 
     def __repr__(self) -> str:
         steps = self._curves.steps()
         span = f", steps {min(steps)} to {max(steps)}" if steps else ""
         return f"History({len(self._curves.scalars)} curves{span})"
+
+
+def _names(folders: list[str]) -> list[str]:
+    """The shortest ends that tell these folders apart. Runs that have none are numbered."""
+    paths = [PurePath(folder).parts for folder in folders]
+    length = 1
+    while len({path[-length:] for path in paths}) < len(set(paths)):
+        length += 1
+    names = ["/".join(path[-length:]) for path in paths]
+    return [
+        name if name and names.count(name) == 1 else f"{name} run {number}".lstrip()
+        for number, name in enumerate(names, start=1)
+    ]
 
 
 _IF_EMPTY = (
@@ -192,21 +200,29 @@ class Record:
     def __init__(self, earlier_runs: Curves | None = None) -> None:
         self._earlier_runs = earlier_runs or Curves()
         self._this_run = Curves()
-        # The log folder of a run that was resumed, and the step to read it up to.
-        self._unread_log: tuple[Path, int] | None = None
+        self._log: Log | None = None  # of these reports
+        # The log of a run that was resumed, and the step to read it up to.
+        self._unread_log: tuple[Log, int] | None = None
 
     def begin_run(self) -> None:
         self._earlier_runs, self._this_run = self.curves(), Curves()
 
-    def begin_training(self, step: int, earlier_log: str | None) -> None:
-        """Training starts at `step`, perhaps from the checkpoint of a run in `earlier_log`."""
+    def begin_training(self, step: int, earlier: Log | None) -> None:
+        """Training starts at `step`, perhaps from the checkpoint of the run in `earlier`."""
+        if earlier and self._log and earlier != self._log:
+            self._earlier_runs = Curves()
         if self._earlier_runs.steps("train"):
             self._earlier_runs = self._earlier_runs.before(step)
         if not self._earlier_runs.steps("train"):
-            self._unread_log = None if earlier_log is None else (Path(earlier_log), step)
+            self._unread_log = earlier and (earlier, step)
 
     def add(self, report: Report) -> None:
         self._this_run.add(report)
+
+    def note_log(self, source: str, log: str | None) -> None:
+        """A report on `source` went to `log`. An evaluation elsewhere does not move the run."""
+        if source == "train" or self._log is None:
+            self._log = Log.parse(log) if log else None
 
     def add_findings(self, step: int, findings: Sequence[Finding]) -> None:
         """From `step` on, these are all findings of the run."""
@@ -219,132 +235,10 @@ class Record:
     def history(self, name: str, warn: Warner) -> History:
         """All curves. The log of a resumed run is slow to read, so it is read only now."""
         if self._unread_log is not None:
-            (folder, step), self._unread_log = self._unread_log, None
+            (log, step), self._unread_log = self._unread_log, None
             try:
-                earlier = _read_run([folder], name).before(step)
+                earlier = Reader(name).read_log(log).before(step)
                 self._earlier_runs = earlier.followed_by(self._earlier_runs)
-            except (OSError, ValueError) as error:
+            except Exception as error:  # Each file system has errors of its own.
                 warn(f"The history starts at step {step}, where the run was resumed. {error}")
-        return History(self.curves())
-
-
-class _EventFile(NamedTuple):
-    time: float
-    curves: Curves
-    resumed: tuple[Path, int] | None  # from which folder, and at which step
-
-
-def _read_run(folders: Iterable[Path], name: str) -> Curves:
-    """The curves of the monitor `name` in `folders`, and in those that they were resumed from."""
-    files: dict[Path, list[_EventFile]] = {}
-    for folder in folders:
-        files |= _run_under(folder, name)
-    waiting = [file for found in files.values() for file in found]
-    while waiting:
-        earlier, _ = waiting.pop().resumed or (None, 0)
-        if earlier is not None and earlier not in files:
-            files[earlier] = _files_in(earlier, name)
-            waiting += files[earlier]
-    curves = Curves()
-    for file in sorted((file for found in files.values() for file in found), key=lambda f: f.time):
-        if file.resumed is not None:
-            earlier, step = file.resumed
-            curves = curves.before(step)
-            if not curves.scalars and not earlier.is_dir():
-                Warner()(
-                    f"This run was resumed from one in {earlier}, which is gone, so its start is "
-                    "missing. If that folder has moved, pass both to `History.load`."
-                )
-        curves = curves.followed_by(file.curves)
-    return curves
-
-
-def _run_under(root: Path, name: str) -> dict[Path, list[_EventFile]]:
-    if not root.is_dir():
-        raise FileNotFoundError(f"{root} is no folder. Pass a run's, such as `trainer.log_dir`.")
-    if own := _files_in(root, name):
-        return {root.resolve(): own}
-    folders = sorted({path.parent.resolve() for path in root.rglob(_FILES)})
-    found = {folder: files for folder in folders if (files := _files_in(folder, name))}
-    continued = {
-        file.resumed[0]
-        for folder, files in found.items()
-        for file in files
-        if file.resumed and file.resumed[0] != folder
-    }
-    runs = [str(folder) for folder in found if folder not in continued]
-    if len(runs) > 1:
-        raise ValueError(f"{root} holds {len(runs)} runs. Load one at a time: {', '.join(runs)}.")
-    if not runs:
-        raise ValueError(
-            f"{root} holds no TensorBoard event file with curves called {name}_val/… or the like. "
-            "The run needs a TensorBoard logger, and if its monitor had a `name=`, pass that too."
-        )
-    return found
-
-
-def _files_in(folder: Path, name: str) -> list[_EventFile]:
-    files = (_read(path, name) for path in folder.glob(_FILES) if path.is_file())
-    return [file for file in files if file.curves != Curves() or file.resumed]
-
-
-def _read(path: Path, name: str) -> _EventFile:
-    # Importing this takes a while, and most runs never read their logs.
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-
-    values: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-    time = 0.0
-    for event in LegacyEventFileLoader(str(path)).Load():
-        time = time or event.wall_time
-        for value in event.summary.value:
-            if value.tag.startswith(f"{name}_") and not value.HasField("image"):
-                values[value.tag.removeprefix(f"{name}_")].append((event.step, value))
-    resumed = None
-    for step, value in values.get(f"{RESUMED_FROM}/text_summary", ()):
-        resumed = (path.parent / value.tensor.string_val[0].decode().strip()).resolve(), step
-    return _EventFile(time, _curves_of(values), resumed)
-
-
-def _curves_of(values: dict[str, list[tuple[int, Any]]]) -> Curves:
-    curves, places = Curves(), {source: (source, "") for source in SOURCES}
-    kinds = {label: points[0][1].WhichOneof("value") for label, points in values.items()}
-    for label, points in values.items():
-        # Release 0.1 wrote histograms alone, and had no names for loaders.
-        old = re.fullmatch(r"(\w+(?:/dataloader_\d+)?)(?:/(.+))?/(num_samples|spectrum)", label)
-        if old and old[1].partition("/")[0] in SOURCES:
-            places[tag(old[1], old[2])] = place = old[1], old[2] or ""
-            if kinds[label] == "histo":
-                curves.spectra[place] = [(step, _binned(value.histo)) for step, value in points]
-    for label, points in values.items():
-        new = re.fullmatch(rf"(.+?)/{EIGENVALUES}(?:/(.+))?", label)
-        if new and kinds[label] == "tensor" and new[1].partition("/")[0] in SOURCES:
-            curves.spectra.pop(places.get(tag(new[1], new[2]), ("", "")), None)
-            places[tag(new[1], new[2])] = place = new[1], new[2] or ""
-            places.setdefault(new[1], (new[1], ""))
-            curves.spectra[place] = [
-                (step, np.reshape(value.tensor.double_val, (-1, 2))) for step, value in points
-            ]
-    for label, points in values.items():
-        if block := re.fullmatch(r"train/(.+)/weight_change", label):
-            places.setdefault(f"train/{block[1]}", ("train", block[1]))
-        if loss := re.fullmatch(rf"{DASHBOARD}/{LOSSES}/(.+?)_(.+)", label):
-            curves.losses[tag(*loss.groups())] = [
-                (step, value.simple_value) for step, value in points
-            ]
-        if label == f"{FINDINGS}/text_summary":
-            texts = ((step, value.tensor.string_val[0].decode()) for step, value in points)
-            curves.findings = [(step, findings_in(text)) for step, text in texts]
-        start = label.rpartition("/")[0]
-        while start and start not in places:  # A user's function may have a / in its name.
-            start = start.rpartition("/")[0]
-        if start and kinds[label] == "simple_value":
-            key = *places[start], label.removeprefix(f"{start}/")
-            curves.scalars[key] = [(step, value.simple_value) for step, value in points]
-    return curves
-
-
-def _binned(histogram: Any) -> Spectrum:
-    """Each bin of log₁₀ λ gives its centre to the last of the eigenvalues in it."""
-    counts, limits = np.array(histogram.bucket)[::-1], np.array(histogram.bucket_limit)[::-1]
-    half = (limits[0] - limits[1]) / 2
-    return np.column_stack([counts.cumsum(), 10 ** (limits - half)])[counts > 0]
+        return History(self.curves(), self._log.folder if self._log else "")

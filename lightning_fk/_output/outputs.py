@@ -1,6 +1,5 @@
 """The last phase of a report: write it to the history, the loggers and the pictures."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from lightning_fk._output.curves import Report
 from lightning_fk._output.findings import Finding, text_of
 from lightning_fk._output.history import Record
 from lightning_fk._output.pictures import Gallery, PictureOptions
+from lightning_fk._output.writers import finish_uploads, flushing
 
 Outlet = Callable[[str, Any, int], None]  # takes a tag, pixels (height, width, 3) and a step
 
@@ -40,15 +40,18 @@ class Outputs:
 
     def begin_training(self, step: int, earlier_log: str | None) -> None:
         """Training will log from `step` on, perhaps after a run that logged to `earlier_log`."""
-        self._record.begin_training(step, earlier_log)
+        earlier = board.Log.parse(earlier_log) if earlier_log else None
+        self._record.begin_training(step, earlier)
         with self._warn.instead_of_failing("Writing text"):
-            if earlier_log and (own_log := board.log_dir_of(self._writers())):
-                # The path is relative, so that the logs can be moved together.
-                self.write_text(board.RESUMED_FROM, os.path.relpath(earlier_log, own_log), step)
+            for writer in self._writers():
+                board.write_start(writer, self._name, step, earlier)
 
     def write(self, report: Report) -> None:
+        report = report._replace(step=int(report.step))  # A user's counter may change in place.
         self._write_numbers(report.values, report.step)
         self._record.add(report)
+        with self._warn.instead_of_failing("Noting where the logs are"):
+            self._record.note_log(report.source, board.log_dir_of(self._writers()))
         self._to_writers("Writing the losses", board.write_losses, report)
         self._to_writers("Writing the layout", board.write_layout, report)
         self._to_writers("Writing a spectrum", board.write_spectra, report)
@@ -60,7 +63,7 @@ class Outputs:
 
     def write_findings(self, findings: Sequence[Finding], step: int) -> None:
         """From `step` on, these are all findings of the run."""
-        self._record.add_findings(step, findings)
+        self._record.add_findings(int(step), findings)
         self.write_text(board.FINDINGS, text_of(findings, 80) or "None.", step)
         prefix = f"{self._name}_{board.FINDINGS}"
         self._write_numbers({f"{prefix}/{finding.kind}": 1.0 for finding in findings}, step)
@@ -73,6 +76,9 @@ class Outputs:
 
     def close(self) -> None:
         self._draw(is_last=True)
+        with self._warn.instead_of_failing("Writing to TensorBoard"):
+            if not self._is_ending():
+                finish_uploads()
 
     def _write_numbers(self, values: Mapping[str, float], step: int) -> None:
         self._to_writers("Writing to TensorBoard", board.write_scalars, values, step)
@@ -85,7 +91,7 @@ class Outputs:
         return False
 
     def _to_writers(self, doing: str, write: Callable[..., None], *args: Any) -> None:
-        with self._warn.instead_of_failing(doing), board.flushing(writers := self._writers()):
+        with self._warn.instead_of_failing(doing), flushing(writers := self._writers()):
             for writer in writers:
                 write(writer, *args)
 
@@ -118,5 +124,5 @@ class Outputs:
 
 
 def _add_image(writer: Any, name: str, pixels: Any, step: int) -> None:
-    with board.flushing([writer]):
+    with flushing([writer]):
         writer.add_image(name, pixels, step, dataformats="HWC")

@@ -104,7 +104,7 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
     found = [panel.lines(curves, is_alone) for curves in runs]
     lines = [line for of_run in found for line in of_run]
     labels = list(dict.fromkeys(line.label for line in lines))
-    layers = [] if panel.xlabel else list(dict.fromkeys(x for line in lines for x in line.x))
+    layers = [] if panel.xlabel else _merged([line.x for line in lines])
     values = np.array([y for line in lines for y in line.y], dtype=float)
     axes.set_title(panel.title, y=1.02)
     if not len(values):
@@ -118,6 +118,8 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
         for label, x, y in of_run:
             place, y = labels.index(label), np.array(y, dtype=float)
             x = np.array([*map(layers.index, x)] if layers else x)
+            if layers:  # Two runs may list the same layers in different orders.
+                x, y = np.sort(x), y[x.argsort()]
             look: dict[str, Any] = {"color": f"C{place}"}
             if not is_alone:
                 look = {"color": f"C{run}", "linestyle": _DASHES[place % len(_DASHES)]}
@@ -141,6 +143,18 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
     axes.grid(alpha=0.25)
     for text in axes.legend(keys.values(), keys.keys(), fontsize=8, framealpha=0.7).get_texts():
         text.set(**_PLAIN)
+
+
+def _merged(orders: list[list[str]]) -> list[str]:
+    """The layers of several runs. Each goes just before the one that follows it in its own run."""
+    merged: list[str] = []
+    for order in orders:
+        place = len(merged)
+        for layer in reversed(order):
+            if layer not in merged:
+                merged.insert(place, layer)
+            place = merged.index(layer)
+    return merged
 
 
 def _plot(axes: Axes, line: _Line, look: dict[str, Any], is_log: bool) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from pytorch_lightning import loggers
 
 import lightning_fk as fk
 from lightning_fk._huggingface.outputs import CallbackOutputs
+from lightning_fk._lightning import outputs
 from lightning_fk.huggingface import FeatureKernelCallback
 from tests.support.models import Net, fit
 from tests.support.reports import CAUSE
@@ -42,6 +44,13 @@ def test_mlflow(monkeypatch):
     )
     assert sizes_under("mlruns") == SIZES
     assert list(Path("mlruns").rglob("fk_overview*.png"))
+
+
+def test_mlflow_takes_the_picture_of_a_layer_with_brackets(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    outputs._to_mlflow(loggers.MLFlowLogger(save_dir="odd"), "body[0]", np.zeros((2, 2, 3)), 0)
+    assert list(Path("odd").rglob("body_0_*.png"))
 
 
 def train_with_a_late_finding(monkeypatch, logger):

@@ -16,6 +16,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 import lightning_fk as fk
+from lightning_fk._output.board import log_dir_of
 from tests.support.models import PROBE, TRAIN, VAL, Net, expected, fit, loader, make_trainer
 from tests.support.processes import ROOT
 from tests.support.reference import close
@@ -125,6 +126,115 @@ def test_a_resumed_run_whose_start_is_gone_says_so():
     assert both.curve("val", "trace")[0].tolist() == [4, 9, 14]
 
 
+def written(folder, values, resumed=(0, None), **options):
+    """Log a made-up run. Returns what its checkpoint would say of its logs, and its history."""
+    with SummaryWriter(folder, **options) as writer:
+        history = history_of(values, writer=writer, resumed=resumed)
+    return log_dir_of([writer]), history
+
+
+def traces(history):
+    steps, values = history.curve("val", "trace")
+    return dict(zip(steps.tolist(), values.tolist(), strict=True))
+
+
+def test_a_run_that_reuses_a_folder_is_another_run():
+    first, _ = written("shared", {1: 1.0, 2: 2.0})
+    written("shared", {5: 7.0})
+    assert traces(fk.History.load("shared")) == {5: 7}
+    _, resumed = written("later", {3: 3.0}, (3, first))
+    for history in (resumed, fk.History.load("later")):
+        assert traces(history) == {1: 1, 2: 2, 3: 3}
+    written("shared", {9: 9.0}, (9, None))  # from a checkpoint that had no logs
+    assert traces(fk.History.load("shared")) == {9: 9}
+
+
+def test_a_run_in_the_place_of_deleted_logs_is_not_taken_for_the_start():
+    fit(Net(), new_monitor(), logger=True).save_checkpoint("run.ckpt")
+    shutil.rmtree("lightning_logs")
+    fit(Net(lr=1), new_monitor(), logger=True)
+    trainer = make_trainer(monitor := new_monitor(), logger=True, max_epochs=3)
+    trainer.fit(Net(), loader(TRAIN), loader(VAL), ckpt_path="run.ckpt")
+    with pytest.warns(UserWarning, match="its start is missing"):
+        assert list(traces(fk.History.load(trainer.log_dir))) == [14]
+    with pytest.warns(UserWarning, match="starts at step 10"):
+        assert list(traces(monitor.history)) == [14]
+
+
+def test_a_branch_is_not_overwritten_by_what_its_trunk_did_later():
+    trunk, _ = written("logs/trunk", {1: 1.0, 2: 2.0, 3: 3.0})
+    branch, _ = written("logs/branch", {3: 30.0, 4: 40.0}, (3, trunk))
+    written("logs/trunk", {2: 5.0, 3: 6.0, 4: 7.0}, (2, trunk))
+    assert traces(fk.History.load("logs/trunk")) == {1: 1, 2: 5, 3: 6, 4: 7}
+    for folders in (["logs/branch"], ["logs/branch", "logs/trunk"]):
+        assert traces(fk.History.load(*folders)) == {1: 1, 2: 2, 3: 30, 4: 40}
+    written("logs/trunk", {5: 50.0}, (5, branch))
+    assert traces(fk.History.load("logs")) == {1: 1, 2: 2, 3: 30, 4: 40, 5: 50}
+
+
+def test_a_monitor_that_is_reused_follows_the_checkpoint():
+    fit(Net(), first := new_monitor(), logger=True).save_checkpoint("run.ckpt")
+    fit(model := Net(lr=1), monitor := new_monitor(), logger=True)
+    trainer = make_trainer(monitor, logger=True, max_epochs=3)
+    trainer.fit(model, loader(TRAIN), loader(VAL), ckpt_path="run.ckpt")
+    found = traces(monitor.history)
+    assert {4: found[4], 9: found[9]} == pytest.approx(traces(first.history), rel=2e-7)
+
+
+def test_two_monitors_each_find_their_start_and_a_second_fit_goes_on():
+    def monitors():
+        return new_monitor(), new_monitor(name="other")
+
+    fit(Net(), *monitors(), logger=True).save_checkpoint("run.ckpt")
+    trainer = make_trainer(*monitors(), logger=True, max_epochs=3)
+    trainer.fit(model := Net(), loader(TRAIN), loader(VAL), ckpt_path="run.ckpt")
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(model, loader(TRAIN), loader(VAL))
+    for name in ("fk", "other"):
+        assert list(traces(fk.History.load(trainer.log_dir, name=name))) == [4, 9, 14, 19]
+
+
+@pytest.mark.parametrize("source", ["train", "val"])
+@pytest.mark.parametrize("later", [[], [55, 65]])
+def test_purged_steps_are_gone_as_in_tensorboard(source, later):
+    for number, (steps, purge) in enumerate([(range(0, 100, 10), None), (later, 45)]):
+        with SummaryWriter("run", purge_step=purge, filename_suffix=f".{number}") as writer:
+            tracker = fk.Tracker(model := Net(), writer=writer, figures=False, alerts=False)
+            for step in steps:
+                with tracker.watch(source):
+                    model(VAL.tensors[0])
+                tracker.report(source, step)
+            tracker.close()
+    assert fk.History.load("run").curve(source, "trace")[0].tolist() == [0, 10, 20, 30, 40, *later]
+
+
+def test_a_step_that_is_raised_in_place():
+    tracker, step = fk.Tracker(model := Net()), torch.tensor(0)
+    for _ in range(3):
+        with tracker.watch("val"):
+            model(VAL.tensors[0])
+        tracker.report("val", step.add_(1))
+    tracker.close()
+    assert list(traces(tracker.history)) == [1, 2, 3]
+
+
+def test_runs_are_named_by_the_ends_of_their_folders():
+    def names(*runs):
+        return [text.get_text().partition(" (")[0] for text in fk.History.plot(*runs).texts]
+
+    _, low = written("low/version_0", {1: 1.0})
+    written("high/version_0", {1: 2.0})
+    high, unnamed = pickle.loads(pickle.dumps(fk.History.load("high"))), history_of({1: 3.0})
+    assert names(low, high, unnamed) == ["low/version_0", "high/version_0", "run 3"]
+    assert names(low, low) == ["version_0 run 1", "version_0 run 2"]
+
+
+def test_logs_whose_runs_have_identifiers():
+    """Of the three runs that open `test_a_run_that_reuses_a_folder_is_another_run`."""
+    assert traces(fk.History.load(FORMATS / "logs-3/later")) == {1: 1, 2: 2, 3: 3}
+    assert traces(fk.History.load(FORMATS / "logs-3/shared")) == {5: 7}
+
+
 def test_evaluations_join_a_run_and_a_new_run_replaces_it():
     trainer, model = make_trainer(monitor := new_monitor()), Net()
     trainer.validate(model, loader(VAL), verbose=False)
@@ -195,8 +305,8 @@ def test_findings_outlive_a_resume_unless_their_steps_are_trained_again(later):
     with SummaryWriter("first") as writer:
         undone = replace(CAUSE, kind="nonfinite")
         history_of({10: 1.0, 20: 2.0, 30: 9.0}, {20: [CAUSE], 30: [undone]}, writer)
-    with SummaryWriter("second") as writer:
-        resumed = history_of({30: 3.0, 40: 4.0}, later, writer, (21, str(Path("first").resolve())))
+    with SummaryWriter("second") as second:
+        resumed = history_of({30: 3.0, 40: 4.0}, later, second, (21, log_dir_of([writer])))
     whole = history_of({10: 1.0, 20: 2.0, 30: 3.0, 40: 4.0}, {20: [CAUSE]} | later)
     for history in (resumed, fk.History.load("second"), pickle.loads(pickle.dumps(resumed))):
         assert_all_same(history, whole)

@@ -76,6 +76,19 @@ def test_the_losses_come_first_and_layers_and_blocks_are_in_order():
     assert [y for _, y in points(blocks, "last report")] == [4, 2, 1, 0.5, 0.25]
 
 
+@pytest.mark.parametrize(
+    ("other", "order"), [("abcd", "abcd"), ("xb", "axb"), ("ba", "ab")], ids=lambda layers: layers
+)
+def test_the_layers_of_two_runs_share_one_order(other, order):
+    runs = (history_of(RISING, layers=[*layers, ""]) for layers in ("ab", other))
+    axes = panels(drawn(*runs))["trace by layer"]
+    names = [text.get_text() for text in axes.get_xticklabels()]
+    assert names == [*order, "head's input"]
+    found = [(names[int(x)], y) for x, y in axes.lines[-1].get_xydata()]
+    first_report = {layer: 2**place for place, layer in enumerate([*other, "head's input"])}
+    assert found == [(name, first_report[name]) for name in names if name in first_report]
+
+
 def test_values_that_a_log_axis_cannot_show_are_marked():
     found = panels(drawn(history_of({10: 1.0, 20: math.inf, 30: 0.0})))
     assert points(found["trace"], "NaN or inf") == [(20, 1)]
