@@ -143,10 +143,8 @@ class MomentMetric(Metric):
         return rows.detach()
 
     def _check_width(self, found: int) -> None:
-        width = self.num_features or max(
-            vars(self)[f"{part}_mean"].shape[0] for part in self._parts
-        )
-        if width and found:
+        widths = (len(vars(self)[f"{part}_mean"]) for part in self._parts)
+        if found and (width := self.num_features or max(widths)):
             check_width(found, width)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -198,9 +196,7 @@ class MomentMetric(Metric):
             self._moments(part)  # Or each holder would add the waiting rows again.
         return self.metric_state
 
-    def _apply(
-        self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = ""
-    ) -> "MomentMetric":
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Metric:
         """Follow the owning module to another device, but never to another dtype."""
         self._device = fn(torch.zeros(1, device=self.device)).device
         for name, state in self._copy_state_dict().items():
@@ -246,14 +242,8 @@ class HeadMetric(MomentMetric):
         self.add_state("bias", torch.empty(0))
 
     def _head(self) -> Head | None:
-        if not self.weight.numel():
-            return None
-        return Head(self.weight, self.bias if self.bias.numel() else None)
-
-    def _store_head(self, head: Head | None) -> None:
-        if head is not None:
-            self.weight = head.weight
-            self.bias = torch.empty(0) if head.bias is None else head.bias
+        bias = self.bias if self.bias.numel() else None
+        return Head(self.weight, bias) if self.weight.numel() else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _add_batch(self, features: Tensor, weight: Tensor, bias: Tensor | None, part: str) -> None:
@@ -261,9 +251,8 @@ class HeadMetric(MomentMetric):
         head = Head.of(weight, bias, rows.shape[1])
         self._add(rows, part)
         # Weights change in place before `compute`, and by way of `.data` no version counter tells.
-        self._store_head(
-            Head(head.weight.clone(), None if head.bias is None else head.bias.clone())
-        )
+        self.weight = head.weight.clone()
+        self.bias = torch.empty(0) if head.bias is None else head.bias.clone()
 
     def _decomposition(self) -> Decomposition | None:
         """The result, or None if no batch of the sample has been seen."""
@@ -280,7 +269,8 @@ class HeadMetric(MomentMetric):
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
         super()._sync_dist(dist_sync_fn, process_group)
-        self._store_head(share_head(self._head(), self._ranks(process_group)))
+        if head := share_head(self._head(), self._ranks(process_group)):
+            self.weight, self.bias = head.weight, torch.empty(0) if head.bias is None else head.bias
 
 
 class SpectrumMetric(MomentMetric):

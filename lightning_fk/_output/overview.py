@@ -82,7 +82,8 @@ def _banner_of_several(runs: Sequence[tuple[str, Curves]]) -> list[tuple[str, di
     for run, (label, curves) in enumerate(runs):
         text = f"{label} ({curves.main_source()} rows)"
         if causes := _causes(curves):
-            text += f": {_title(causes[0])}" + f", and {len(causes) - 1} more" * (len(causes) > 1)
+            more = f", and {len(causes) - 1} more" if causes[1:] else ""
+            text += f": {_title(causes[0])}{more}"
         elif curves.findings:
             text += ": no findings"
         lines.append((text, {"color": f"C{run}", "weight": "bold"}))
@@ -258,14 +259,13 @@ def _panels(has_layers: bool) -> list[list[_Panel]]:
         return _Panel(f"{name} by {part}", "", "y", partial(_by_layer, name), missing)
 
     scale = _Panel("trace", "step", "y", partial(_telling, ["trace"]), missing)
+    no_probe, no_spectrum = "This needs a probe\nand validation.", "No eigenvalue is positive."
     return [
         [
             _Panel("Loss", "step", "y", _losses, missing),
             _Panel("Usefulness", "step", "", _usefulness, "This needs labels."),
             _Panel("Rank", "step", "y", ranks, missing),
-            _Panel(
-                "steady_residual", "step", "y", _residual, "This needs a probe\nand validation."
-            ),
+            _Panel("steady_residual", "step", "y", _residual, no_probe),
         ],
         [
             by_layer("trace") if has_layers else scale,
@@ -273,9 +273,7 @@ def _panels(has_layers: bool) -> list[list[_Panel]]:
             by_layer("effective_rank"),
         ],
         [
-            _Panel(
-                "Spectrum", "index of the eigenvalue", "xy", _spectra, "No eigenvalue is positive."
-            ),
+            _Panel("Spectrum", "index of the eigenvalue", "xy", _spectra, no_spectrum),
             _Panel("The head's norm and its bound", "step", "y", _norms, "No norm was logged."),
             _Panel("Drift by layer", "", "", _drift_by_layer, "Pass drift=True and a probe."),
         ],

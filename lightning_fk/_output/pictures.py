@@ -1,7 +1,5 @@
 """Which pictures a run has, and when there is time to draw them."""
 
-from __future__ import annotations
-
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +18,7 @@ _MOST_EARLIER_SPECTRA = 12
 _SHARE_OF_TIME = 0.02
 _GUESSED_SECONDS = 0.25  # for a picture, until one has been timed
 
-Draw = Callable[[Any], None]  # on a matplotlib Figure
+Draw = Callable[[Any], None]  # on a matplotlib Figure or Axes
 
 
 class PictureOptions(NamedTuple):
@@ -28,61 +26,42 @@ class PictureOptions(NamedTuple):
     has_norms: bool  # whether the head's energy is drawn
 
 
-class SpectrumHistory:
-    """The latest spectrum, and a bounded number of earlier ones at even intervals."""
-
-    def __init__(self) -> None:
-        self._earlier: list[tuple[int, Tensor]] = []
-        self._latest: tuple[int, Tensor] | None = None
-        self._added = 0
-        self._interval = 1
-
-    def add(self, step: int, eigenvalues: Tensor) -> None:
-        if self._latest is not None and (self._added - 1) % self._interval == 0:
-            self._earlier.append(self._latest)
-            if len(self._earlier) > _MOST_EARLIER_SPECTRA:
-                self._earlier = self._earlier[::2]
-                self._interval *= 2
-        self._latest = (step, eigenvalues.cpu())
-        self._added += 1
-
-    @property
-    def spectra(self) -> list[tuple[int, Tensor]]:
-        """(step, eigenvalues), oldest first."""
-        return [] if self._latest is None else [*self._earlier, self._latest]
+def keep_evenly(kept: dict[int, Any], latest: Any) -> dict[int, Any]:
+    """By their numbers, `latest` and a bounded number of the earlier items, at even intervals."""
+    number = max(kept, default=-1) + 1
+    interval = 2 ** ((number - 1) // _MOST_EARLIER_SPECTRA).bit_length()
+    return {at: item for at, item in kept.items() if at % interval == 0} | {number: latest}
 
 
 class Gallery:
     """Holds the latest of each picture, undrawn, until the run has earned the time for them."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._histories: dict[str, SpectrumHistory] = defaultdict(SpectrumHistory)
+        self._spectra: dict[str, dict[int, tuple[int, Tensor]]] = defaultdict(dict)
         self._waiting: dict[str, tuple[int, Draw]] = {}
-        self._clock = clock
-        self._start = clock()
-        self._spent = 0.0
-        self._drawn = 0
+        self._clock, self._start = clock, clock()
+        self._spent, self._drawn = 0.0, 0
 
     def add(
         self, source: str, kernels: Mapping[str, FeatureKernel], step: int, *, has_norms: bool
     ) -> None:
         """Hold the pictures of `kernels`, which are by layer in order. The head's layer is ""."""
-        ranks = {}
+        ranks, plots = {}, dict[str, Draw]()
         for layer, kernel in kernels.items():
             prefix, values = tag(source, layer), kernel.eigenvalues
             ranks[layer or "head's input"] = (
                 float(spectrum.effective_rank(values)),
                 float(spectrum.rankme(values)),
             )
-            self._histories[prefix].add(step, values)
-            spectra = partial(figures.plot_spectra, spectra=self._histories[prefix].spectra)
-            self.hold(f"{prefix}/spectrum_plot", step, partial(figures.draw_small, spectra))
+            kept = self._spectra[prefix] = keep_evenly(self._spectra[prefix], (step, values.cpu()))
+            spectra = [*kept.values()]
+            plots[f"{prefix}/spectrum_plot"] = partial(figures.plot_spectra, spectra=spectra)
             if has_norms and decomposition_of(kernel).head is not None:
-                head = partial(_plot_head_energy, kernel)
-                self.hold(f"{prefix}/head_energy_plot", step, partial(figures.draw_small, head))
+                plots[f"{prefix}/head_energy_plot"] = partial(_plot_head_energy, kernel)
         if len(ranks) > 1:
-            depth = partial(figures.plot_depth, ranks=ranks)
-            self.hold(f"{source}/depth_plot", step, partial(figures.draw_small, depth))
+            plots[f"{source}/depth_plot"] = partial(figures.plot_depth, ranks=ranks)
+        for name, plot in plots.items():
+            self.hold(name, step, partial(figures.draw_small, plot))
 
     def hold(self, name: str, step: int, draw: Draw) -> None:
         self._waiting[name] = step, draw

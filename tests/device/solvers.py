@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_fk as fk
 from lightning_fk._stats.leading import top_eigenvector
-from tests.device.simulation import COUNTS, DEVICE
 
 ERRORS = (  # as the solver, TORCH_CUSOLVER_CHECK and the allocator raise them
     torch.linalg.LinAlgError("The algorithm failed to converge."),
@@ -78,4 +77,6 @@ def iterations():
 
 
 if __name__ == "__main__":
+    from tests.device.simulation import COUNTS, DEVICE  # This registers the device for good.
+
     print(json.dumps({"failing": with_failing_solvers(), "iterations": iterations()}))

@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 import lightning_fk as fk
 from lightning_fk._output import board
 from lightning_fk._output.curves import Report
-from lightning_fk._output.pictures import Gallery, SpectrumHistory
+from lightning_fk._output.pictures import Gallery, keep_evenly
 from tests.support.models import (
     PROBE,
     VAL,
@@ -96,10 +96,11 @@ def test_drawing_is_rationed(epoch, drawn):
 
 
 def test_the_history_behind_the_picture_is_bounded_and_even():
-    history = SpectrumHistory()
+    kept = {}
     for step in range(1000):
-        history.add(step, torch.ones(1))
-    assert [step for step, _ in history.spectra] == [*range(0, 1000, 128), 999]
+        kept = keep_evenly(kept, step)
+        assert min(step + 1, 8) <= len(kept) <= 13
+    assert [*kept.values()] == [*range(0, 1000, 128), 999]
 
 
 def test_the_users_matplotlib_state_is_left_alone():
