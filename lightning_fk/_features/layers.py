@@ -1,6 +1,6 @@
 """Kinds of module: which are single layers, and on which axis each has its features."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -59,13 +59,13 @@ def has_lazy_weights(model: nn.Module) -> bool:
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switch to eval mode, and then give each submodule its own mode back.
+def eval_mode(model: nn.Module, but: Container[nn.Module] = ()) -> Iterator[None]:
+    """Switch all modules `but` those given to eval mode, and then give each its own mode back.
 
     The flags are set directly, since an overridden `train()` may change weights (merging a LoRA
     adapter, say) in a way that does not undo bit for bit.
     """
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in model.modules() if module not in but}
     try:
         for module in modes:
             module.training = False
@@ -174,8 +174,13 @@ class Layout:
         if len(shape) == 3:
             is_unclear = is_first == is_last and self._has_sequence_maps
             return after_channels if is_first and not is_last else (), is_unclear
+        # As in (batch, frames, channels, height, width), where each frame then gives a row.
+        inner = [axis for axis in range(2, len(shape) - 1) if shape[axis] in self._first]
+        if inner and not (is_first or is_last):
+            return tuple(range(inner[0] + 1, len(shape))), len(inner) > 1
         before_channels = tuple(range(1, len(shape) - 1))
-        return before_channels if is_last and not is_first else after_channels, is_first and is_last
+        is_unclear = is_first and (is_last or (len(shape) > 4 and shape[2] in self._latest))
+        return before_channels if is_last and not is_first else after_channels, is_unclear
 
 
 def _with_widths(modules: Iterable[nn.Module]) -> list[nn.Module]:
