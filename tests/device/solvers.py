@@ -16,7 +16,7 @@ ERRORS = (  # as the solver, TORCH_CUSOLVER_CHECK and the allocator raise them
     RuntimeError("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR"),
     torch.OutOfMemoryError("CUDA out of memory."),
 )
-SOLVERS = "eigh", "svd", "cholesky", "linalg_qr", "_solve"
+SOLVERS = "eigh", "svd", "cholesky", "linalg_qr"  # those of cuSOLVER
 
 
 class Device(TorchDispatchMode):
