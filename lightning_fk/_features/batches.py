@@ -111,10 +111,11 @@ class Mask(NamedTuple):
     is_of_batch: bool = True  # if not, it is from a call, whose axes may be in another order
     is_weak: bool = False  # whether it may be true throughout though there is padding
 
-    def for_tokens(self, count: int) -> Tensor:
+    def for_tokens(self, count: int, *, is_checked: bool) -> Tensor:
+        """If it `is_checked`, lengths beyond `count` give a longer mask, which will not fit."""
         if not self.is_lengths:
             return self.values
-        count = max(count, int(self.values.max()))
+        count = max(count, int(self.values.max())) if is_checked else count
         return torch.arange(count, device=self.values.device) < self.values[:, None]
 
 
@@ -147,6 +148,19 @@ def signs_of_padding(batch: Any, rows: torch.Size) -> list[str]:
     `rows` is (batch, tokens) or (batch × tokens,).
     """
     return [name for name, tensor in entries_of(batch) if _marks_padding(name, tensor, rows, batch)]
+
+
+def padding_token(batch: Any, rows: torch.Size) -> int | None:
+    """A token of `batch` that occurs only in runs of several lengths at the ends of sequences."""
+    for ids in filter(_are_tokens, tensors_of_batch(batch)):
+        # A step may shift the tokens, and so drop one.
+        if ids.numel() and rows.numel() in (ids.numel(), ids.numel() - len(ids)):
+            token = ids[:, -1].cpu().mode().values.item()
+            is_token = ids == token
+            runs = is_token.flip(1).cumprod(dim=1).sum(dim=1)
+            if runs.sum() == is_token.sum() and runs.max() - runs.min() >= _LEAST_PADDING:
+                return int(token) if token >= 0 else None
+    return None
 
 
 def are_lengths(values: Tensor, batch: Any) -> bool:

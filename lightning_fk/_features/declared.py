@@ -73,10 +73,11 @@ class DeclaredPadding:
             return own
         mark = self.call_of_stack(rows, batch, turn)
         if mark is not None and mark.attention_mask is not None:
-            return Mask(mark.attention_mask, "attention_mask", is_of_batch=False)
+            return Mask(mark.attention_mask, f"given to {mark.path}", is_of_batch=False)
         stacks = [other for other in batch.marks if other.padding_idx is None]
         has_stacks = self.traits.has_two_sequences and stacks
-        if own is not None and mark is None and not (has_stacks and len(rows) == 1):
+        is_told_of_none = mark is not None and (self.traits.has_two_sequences or not is_sole)
+        if own is not None and not is_told_of_none and not (has_stacks and len(rows) == 1):
             return own
         # The labels are those of the sequence that the model reads last.
         is_scored = mark is None or mark.path == stacks[-1].path

@@ -1,7 +1,7 @@
 """Read the padding that a model is told of within its own calls.
 
-Two kinds of module declare it: a stack of blocks that takes an `attention_mask`, as those of
-transformers do, and an Embedding that has a `padding_idx`.
+Two kinds of module declare it: a stack of blocks that takes a mask, as the transformers of Hugging
+Face and of torch do, and an Embedding that has a `padding_idx`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from lightning_fk._features.modules import WHOLE_MODEL
 from lightning_fk._features.references import adapter_in, are_own, standing_of_this_call
 from lightning_fk._torch import is_in_backward, is_inside_transform
 
-_INPUTS = "input_ids", "inputs_embeds", "hidden_states"
+_INPUTS = "input_ids", "inputs_embeds", "hidden_states", "src", "tgt"
+_TORCH_STACKS = nn.TransformerEncoder, nn.TransformerDecoder
 
 
 class Mark(NamedTuple):
@@ -56,7 +57,7 @@ class MarkReader(Hook):
             if isinstance(module, nn.Embedding) and module.padding_idx not in (None, *ends)
         }
         self._paths |= dict(_stacks_in(model, "", is_within_stack=False))
-        self._arguments = {x: list(inspect.signature(x.forward).parameters) for x in self._paths}
+        self._arguments = {x: _arguments_of(x) for x in self._paths}
         # Linked, since torch.compile would compile again for each length of a list.
         self._marks: tuple[Any, ...] = ()
 
@@ -90,7 +91,7 @@ class MarkReader(Hook):
         padding_idx = module.padding_idx if isinstance(module, nn.Embedding) else None
         names = _INPUTS if padding_idx is None else given
         inputs = [given[name] for name in names if isinstance(given.get(name), Tensor)]
-        mask = given.get("attention_mask")
+        mask = _mask_among(given, module)
         if isinstance(mask, Tensor) and mask.ndim == 2:
             shape = tuple(mask.shape)
         elif mask is None and inputs and not inputs[0].is_nested:
@@ -108,22 +109,35 @@ def fits(shape: Sequence[int], rows: torch.Size) -> bool:
     return is_flattened or tuple(rows) in (tuple(shape), tuple(shape)[::-1])
 
 
+def _mask_among(arguments: dict[str, Any], module: Any) -> Any:
+    """The mask in a call of `module`: positive for real tokens, and with the axes of its input."""
+    if not isinstance(module, _TORCH_STACKS):
+        return arguments.get("attention_mask")
+    padding = arguments.get("src_key_padding_mask", arguments.get("tgt_key_padding_mask"))
+    if padding is None or padding.ndim != 2:
+        return None
+    attention = getattr(module.layers[0], "self_attn", None)
+    return padding == 0 if getattr(attention, "batch_first", True) else padding.T == 0
+
+
 def _stacks_in(
     module: nn.Module, path: str, *, is_within_stack: bool
 ) -> Iterator[tuple[nn.Module, str]]:
-    """The modules that take an `attention_mask` and hold blocks, but not the blocks themselves."""
+    """The modules that take a mask and hold blocks, but not the blocks themselves."""
     if isinstance(module, torch.jit.ScriptModule | nn.DataParallel) or (
         is_within_stack and isinstance(module, nn.ModuleList)
     ):
         return
-    if (
-        "config" in vars(module)
-        and "attention_mask" in inspect.signature(module.forward).parameters
-    ):
+    takes_mask = "config" in vars(module) and "attention_mask" in _arguments_of(module)
+    if takes_mask or isinstance(module, _TORCH_STACKS):
         is_within_stack = True
         yield module, path or WHOLE_MODEL
     for name, child in module.named_children():
         yield from _stacks_in(child, f"{path}.{name}".lstrip("."), is_within_stack=is_within_stack)
+
+
+def _arguments_of(module: nn.Module) -> list[str]:
+    return list(inspect.signature(module.forward).parameters)
 
 
 def _unlinked(marks: tuple[Any, ...]) -> Iterator[Mark]:

@@ -38,7 +38,7 @@ class CaptureOptions:
             self.layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
         self._check_modules()
         if not isinstance(self.mask, str):
-            others = "the name of an entry, None to use `attention_mask`, or False for no mask"
+            others = "the name of an entry, None to find the padding, or False for no mask"
             _check_function("mask", self.mask, others)
         if self.pool not in (None, *get_args(Pool)):
             raise ValueError(f"`pool` must be None or in {get_args(Pool)}, but got {self.pool!r}.")

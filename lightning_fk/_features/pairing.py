@@ -16,6 +16,7 @@ from lightning_fk._features.batches import (
     are_lengths,
     check_affordable_targets,
     fitted_targets,
+    padding_token,
     signs_of_padding,
 )
 from lightning_fk._features.declared import (
@@ -35,7 +36,7 @@ from lightning_fk._features.values import unpacked
 from lightning_fk._messages import Warner
 from lightning_fk._stats.rows import Rows
 
-# Looking for padding under another name makes a GPU's host wait, so it is done ever more rarely.
+# Looking at a batch's values for padding makes a GPU's host wait, so it is done ever more rarely.
 _CALLS_ALWAYS_SEARCHED = 16
 
 
@@ -59,24 +60,33 @@ class Pairing:
     _needs_swapped_mask: bool = False
     _has_misfit: bool = False
     _has_other_tokens: bool = False  # than those that the mask is for, as in an image tower
-    _unmasked_calls: int = 0
+    _calls: int = 0
+    _are_lengths_too_long: bool = False
     _has_lengths_for_labels: bool | None = None
     _label_shift: int | None = -1  # see `shift_of_labels`, and −1 until it is known
-    _counts_without_repeats: set[int] = field(default_factory=set)
+    _distinct: dict[int, list[int]] = field(default_factory=dict)  # by the number of calls
 
     def __post_init__(self) -> None:
         self._declared = DeclaredPadding(self.tap, self.traits)
+
+    @property
+    def _may_wait(self) -> bool:
+        return self._calls <= _CALLS_ALWAYS_SEARCHED or self._calls.bit_count() == 1
 
     def note_order(self, order: Order | None) -> None:
         self._order = order
 
     def without_repeated_calls(self, calls: list[Rows]) -> list[Rows]:
-        """Comparing makes a GPU's host wait, so it is not tried again where it found nothing."""
-        if len(calls) < 2 or self.tap.keeps_graph or len(calls) in self._counts_without_repeats:
+        """Comparing makes a GPU's host wait, so it is not tried again where it found nothing.
+
+        Where it keeps finding repeats, a GPU's later steps are taken to have the same ones.
+        """
+        if len(calls) < 2 or self.tap.keeps_graph:
             return calls
-        if len(found := distinct(calls)) == len(calls):
-            self._counts_without_repeats.add(len(calls))
-        return found
+        kept = self._distinct.get(len(calls), [])
+        if len(kept) < len(calls) and (not kept or self._may_wait or calls[0].features.is_cpu):
+            kept = self._distinct[len(calls)] = _distinct(calls)
+        return [calls[index] for index in kept]
 
     def paired(self, calls: list[Rows], batch: Batch) -> list[Rows]:
         """The rows of a batch's `calls`, which come with a mask only if they were packed."""
@@ -92,7 +102,7 @@ class Pairing:
         ]
 
     def _paired(self, rows: Rows, batch: Batch, turn: Turn, calls: int) -> Rows:
-        was_packed, pool = rows.keep is not None, self.options.pool
+        was_packed, pool, self._calls = rows.keep is not None, self.options.pool, self._calls + 1
         if prompt := self._length_of_prompt(rows.features, batch):
             rows = rows._replace(features=rows.features[:, prompt:])
         leading, mask = rows.features.shape[:-1], batch.mask
@@ -103,7 +113,7 @@ class Pairing:
             rows, self.mask_name = self._masked(rows, mask), mask.name
         is_unmarked = batch.mask is None and (mask is None or mask.is_weak)
         if self.options.mask is None and not was_packed and is_unmarked:
-            self._look_for_padding(rows.features, batch)
+            self._look_for_padding(rows, batch)
         if not (pool or self.options.mask) and len(leading) == 2 and self.tap.location.reads_input:
             rows = self._scored(rows, batch, turn)
         if pool and rows.features.ndim > 2:
@@ -144,7 +154,7 @@ class Pairing:
         if (config := self.traits.classifiers.get(self.tap.module)) is not None:
             mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
             keep = scored_tokens(mark, config)
-            keep = keep if keep is None else keep.to(rows.features.device)
+            keep = keep if keep is None else _moved(keep, rows.features.device)
             return pooled(Rows(rows.features, keep), "last")
         if self.tap.token is not None:
             self.warn(
@@ -219,7 +229,8 @@ class Pairing:
         elif is_automatic and is_flat and mask.ndim > 1 and self.traits.may_put_time_first:
             problem = "its tokens are flattened, and the model may have put time before batch"
         elif not fits:
-            self._has_misfit = is_flat and len(features) != int((mask > 0).sum())
+            if self._may_wait:
+                self._has_misfit = is_flat and len(features) != int((mask > 0).sum())
             shapes = tuple(rows.features.shape), tuple(found.values.shape)
             problem = "its shape {} does not fit a mask {}".format(*shapes)
         elif has_moved and is_automatic:
@@ -227,9 +238,13 @@ class Pairing:
         else:
             if has_moved:
                 self._warn_of_moved_rows("`mask=` is applied as it is, so give it in their order")
-            keep = (mask.to(features.device) > 0)[(..., *[None] * (features.ndim - 1 - mask.ndim))]
+            keep = (_moved(mask, features.device) > 0)[
+                (..., *[None] * (features.ndim - 1 - mask.ndim))
+            ]
             keep = keep.expand(features.shape[:-1])
             return Rows(features, keep if own is None else keep & own)
+        if not self._may_wait:
+            return Rows(features, own)
         real = int((mask > 0).sum())
         # A model may drop the padding itself, and a batch may have none.
         is_harmless = real == mask.numel() or (is_automatic and is_flat and real == len(features))
@@ -242,18 +257,20 @@ class Pairing:
         leading, is_found = features.shape[:-1], not callable(self.options.mask)
         is_found &= found.is_of_batch
         tokens = leading[0] // len(found.values) if len(leading) == 1 else leading[1]
-        mask = found.for_tokens(leading[0] if self.is_time_first else tokens)
+        tokens = leading[0] if self.is_time_first else tokens
+        mask = found.for_tokens(tokens, is_checked=self._calls == 1 or self._are_lengths_too_long)
+        self._are_lengths_too_long |= found.is_lengths and mask.shape[1] > tokens
         if is_found and mask.ndim > 2 and mask.shape != leading[: mask.ndim]:
             mask = mask.flatten(end_dim=-2)  # (batch, choices, tokens) or (batch, 1, 1, tokens)
-        if not self.is_time_first or mask.ndim != 2 or len(leading) != 2:
+        if (found.is_of_batch and not self.is_time_first) or (mask.ndim, len(leading)) != (2, 2):
             return mask
         if leading[0] != leading[1]:
             self._needs_swapped_mask = mask.shape != leading
         return mask.T if is_found or self._needs_swapped_mask else mask
 
-    def _look_for_padding(self, features: Tensor, batch: Batch) -> None:
-        count = self._unmasked_calls = self._unmasked_calls + 1
-        if features.ndim > 3 or (count > _CALLS_ALWAYS_SEARCHED and count.bit_count() > 1):
+    def _look_for_padding(self, rows: Rows, batch: Batch) -> None:
+        features, keep, _ = rows
+        if features.ndim > 3 or not self._may_wait or not (keep is None or keep.all()):
             return
         if names := signs_of_padding(batch.data, features.shape[:-1]):
             remedy = (
@@ -261,6 +278,9 @@ class Pairing:
                 "is true for real tokens. Otherwise pass a function from the batch to such a mask"
             )
             self._warn_of_padding(f"the batch's {' or '.join(map(repr, names))} marks some", remedy)
+        elif (token := padding_token(batch.data, features.shape[:-1])) is not None:
+            remedy = f"`mask=`, a function from the batch to `tokens != {token}`"
+            self._warn_of_padding(f"sequences end in runs of the token {token}", remedy)
 
     def _targets_for(self, features: Tensor, targets: Tensor, calls: int) -> Tensor | None:
         rows, is_automatic = features.shape[:-1], self.options.targets is None
@@ -282,7 +302,12 @@ class Pairing:
     def _warn_of_an_unmasked_mean(self, mask: Tensor) -> None:
         shape = self.tap.shape
         is_sequence_map = shape is not None and len(shape) == 3 and shape[2] == mask.shape[-1]
-        if is_sequence_map and self.tap.is_averaged and not bool((mask > 0).all()):
+        if (
+            is_sequence_map
+            and self.tap.is_averaged
+            and self._may_wait
+            and not bool((mask > 0).all())
+        ):
             remedy = "`transform=lambda out: out.mT` with `pool='mean'`"
             self._warn_of_padding("its features are the mean over the whole length", remedy)
 
@@ -322,15 +347,15 @@ def pooled(rows: Rows, pool: str) -> Rows:
     return Rows(features, None if rows.keep is None else keep.any(dim=1))
 
 
-def distinct(calls: list[Rows]) -> list[Rows]:
-    """`calls`, less each whose features are those of an earlier one."""
-    kept: dict[tuple[torch.Size, float], list[Rows]] = {}
+def _distinct(calls: list[Rows]) -> list[int]:
+    """The indices of those `calls` whose features are not those of an earlier one."""
+    kept: dict[tuple[torch.Size, float], list[Tensor]] = {}
     found = []
-    for call in calls:
-        alike = kept.setdefault((call.features.shape, float(call.features.sum())), [])
-        if not any(torch.equal(call.features, other.features) for other in alike):
-            alike.append(call)
-            found.append(call)
+    for index, (features, _, _) in enumerate(calls):
+        alike = kept.setdefault((features.shape, float(features.sum())), [])
+        if not any(torch.equal(features, other) for other in alike):
+            alike.append(features)
+            found.append(index)
     return found
 
 
@@ -346,8 +371,13 @@ def capped(calls: list[Rows], max_rows: int, seed: int) -> list[Rows]:
     rows = Rows(features, keep, torch.cat(targets) if len(targets) == len(calls) else None)
     generator = torch.Generator().manual_seed(seed)
     lots = torch.rand(total, generator=generator, device="cpu", dtype=torch.float32)
-    lots = lots.to(keep.device, non_blocking=not keep.is_mps)
+    lots = _moved(lots, keep.device)
     return [rows.at((lots + 2 * keep).topk(max_rows).indices)]
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`, with no wait where that is safe."""
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 def _mask_of(rows: Rows) -> Tensor:

@@ -50,7 +50,7 @@ class FeatureKernelMonitor(Callback):
             such functions by layer name. It is not applied at the head.
         mask: Which rows count. Give a function from a batch to a tensor (batch, tokens) or (batch,)
             that is true for them, or the name of an entry of the batch that holds such a mask or
-            the sequences' lengths. None uses the batch's `attention_mask`, and False uses no mask.
+            the sequences' lengths. None finds the padding by itself, and False uses no mask.
         pool: Makes one row of each sequence: the "mean", "first" or "last" of its real tokens.
         max_rows: Counts a random choice of at most this many rows of each batch on each rank.
         max_width: Features that are wider than this are refused. None lifts the limit.

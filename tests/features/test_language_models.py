@@ -14,6 +14,7 @@ from tests.support.zoo import assert_kernel_of
 LENGTHS = torch.tensor([8, 3, 5, 7, 4, 6])
 REAL = torch.arange(8) < LENGTHS[:, None]
 IDS = torch.randint(3, 12, REAL.shape, generator=torch.Generator().manual_seed(0)) * REAL
+UNPADDED = IDS.where(REAL, torch.arange(8) + 1)
 LABELS = IDS.masked_fill(~REAL, -100)
 SMALL = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -101,12 +102,12 @@ def test_two_embeddings_that_disagree_are_warned_of():
         return model.head(model.embed(IDS) + model.tags(IDS % 2)).sum()
 
     with pytest.warns(UserWarning, match="several masks of its shape.*`mask=`"):
-        tracked(model, IDS, step)
+        tracked(model, None, step)
 
 
 def test_a_padding_token_that_also_ends_a_text_marks_nothing():
     model = built("LlamaForCausalLM", pad_token_id=0, eos_token_id=0)
-    kernels, _ = tracked(model, {"input_ids": IDS}, lambda: model(IDS).logits.sum())
+    kernels, _ = tracked(model, None, lambda: model(IDS).logits.sum())
     assert kernels["train"].num_samples == 2 * IDS.numel()
 
 
@@ -115,14 +116,16 @@ def test_a_padding_token_that_also_ends_a_text_marks_nothing():
     [
         (LABELS, REAL),
         (LABELS.masked_fill(torch.arange(8) < 2, -100), REAL),
-        (IDS.masked_fill(torch.arange(8) % 3 > 0, -100), torch.ones_like(REAL)),
+        (UNPADDED.masked_fill(torch.arange(8) % 3 > 0, -100), torch.ones_like(REAL)),
     ],
     ids=["padded", "with a prompt", "with gaps"],
 )
 def test_ignored_labels_mark_only_the_padding(labels, real):
     model = Recurrent()
     seen = inputs_of(model.head)
-    kernels, _ = tracked(model, (IDS, labels), lambda: cross_entropy(model(IDS).mT, labels))
+    kernels, _ = tracked(
+        model, (UNPADDED, labels), lambda: cross_entropy(model(UNPADDED).mT, labels)
+    )
     assert_kernel_of(kernels["train"], twice(seen[-1][real]))
 
 
@@ -174,6 +177,29 @@ def test_the_padding_after_packed_sequences():
     assert kernels["train"].num_samples == 2 * 6
 
 
+@each_source
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.filterwarnings("ignore:.*(nested.tensor|mismatched)")
+def test_the_padding_masks_of_torchs_own_transformer(source, batch_first):
+    def step():
+        sources, targets = (model.embed(x if batch_first else x.T) for x in (IDS, UNPADDED))
+        masks = {"src_key_padding_mask": ~REAL, "tgt_key_padding_mask": ~REAL.flip(0)}
+        return model.head(model.transformer(sources, targets, **masks)).sum()
+
+    model = Recurrent()
+    model.transformer = nn.Transformer(4, 2, 1, 1, 8, 0.0, batch_first=batch_first).double()
+    del model.rnn
+    seen = inputs_of(model.head)
+    kernels, _ = tracked(model, IDS, step, source)
+    rows = seen[-1][REAL.flip(0) if batch_first else REAL.flip(0).T]
+    assert_kernel_of(kernels[source], twice(rows))
+
+
+def test_padding_that_nothing_declares_is_warned_of():
+    with pytest.warns(UserWarning, match="end in runs of the token 0.*`tokens != 0`"):
+        tracked(model := Recurrent(), IDS, lambda: model(IDS[:, :-1]).sum())
+
+
 def test_the_mask_of_images_is_no_rival():
     model, pixels = Recurrent(), torch.ones(6, 2, 4, 4)
     batch, seen = {"pixel_attention_mask": pixels, "attention_mask": REAL}, inputs_of(model.head)
@@ -222,7 +248,7 @@ def test_a_head_whose_output_is_also_used_elsewhere_counts_all_tokens():
         logits = model(IDS)
         return logits[:, -1].sum() + logits.square().mean()
 
-    kernels, _ = tracked(model := Recurrent(), IDS, step)
+    kernels, _ = tracked(model := Recurrent(), None, step)
     assert kernels["train"].num_samples == 2 * IDS.numel()
 
 
