@@ -128,8 +128,9 @@ def find_mask(batch: Any, option: MaskOption) -> Mask | None:
             if "attention_mask" in name.rpartition(".")[2] and tensor.ndim > 1
         ]
         # A mask with more axes than another is that of images, or of pairs of tokens.
-        found = [x for x in found if x[1].ndim == min(tensor.ndim for _, tensor in found)]
-        return Mask(found[0][1], found[0][0], has_rivals=len(found) > 1) if found else None
+        found.sort(key=lambda entry: entry[1].ndim)
+        has_rivals = len(found) > 1 and found[1][1].ndim == found[0][1].ndim
+        return Mask(found[0][1], found[0][0], has_rivals=has_rivals) if found else None
     if isinstance(option, str):
         tensor = named_entry(batch, option, "mask")
         return Mask(tensor, option, is_lengths=tensor.ndim == 1 and _holds_integers(tensor))
@@ -302,9 +303,14 @@ class Batch(NamedTuple):
         labels = [value for _, value in _label_entries(data) if _are_tokens(value)]
         ignored = _IGNORED_LABEL if options.ignore_index is None else options.ignore_index
         scored = labels[-1] != ignored if labels and options.mask is None else None
-        named = data if isinstance(data, Mapping) else {}
-        ids, positions = (x if _are_tokens(x) else None for x in map(named.get, _TOKEN_KEYS))
+        ids = positions = None
+        if isinstance(data, Mapping):
+            ids, positions = (x if _are_tokens(x) else None for x in map(data.get, _TOKEN_KEYS))
         return cls(data, find_mask(data, options.mask), targets, scored, ids, positions)
+
+    @property
+    def declares_padding(self) -> bool:
+        return bool(self.mask or self.marks) or self.scored is not None
 
     @property
     def has_mask_or_targets(self) -> bool:

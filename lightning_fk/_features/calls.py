@@ -65,6 +65,10 @@ class Call:
     behind: int = 0  # the weighted calls before its inputs
     activated: int = 0  # the weighted calls that had fed an activation when it ended
 
+    def name_of(self, key: Key) -> str:
+        """One of the `outputs`, as `layers=` would name it."""
+        return self.path if key == next(iter(self.outputs)) else f"{self.path}[{key}]"
+
     def enclosing(self) -> list[Call]:
         """The calls from the outermost down to this one."""
         return [*(self.outer.enclosing() if self.outer else []), self]

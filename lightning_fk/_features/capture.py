@@ -18,13 +18,14 @@ from torch import Tensor
 from lightning_fk._features.batches import Batch
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.declared import ModelTraits
+from lightning_fk._features.fewer_rows import capped
 from lightning_fk._features.finder import Finder, Looker
 from lightning_fk._features.hooks import Hook, MethodWrapper
 from lightning_fk._features.host import Host
 from lightning_fk._features.marks import MarkReader
 from lightning_fk._features.modules import find_place, is_copy_of, is_within
 from lightning_fk._features.options import CaptureOptions
-from lightning_fk._features.pairing import Pairing, UnpairedError, capped
+from lightning_fk._features.pairing import Pairing, UnpairedError
 from lightning_fk._features.references import are_own
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._features.sharding import is_shown_to_be_whole

@@ -17,6 +17,7 @@ from lightning_fk._features.calls import Call, Sample
 from lightning_fk._features.flow import Pick, union
 from lightning_fk._features.host import Host
 from lightning_fk._features.inputs import DirectCall, Form
+from lightning_fk._features.lent_heads import LanguageModels, lent_heads, source_of_chunks
 from lightning_fk._features.modules import WHOLE_MODEL, find_place, is_within, module_at
 from lightning_fk._features.trace import Trace
 from lightning_fk._features.values import Key
@@ -30,7 +31,6 @@ _NAMED_AS_BACKBONE = re.compile(r"backbone|encoder")
 _NARROWING = 3
 
 Declared = dict[Any, list[nn.Module]]  # for each module of the model, the heads that it names
-LanguageModels = dict[Any, nn.Module]  # each with the head that scores its vocabulary
 
 
 class Stage(IntEnum):
@@ -80,26 +80,29 @@ def choose(trace: Trace, host: Host, head: str | bool, backbone: bool, stage: St
     place = find_place(model, head) if isinstance(head, str) else None
     heads = [call for call in trace.calls if call.module is place.module] if place else ends[:1]
     if head is True:
-        is_found = _is_head(trace, ends[0], declared)
-        main = None if is_found else _lent_head(trace, model, ends[:1], language_models)
-        if main := main or _main_choice(trace, ends[0], declared, has_loss=has_loss):
-            rivals = [call.path for call in ends[1:] if _is_head(trace, call, declared)]
-            more = f"; others: {listed(rivals, 4)}" if rivals else ""
-            main = main._replace(reason=main.reason + more)
-            chosen.append(_as_it_is_used(trace, main, ends[0], declared) if is_found else main)
+        main = _main_choice(trace, ends[0], declared, has_loss=has_loss)
+        if main and _is_head(trace, ends[0], declared):
+            main = _as_it_is_used(trace, main, ends[0], declared)
+        elif lent := next(lent_heads(trace, model, ends[:1], language_models), None):
+            main = Choice(Location(lent.path, True), "its weights are applied last", lent.source)
+        rivals = [call.path for call in ends[1:] if main and _is_head(trace, call, declared)]
+        more = f"; others: {listed(rivals, 4)}" if rivals else ""
+        chosen += [main._replace(reason=main.reason + more)] if main else []
     elif place and isinstance(head, str):
         named = Choice(Location(head, True), "")
         if heads and not (place.method or isinstance(place.module, nn.Embedding)):
             chosen.append(_as_it_is_used(trace, named, heads[-1], declared))
-        elif lent := _lent_head(trace, model, used, language_models, only=place.module):
-            chosen.append(named._replace(source=lent.source))
+        else:
+            found = lent_heads(trace, model, used, language_models)
+            sources = [x.source for x in found if module_at(model, x.path) is place.module]
+            chosen += [named._replace(source=source) for source in sources[-1:]]
     if backbone and heads and (place or not _is_inner(trace, heads[-1], declared)):
-        found = _backbone(trace, model, heads[-1])
+        layer = _backbone(trace, model, heads[-1])
         # A hook within a checkpointed region would break a compiled graph.
         checkpointed = {call.path for call in trace.calls if call.is_checkpointed}
-        is_inside = found and found.location.name.partition("[")[0] in checkpointed
-        if found and not (is_inside and host.is_compiled):
-            chosen.append(found)
+        is_inside = layer and layer.location.name.partition("[")[0] in checkpointed
+        if layer and not (is_inside and host.is_compiled):
+            chosen.append(layer)
     unused = filter(layers.has_matrix, trace.layers - {call.module for call in used})
     is_conclusive = len(ends) == 1 and not any(map(layers.trains, unused))
     about_step = not trace.has_run_all_layers, trace.form, trace.direct_call
@@ -180,69 +183,8 @@ def _as_it_is_used(trace: Trace, head: Choice, call: Call, declared: Declared) -
     chunks = [x.input for x in trace.calls if x.module is call.module and x.input]
     if len(chunks) == 1 and len(chunks[0].shape) == 3:
         return head._replace(token=trace.picked_token(call))
-    if len(chunks) < 2 or len({chunk.origin for chunk in chunks}) > 1:
-        return head
-    if (found := _source_of(trace, chunks[0])) is None or len(found[1].shape) != 3:
-        return head
-    (count, length, _), rows = found[1].shape, sum(x.shape[:-1].numel() for x in chunks)
-    # A language model may leave out the tokens that it does not score.
     is_declared = any(call.module in heads for heads in declared.values())
-    are_parts = all(chunk.shape != found[1].shape for chunk in chunks)
-    are_all = is_declared or count * (length - 1) <= rows <= count * length
-    return head._replace(source=found[0]) if are_parts and are_all else head
-
-
-def _lent_head(
-    trace: Trace,
-    model: nn.Module,
-    ends: list[Call],
-    language_models: LanguageModels,
-    only: nn.Module | None = None,
-) -> Choice | None:
-    """A head that lends its weights to a fused, chunked or tied product, and does not run itself.
-
-    The graph shows such a product among the `ends`, unless the weights are frozen. Then a language
-    model that returns its loss has applied its head to its last hidden states.
-    """
-    ran, reason = {call.module for call in trace.calls}, "its weights make the last product"
-    for end in ends:
-        lender: Any = end.lender and module_at(model, end.lender)
-        if not lender or only not in (None, lender) or end.input is None:
-            continue
-        is_idle = lender not in ran or isinstance(lender, nn.Embedding)
-        if is_idle and lender.weight.shape[1:] == end.input.shape[-1:]:
-            name, sample = _source_of(trace, end.input) or (None, end.input)
-            is_pooled = len(sample.shape) > 2 and end.input.shape[:-1] == sample.shape[:1]
-            if name and end.lender and not is_pooled:
-                return Choice(Location(end.lender, True), reason, name)
-    for owner in trace.calls:
-        head = language_models.get(owner.module)
-        if head is None or head in ran or only not in (None, head):
-            continue
-        states = [
-            (sample.flow.behind.bit_count(), number, _name_of(call, key))
-            for number, call in enumerate(trace.calls)
-            for key, sample in list(call.outputs.items())[:1]
-            if owner in call.enclosing()[:-1]
-            and sample.shape[-1] == getattr(head, "in_features", None)
-        ]
-        if states and any(not result.shape and result.is_real for result in owner.results):
-            path = next(name for name, module in model.named_modules() if module is head)
-            return Choice(Location(path, True), "the model names it", max(states)[2])
-    return None
-
-
-def _source_of(trace: Trace, part: Sample) -> tuple[str, Sample] | None:
-    """The name and the output of the outermost layer that returns all the rows `part` is from."""
-    found = [
-        (sample.shape.numel(), number, _name_of(call, key), sample)
-        for number, call in enumerate(trace.calls)
-        for key, sample in call.outputs.items()
-        if isinstance(part.origin, tuple)
-        and isinstance(sample.origin, tuple)
-        and (sample.origin, sample.shape[-1]) == (part.origin, part.shape[-1])
-    ]
-    return max(found, key=lambda x: x[:2])[2:] if found else None
+    return head._replace(source=source_of_chunks(trace, chunks, may_skip_tokens=is_declared))
 
 
 def _start_of_a_prediction(trace: Trace, end: Call) -> Call | None:
@@ -380,12 +322,8 @@ def _features_of(trace: Trace, path: str, head: Call) -> Choice | None:
     return _output(call, key, path, "the backbone")
 
 
-def _name_of(call: Call, key: Key) -> str:
-    return call.path if key == next(iter(call.outputs)) else f"{call.path}[{key}]"
-
-
 def _output(call: Call, key: Key, label: str, reason: str) -> Choice:
-    name, label = _name_of(call, key), label.removeprefix(WHOLE_MODEL)
+    name, label = call.name_of(key), label.removeprefix(WHOLE_MODEL)
     return Choice(Location(name, False, None if label == name else label), reason)
 
 

@@ -144,20 +144,6 @@ def scored_tokens(mark: Mark | None, config: Any) -> Tensor | None:
     return None if mark is None or mark.ids is None or pad_id is None else mark.ids != pad_id
 
 
-def sequence_lengths(positions: Tensor, keep: Tensor) -> list[int] | None:
-    """The lengths of the sequences in flattened `positions` (batch, tokens), if any row has two.
-
-    A sequence starts where a real token has position 0. This makes a GPU's host wait.
-    """
-    if positions.shape != keep.shape:
-        return None
-    starts = (positions.to(keep.device) == 0) & keep & (keep.cumsum(dim=1) > 1)
-    starts[:, 0] = True
-    places = starts.flatten().nonzero()[:, 0].tolist()
-    ends = [*places[1:], keep.numel()]
-    return None if len(places) == len(keep) else [b - a for a, b in zip(places, ends, strict=True)]
-
-
 def shift_of_labels(labels: Tensor, ids: Tensor) -> int | None:
     """0 if the scored `labels` (batch, tokens) are the `ids`, 1 if the next ids, and else None."""
     ids = ids.to(labels.device)

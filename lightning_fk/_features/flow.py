@@ -39,8 +39,8 @@ _COPYING = re.compile(
     r"|Select|Split(WithSizes)?|Unbind|Index(Select)?|Gather)Backward"
 )
 
-# A parameter, or the number of a node and of one of its results.
-Origin = Tensor | tuple[int, int] | None
+# The number of a node and of one of its results, or for a parameter, −1 and its id.
+Origin = tuple[int, int] | None
 # An axis, and the one position on it that is taken, or None if each sequence has its own.
 Pick = tuple[int, int | None]
 
@@ -88,8 +88,7 @@ def origin_of(node: Node, output: int) -> Origin:
     """What a result of `node` is a copy of, in whole or in part and in any shape or dtype."""
     while _COPYING.match(node.name()):
         node, output = node.next_functions[0]
-    leaf: Tensor | None = getattr(node, "variable", None)
-    return (node_number(node), output) if leaf is None else leaf
+    return (-1, id(node.variable)) if hasattr(node, "variable") else (node_number(node), output)
 
 
 class GraphReader:

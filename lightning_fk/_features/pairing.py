@@ -1,7 +1,4 @@
-"""Pair each row of features with its mask and its target, or say why that cannot be done.
-
-Rows can then be made fewer: one for each sequence, no repeated call, and a cap.
-"""
+"""Pair each row of features with its mask and its target, or say why that cannot be done."""
 
 from __future__ import annotations
 
@@ -26,13 +23,12 @@ from lightning_fk._features.declared import (
     Turn,
     next_tokens,
     scored_tokens,
-    sequence_lengths,
     shift_of_labels,
 )
+from lightning_fk._features.fewer_rows import by_sequence, distinct, moved, pooled
 from lightning_fk._features.options import CaptureOptions
 from lightning_fk._features.order import Order
 from lightning_fk._features.taps import Tap
-from lightning_fk._features.values import unpacked
 from lightning_fk._messages import Warner
 from lightning_fk._stats.rows import Rows
 
@@ -85,7 +81,7 @@ class Pairing:
             return calls
         kept = self._distinct.get(len(calls), [])
         if len(kept) < len(calls) and (not kept or self._may_wait or calls[0].features.is_cpu):
-            kept = self._distinct[len(calls)] = _distinct(calls)
+            kept = self._distinct[len(calls)] = distinct(calls)
         return [calls[index] for index in kept]
 
     def paired(self, calls: list[Rows], batch: Batch) -> list[Rows]:
@@ -95,6 +91,8 @@ class Pairing:
                 "The model calls it at several depths, whose features would be mixed. Name the "
                 "layers before it in `layers=`, and pass its function as `transform=`."
             )
+        if len(calls) == 1:
+            return [self._paired(calls[0], batch, (0, 1), 1)]
         shapes = [call.features.shape for call in calls]
         turns = ((shapes[:i].count(shape), shapes.count(shape)) for i, shape in enumerate(shapes))
         return [
@@ -103,10 +101,10 @@ class Pairing:
 
     def _paired(self, rows: Rows, batch: Batch, turn: Turn, calls: int) -> Rows:
         was_packed, pool, self._calls = rows.keep is not None, self.options.pool, self._calls + 1
-        if prompt := self._length_of_prompt(rows.features, batch):
+        if self.traits.prompt_length and (prompt := self._length_of_prompt(rows.features, batch)):
             rows = rows._replace(features=rows.features[:, prompt:])
         leading, mask = rows.features.shape[:-1], batch.mask
-        if self.options.mask is None and not was_packed:
+        if self.options.mask is None and not was_packed and batch.declares_padding:
             mask = self._declared_mask(leading, batch, turn)
         self._learn_order(rows.features, batch, mask)
         if mask is not None:
@@ -117,7 +115,12 @@ class Pairing:
         if not (pool or self.options.mask) and len(leading) == 2 and self.tap.location.reads_input:
             rows = self._scored(rows, batch, turn)
         if pool and rows.features.ndim > 2:
-            rows, was_packed = pooled(self._by_sequence(rows, batch), pool), False
+            if self.is_time_first:
+                features, keep, _ = rows
+                rows = Rows(
+                    features.transpose(0, 1), None if keep is None else keep.transpose(0, 1)
+                )
+            rows, was_packed = pooled(by_sequence(rows, batch.positions), pool), False
         if batch.targets is None:
             return rows
         targets = batch.targets.values
@@ -137,7 +140,7 @@ class Pairing:
     def _length_of_prompt(self, features: Tensor, batch: Batch) -> int:
         """How many of the tokens in `features` are those of a learned prompt, and no data."""
         prompt, tokens = self.traits.prompt_length, batch.ids
-        if not prompt or features.ndim != 3 or tokens is None:
+        if features.ndim != 3 or tokens is None:
             return 0
         return prompt if features.shape[1] == prompt + tokens.shape[1] else 0
 
@@ -154,7 +157,7 @@ class Pairing:
         if (config := self.traits.classifiers.get(self.tap.module)) is not None:
             mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
             keep = scored_tokens(mark, config)
-            keep = keep if keep is None else _moved(keep, rows.features.device)
+            keep = keep if keep is None else moved(keep, rows.features.device)
             return pooled(Rows(rows.features, keep), "last")
         if self.tap.token is not None:
             self.warn(
@@ -163,17 +166,6 @@ class Pairing:
                 "ends at that token."
             )
         return rows
-
-    def _by_sequence(self, rows: Rows, batch: Batch) -> Rows:
-        """Token `rows` with one sequence at each index of the first axis."""
-        features, keep = rows.features, _mask_of(rows)
-        if self.is_time_first:
-            features, keep = features.transpose(0, 1), keep.transpose(0, 1)
-        positions = batch.positions
-        if positions is not None and (lengths := sequence_lengths(positions, keep)):
-            keep = unpacked(keep.flatten()[:, None], lengths).features[..., 0]
-            return Rows(unpacked(features.flatten(0, 1), lengths).features, keep)
-        return Rows(features, None if rows.keep is None else keep)
 
     def _predicted(self, labels: Tensor, ids: Tensor) -> Tensor | None:
         """What the model predicts at each token, if `labels` for the tokens `ids` can show it."""
@@ -202,10 +194,10 @@ class Pairing:
             self._has_other_tokens = mask.shape in order.other_tokens
         if mask is not None and leading == (mask.numel(),):
             leading = mask.shape
-        moved = [length in order.shuffled_lengths for length in leading[:2]]
+        are_moved = [length in order.shuffled_lengths for length in leading[:2]]
         is_rearranged = order.is_rearranged and not (order.is_time_first and features.ndim == 3)
-        self.samples_moved = moved[-1 if self.is_time_first else 0]
-        self.tokens_moved = any(moved) or (len(leading) == 2 and is_rearranged)
+        self.samples_moved = are_moved[-1 if self.is_time_first else 0]
+        self.tokens_moved = any(are_moved) or (len(leading) == 2 and is_rearranged)
 
     def _masked(self, rows: Rows, found: Mask) -> Rows:
         features, own, _ = rows
@@ -238,7 +230,7 @@ class Pairing:
         else:
             if has_moved:
                 self._warn_of_moved_rows("`mask=` is applied as it is, so give it in their order")
-            keep = (_moved(mask, features.device) > 0)[
+            keep = (moved(mask, features.device) > 0)[
                 (..., *[None] * (features.ndim - 1 - mask.ndim))
             ]
             keep = keep.expand(features.shape[:-1])
@@ -327,59 +319,3 @@ class Pairing:
         self.warn(
             f"The model reorders the rows at {name!r}, as by sorting its batch. {consequence}."
         )
-
-
-def pooled(rows: Rows, pool: str) -> Rows:
-    """From (batch, tokens, ..., d), the "mean", "first" or "last" of each sequence's real rows.
-
-    A sequence that has none does not count.
-    """
-    features = rows.features.flatten(1, -2)
-    keep = _mask_of(rows).flatten(1)
-    if pool == "mean":
-        dtype = torch.promote_types(features.dtype, torch.float32)
-        total = torch.where(keep[..., None], features, 0).sum(dim=1, dtype=dtype)
-        features = total / keep.sum(dim=1, keepdim=True).clamp(min=1)
-    else:
-        places = torch.arange(1, keep.shape[1] + 1, device=keep.device)
-        index = (keep * (places if pool == "last" else places.flip(0))).argmax(dim=1)
-        features = features[torch.arange(len(features), device=keep.device), index]
-    return Rows(features, None if rows.keep is None else keep.any(dim=1))
-
-
-def _distinct(calls: list[Rows]) -> list[int]:
-    """The indices of those `calls` whose features are not those of an earlier one."""
-    kept: dict[tuple[torch.Size, float], list[Tensor]] = {}
-    found = []
-    for index, (features, _, _) in enumerate(calls):
-        alike = kept.setdefault((features.shape, float(features.sum())), [])
-        if not any(torch.equal(features, other) for other in alike):
-            alike.append(features)
-            found.append(index)
-    return found
-
-
-def capped(calls: list[Rows], max_rows: int, seed: int) -> list[Rows]:
-    """At most `max_rows` of the rows that count in `calls`, drawn evenly."""
-    total = sum(call.features.shape[:-1].numel() for call in calls)
-    if total <= max_rows:
-        return calls
-    calls = [call.flat() for call in calls]
-    features = torch.cat([call.features for call in calls])
-    keep = torch.cat([_mask_of(call).to(features.device) for call in calls])
-    targets = [call.targets.to(keep.device) for call in calls if call.targets is not None]
-    rows = Rows(features, keep, torch.cat(targets) if len(targets) == len(calls) else None)
-    generator = torch.Generator().manual_seed(seed)
-    lots = torch.rand(total, generator=generator, device="cpu", dtype=torch.float32)
-    lots = _moved(lots, keep.device)
-    return [rows.at((lots + 2 * keep).topk(max_rows).indices)]
-
-
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`, with no wait where that is safe."""
-    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
-
-
-def _mask_of(rows: Rows) -> Tensor:
-    features, keep, _ = rows
-    return features.new_ones(features.shape[:-1], dtype=torch.bool) if keep is None else keep

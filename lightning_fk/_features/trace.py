@@ -334,11 +334,7 @@ class Trace(Hook):
         if frame.call is not None and frame.call.is_layer:
             frame.has_product = True
             return 0
-        lenders = [
-            module
-            for module in self._paths
-            if any(x is module._parameters.get("weight") for x in weights)
-        ]
+        lenders = [x for x in self._paths if (-1, id(x._parameters.get("weight"))) in weights]
         # A head and the embedding that it is tied to both hold the weight.
         lender = min(lenders, key=lambda module: isinstance(module, nn.Embedding), default=None)
         call = Call("", None, frame.call, input=Sample(operand, shape, origin=origin))
