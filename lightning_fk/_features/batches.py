@@ -111,10 +111,11 @@ class Mask(NamedTuple):
     is_of_batch: bool = True  # if not, it is from a call, whose axes may be in another order
     is_weak: bool = False  # whether it may be true throughout though there is padding
 
-    def for_tokens(self, count: int) -> Tensor:
+    def for_tokens(self, count: int, *, is_checked: bool) -> Tensor:
+        """If it `is_checked`, lengths beyond `count` give a longer mask, which will not fit."""
         if not self.is_lengths:
             return self.values
-        count = max(count, int(self.values.max()))
+        count = max(count, int(self.values.max())) if is_checked else count
         return torch.arange(count, device=self.values.device) < self.values[:, None]
 
 
@@ -127,8 +128,9 @@ def find_mask(batch: Any, option: MaskOption) -> Mask | None:
             if "attention_mask" in name.rpartition(".")[2] and tensor.ndim > 1
         ]
         # A mask with more axes than another is that of images, or of pairs of tokens.
-        found = [x for x in found if x[1].ndim == min(tensor.ndim for _, tensor in found)]
-        return Mask(found[0][1], found[0][0], has_rivals=len(found) > 1) if found else None
+        found.sort(key=lambda entry: entry[1].ndim)
+        has_rivals = len(found) > 1 and found[1][1].ndim == found[0][1].ndim
+        return Mask(found[0][1], found[0][0], has_rivals=has_rivals) if found else None
     if isinstance(option, str):
         tensor = named_entry(batch, option, "mask")
         return Mask(tensor, option, is_lengths=tensor.ndim == 1 and _holds_integers(tensor))
@@ -147,6 +149,19 @@ def signs_of_padding(batch: Any, rows: torch.Size) -> list[str]:
     `rows` is (batch, tokens) or (batch × tokens,).
     """
     return [name for name, tensor in entries_of(batch) if _marks_padding(name, tensor, rows, batch)]
+
+
+def padding_token(batch: Any, rows: torch.Size) -> int | None:
+    """A token of `batch` that occurs only in runs of several lengths at the ends of sequences."""
+    for ids in filter(_are_tokens, tensors_of_batch(batch)):
+        # A step may shift the tokens, and so drop one.
+        if ids.numel() and rows.numel() in (ids.numel(), ids.numel() - len(ids)):
+            token = ids[:, -1].cpu().mode().values.item()
+            is_token = ids == token
+            runs = is_token.flip(1).cumprod(dim=1).sum(dim=1)
+            if runs.sum() == is_token.sum() and runs.max() - runs.min() >= _LEAST_PADDING:
+                return int(token) if token >= 0 else None
+    return None
 
 
 def are_lengths(values: Tensor, batch: Any) -> bool:
@@ -288,9 +303,14 @@ class Batch(NamedTuple):
         labels = [value for _, value in _label_entries(data) if _are_tokens(value)]
         ignored = _IGNORED_LABEL if options.ignore_index is None else options.ignore_index
         scored = labels[-1] != ignored if labels and options.mask is None else None
-        named = data if isinstance(data, Mapping) else {}
-        ids, positions = (x if _are_tokens(x) else None for x in map(named.get, _TOKEN_KEYS))
+        ids = positions = None
+        if isinstance(data, Mapping):
+            ids, positions = (x if _are_tokens(x) else None for x in map(data.get, _TOKEN_KEYS))
         return cls(data, find_mask(data, options.mask), targets, scored, ids, positions)
+
+    @property
+    def declares_padding(self) -> bool:
+        return bool(self.mask or self.marks) or self.scored is not None
 
     @property
     def has_mask_or_targets(self) -> bool:

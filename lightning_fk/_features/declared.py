@@ -73,10 +73,11 @@ class DeclaredPadding:
             return own
         mark = self.call_of_stack(rows, batch, turn)
         if mark is not None and mark.attention_mask is not None:
-            return Mask(mark.attention_mask, "attention_mask", is_of_batch=False)
+            return Mask(mark.attention_mask, f"given to {mark.path}", is_of_batch=False)
         stacks = [other for other in batch.marks if other.padding_idx is None]
         has_stacks = self.traits.has_two_sequences and stacks
-        if own is not None and mark is None and not (has_stacks and len(rows) == 1):
+        is_told_of_none = mark is not None and (self.traits.has_two_sequences or not is_sole)
+        if own is not None and not is_told_of_none and not (has_stacks and len(rows) == 1):
             return own
         # The labels are those of the sequence that the model reads last.
         is_scored = mark is None or mark.path == stacks[-1].path
@@ -141,20 +142,6 @@ def scored_tokens(mark: Mark | None, config: Any) -> Tensor | None:
     """The tokens of which a classifier of transformers scores the last, or None for all."""
     pad_id = config.get_text_config().pad_token_id
     return None if mark is None or mark.ids is None or pad_id is None else mark.ids != pad_id
-
-
-def sequence_lengths(positions: Tensor, keep: Tensor) -> list[int] | None:
-    """The lengths of the sequences in flattened `positions` (batch, tokens), if any row has two.
-
-    A sequence starts where a real token has position 0. This makes a GPU's host wait.
-    """
-    if positions.shape != keep.shape:
-        return None
-    starts = (positions.to(keep.device) == 0) & keep & (keep.cumsum(dim=1) > 1)
-    starts[:, 0] = True
-    places = starts.flatten().nonzero()[:, 0].tolist()
-    ends = [*places[1:], keep.numel()]
-    return None if len(places) == len(keep) else [b - a for a, b in zip(places, ends, strict=True)]
 
 
 def shift_of_labels(labels: Tensor, ids: Tensor) -> int | None:
