@@ -1,6 +1,5 @@
 """Read the affine map Wφ + b that a head applies, if it is one."""
 
-import math
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -51,7 +50,9 @@ def _applies_its_weight(tap: Tap) -> bool:
 
 def _holds_floats(weight: Tensor) -> bool:
     """Whether `weight` is neither complex, quantised nor offloaded."""
-    is_plain = type(weight) in (Tensor, nn.Parameter) or hasattr(weight, "full_tensor")
+    # A quantised subclass may claim a floating dtype. A shard is made whole before it is read.
+    is_packed = hasattr(weight, "quant_state") or hasattr(weight, "__tensor_flatten__")
+    is_plain = not is_packed or hasattr(weight, "full_tensor")
     return is_plain and weight.is_floating_point() and not weight.is_meta
 
 
@@ -167,12 +168,10 @@ def _relative_error(apply: Apply, head: Head, between: list[int]) -> float:
         rows = torch.randn(4, *between, weight.shape[1], generator=generator, device="cpu")
         rows = (scale * rows).to(weight)
         linear = rows @ weight.T
-        errors.append(_norm(apply(rows) - linear - bias) / (_norm(linear) + _norm(bias) + 1e-300))
-    return float(torch.tensor(errors, device="cpu").max())
-
-
-def _norm(tensor: Tensor) -> float:
-    return math.sqrt(squared_norm(tensor))
+        parts = apply(rows) - linear - bias, linear, bias
+        error, *sizes = (squared_norm(part).sqrt() for part in parts)
+        errors.append(error / (sizes[0] + sizes[1] + 1e-300))
+    return float(torch.stack(errors).max())
 
 
 def _current(head: nn.Module, name: str) -> Any:

@@ -8,8 +8,8 @@ from torch.nn.functional import cross_entropy, linear, one_hot
 from torch.utils.checkpoint import checkpoint
 
 import lightning_fk as fk
-from tests.features.test_language_models import IDS, LABELS, REAL, built, tracked
 from tests.support.handwritten import assert_same_weights
+from tests.support.language import IDS, LABELS, REAL, built, tracked
 from tests.support.reference import close
 
 BATCH = {"attention_mask": REAL}

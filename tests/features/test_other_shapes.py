@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.features.test_language_models import inputs_of, outputs_of, tracked, twice
+from tests.support.language import inputs_of, outputs_of, tracked, twice
 from tests.support.zoo import INPUTS, assert_kernel_of, mlp
 
 
