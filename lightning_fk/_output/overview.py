@@ -82,7 +82,8 @@ def _banner_of_several(runs: Sequence[tuple[str, Curves]]) -> list[tuple[str, di
     for run, (label, curves) in enumerate(runs):
         text = f"{label} ({curves.main_source()} rows)"
         if causes := _causes(curves):
-            text += f": {_title(causes[0])}" + f", and {len(causes) - 1} more" * (len(causes) > 1)
+            more = f", and {len(causes) - 1} more" if causes[1:] else ""
+            text += f": {_title(causes[0])}{more}"
         elif curves.findings:
             text += ": no findings"
         lines.append((text, {"color": f"C{run}", "weight": "bold"}))
@@ -104,7 +105,7 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
     found = [panel.lines(curves, is_alone) for curves in runs]
     lines = [line for of_run in found for line in of_run]
     labels = list(dict.fromkeys(line.label for line in lines))
-    layers = [] if panel.xlabel else list(dict.fromkeys(x for line in lines for x in line.x))
+    layers = [] if panel.xlabel else _merged([line.x for line in lines])
     values = np.array([y for line in lines for y in line.y], dtype=float)
     axes.set_title(panel.title, y=1.02)
     if not len(values):
@@ -118,6 +119,8 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
         for label, x, y in of_run:
             place, y = labels.index(label), np.array(y, dtype=float)
             x = np.array([*map(layers.index, x)] if layers else x)
+            if layers:  # Two runs may list the same layers in different orders.
+                x, y = np.sort(x), y[x.argsort()]
             look: dict[str, Any] = {"color": f"C{place}"}
             if not is_alone:
                 look = {"color": f"C{run}", "linestyle": _DASHES[place % len(_DASHES)]}
@@ -141,6 +144,18 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
     axes.grid(alpha=0.25)
     for text in axes.legend(keys.values(), keys.keys(), fontsize=8, framealpha=0.7).get_texts():
         text.set(**_PLAIN)
+
+
+def _merged(orders: list[list[str]]) -> list[str]:
+    """The layers of several runs. Each goes just before the one that follows it in its own run."""
+    merged: list[str] = []
+    for order in orders:
+        place = len(merged)
+        for layer in reversed(order):
+            if layer not in merged:
+                merged.insert(place, layer)
+            place = merged.index(layer)
+    return merged
 
 
 def _plot(axes: Axes, line: _Line, look: dict[str, Any], is_log: bool) -> dict[str, Any]:
@@ -244,14 +259,13 @@ def _panels(has_layers: bool) -> list[list[_Panel]]:
         return _Panel(f"{name} by {part}", "", "y", partial(_by_layer, name), missing)
 
     scale = _Panel("trace", "step", "y", partial(_telling, ["trace"]), missing)
+    no_probe, no_spectrum = "This needs a probe\nand validation.", "No eigenvalue is positive."
     return [
         [
             _Panel("Loss", "step", "y", _losses, missing),
             _Panel("Usefulness", "step", "", _usefulness, "This needs labels."),
             _Panel("Rank", "step", "y", ranks, missing),
-            _Panel(
-                "steady_residual", "step", "y", _residual, "This needs a probe\nand validation."
-            ),
+            _Panel("steady_residual", "step", "y", _residual, no_probe),
         ],
         [
             by_layer("trace") if has_layers else scale,
@@ -259,9 +273,7 @@ def _panels(has_layers: bool) -> list[list[_Panel]]:
             by_layer("effective_rank"),
         ],
         [
-            _Panel(
-                "Spectrum", "index of the eigenvalue", "xy", _spectra, "No eigenvalue is positive."
-            ),
+            _Panel("Spectrum", "index of the eigenvalue", "xy", _spectra, no_spectrum),
             _Panel("The head's norm and its bound", "step", "y", _norms, "No norm was logged."),
             _Panel("Drift by layer", "", "", _drift_by_layer, "Pass drift=True and a probe."),
         ],
