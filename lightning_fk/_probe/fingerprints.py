@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_fk._features.batches import LABEL_KEYS, named_tensors
 from lightning_fk._features.sharding import own_part, reshard
+from lightning_fk._probe.isolation import PLAIN_TYPES
 from lightning_fk._ranks import Ranks
 from lightning_fk._torch import is_strided
 
@@ -100,7 +101,8 @@ def joined(parts: list[Tensor]) -> Tensor:
 def _is_plain(tensor: Tensor) -> bool:
     """Whether `tensor` holds its own numbers, unlike a sparse, a quantised or a sharded one."""
     wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return is_strided(tensor) and not (wraps_others or tensor.is_quantized)
+    is_own = type(tensor) in PLAIN_TYPES or not wraps_others
+    return is_own and is_strided(tensor) and not tensor.is_quantized
 
 
 def _hash(tensor: Tensor, mask: Tensor | None) -> Tensor:
