@@ -176,7 +176,8 @@ class Remarks:
             return
         fit, neighbours, _ = module.classifiers or (None, None, None)
         if module.totals.were_fitted_on:
-            self._say_of_labels(
+            say = self._warn if self._selection.asked_for(Need.CLASSIFIER) else self._warn.inform
+            say(
                 f"The linear probe is left out of {prefix}: it was fitted on the training samples, "
                 "and these are among them. A `probe=` is scored with each sample left out in turn.",
                 topic="validation on the training set",

@@ -99,7 +99,7 @@ def test_pooled_rows_drift():
     options = {"probe": padded(), "probe_forward": Text.training_step, "drift": True}
     trainer = make_trainer(fk.FeatureKernelMonitor(layers="layer", pool="last", **options))
     trainer.fit(model := Text(lr=1), batches(padded()))
-    truth = dense.cka(*(pooled(one.tokens(), RIGHT, "last") for one in (Text(), model)))
+    truth = dense.unbiased_cka(*(pooled(one.tokens(), RIGHT, "last") for one in (Text(), model)))
     assert trainer.callback_metrics["fk_probe/layer/cka_to_start"].item() == close(truth)
 
 

@@ -118,7 +118,9 @@ def test_drift_starts_before_the_choice_is_final(kind):
         for batch in BATCHES:
             one.loss(batch)
     for (_, layer), rows in after.seen.items():
-        truth = dense.cka(torch.cat(before.seen[False, layer]).numpy(), torch.cat(rows).numpy())
+        truth = dense.unbiased_cka(
+            torch.cat(before.seen[False, layer]).numpy(), torch.cat(rows).numpy()
+        )
         name = "/".join(filter(None, ["fk_probe", layer, "cka_to_start"]))
         assert trainer.callback_metrics[name].item() == reference.close(truth)
     assert len(monitor.state_dict()["features"]) == len(after.seen)

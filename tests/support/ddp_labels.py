@@ -1,6 +1,5 @@
 """What each rank does for test_distributed_labels.py, in the launch of ddp_scenarios.py."""
 
-import warnings
 from unittest import mock
 
 import torch
@@ -62,11 +61,9 @@ def multilabel(rank, ranks):
     """The ridge is chosen from 41 rows, and the second validation loader is the training set."""
     monitor = fk.FeatureKernelMonitor(targets=lambda batch: batch[1])
     train, val = (batches(pair, 8) for pair in (tags(41, 1), tags(83, 2)))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*fitted on the training samples")
-        if ranks == 1:
-            return floats(fit(Frozen(), monitor, train=train, val=[val, train]))
-        return _fit(monitor, train, [val, train])
+    if ranks == 1:
+        return floats(fit(Frozen(), monitor, train=train, val=[val, train]))
+    return _fit(monitor, train, [val, train])
 
 
 def suspects(rank, ranks):
