@@ -111,7 +111,10 @@ def each_sample_once(loader: Any) -> Samples:
             "DataLoader, or a list of batches."
         )
     if not is_indexed(loader) or type(batches := loader.batch_sampler) is not BatchSampler:
-        return samples_of(loader)
+        samples = samples_of(loader)
+        if samples.indices and all(isinstance(item, int) for item in samples.indices):
+            samples.indices.sort()  # Each item of the data set is a whole batch.
+        return samples
     sampler, size = batches.sampler, batches.batch_size
     items: Any = samples_of(DataLoader(loader.dataset, None, sampler=sampler)).indices
     if getattr(sampler, "replacement", False):
@@ -119,6 +122,13 @@ def each_sample_once(loader: Any) -> Samples:
     with suppress(TypeError):  # The keys of a data set need not be numbers.
         items = sorted(set(map(index, items)))
     return Samples(loader, [items[start : start + size] for start in range(0, len(items), size)])
+
+
+def check_steady_order(samples: Samples) -> None:
+    """Raise for a stream that shuffles, whose samples the user could not find by their place."""
+    if samples.indices is None:
+        with fixed_randomness(torch.device("cpu")):
+            check_same_samples(*(checksum_of([samples.first_batch()]) for _ in range(2)))
 
 
 def check_same_samples(checksum: int, expected: int) -> None:

@@ -14,7 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._analysis.mercer_features import check_how_many
-from lightning_fk._analysis.reader import Reader, check_same_samples, each_sample_once
+from lightning_fk._analysis.reader import (
+    Reader,
+    check_same_samples,
+    check_steady_order,
+    each_sample_once,
+)
 from lightning_fk._analysis.row_files import no_targets
 from lightning_fk._features.batches import count_samples
 from lightning_fk._features.capture import Calls
@@ -106,6 +111,7 @@ def suspect_labels(
         max_width=max_width,
     )
     samples, warn = each_sample_once(loader), Warner()
+    check_steady_order(samples)
     accumulator = Accumulator(labels=LabelAccumulator(max_classes, None))
     with Reader(host_of(model, False), options, warn, forward, prepare) as reader:
 

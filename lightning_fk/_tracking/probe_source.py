@@ -188,7 +188,8 @@ def indices_by_batch(samples: Samples) -> list[Tensor]:
 
     A list of batches that the user gave is its own data set.
     """
-    if getattr(samples.loader, "batch_sampler", None) is not None and samples.indices:
+    is_batched = getattr(samples.loader, "batch_sampler", None) is not None
+    if samples.indices and (is_batched or isinstance(samples.indices[0], list)):
         with suppress(TypeError, ValueError):  # The keys of a data set need not be numbers.
             return [torch.tensor(list(map(index, x)), device="cpu") for x in samples.indices]
     if isinstance(samples.loader, list | tuple) and not samples.are_training_batches:

@@ -18,6 +18,7 @@ from lightning_fk._analysis import row_files
 from tests.support.dense import ridge, unbiased_cka
 from tests.support.labelled import classes
 from tests.support.models import count_hooks
+from tests.support.processes import ROOT
 
 close = partial(pytest.approx, rel=1e-8, abs=1e-10)
 X, Y = classes(70, 1)
@@ -212,6 +213,13 @@ def test_the_table_the_picture_and_a_pickle():
     assert heat.images[0].get_array().tolist() == found.cka("_a$^$", "b").tolist()
     assert scores.lines[1].get_ydata()[-1] == values_of(found)["b", "", "linear_probe_accuracy"]
     assert [text.get_text() for text in scores.get_legend().texts] == ["_a$^$", "b"]
+
+
+def test_stored_results_still_open():
+    comparison, suspects = pickle.loads((ROOT / "tests/formats/results-1.pkl").read_bytes())
+    assert values_of(comparison)["a", "", "num_samples"] == 70
+    assert comparison.cka("a", "b").numpy() == close(by_the_formula(*pair().values()))
+    assert (suspects.labels.tolist(), len(suspects.indices)) == (Y.tolist(), 70)
 
 
 def test_progress_is_shown(capsys):

@@ -62,10 +62,19 @@ def test_regression_is_ranked_by_the_left_out_residual(column):
     [
         DataLoader(TensorDataset(X, Y), 16, shuffle=True, drop_last=True),
         DataLoader(TensorDataset(X, Y), batch_sampler=[[*range(59, 29, -1)], [*range(30)]]),
+        DataLoader(TensorDataset(X, Y), None, sampler=[[*range(59, 29, -1)], [*range(30)]]),
+        DataLoader(list(zip(X.split(7), Y.split(7), strict=True)), None, shuffle=True),
         DataLoader(TensorDataset(X, Y), 59),
         [(X[:59].numpy(), Y[:59].numpy()), (X[59:].numpy(), Y[59:].numpy())],
     ],
-    ids=["shuffled", "in an order of its own", "a last batch of one", "NumPy"],
+    ids=[
+        "shuffled",
+        "in an order of its own",
+        "indexed by lists",
+        "shuffled batches",
+        "a last batch of one",
+        "NumPy",
+    ],
 )
 def test_entries_are_in_the_order_of_the_data_set(loader):
     assert_close(vars(suspects(loader)), vars(suspects([(X, Y)])))
@@ -96,7 +105,7 @@ def test_a_layer_of_sequences_after_preparation():
 
 class Unsteady:
     def __iter__(self):
-        order = np.random.default_rng().permutation(60)
+        order = torch.randperm(60)
         yield X[order], Y[order]
 
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import lightning_fk as fk
 from tests.ecosystem.runs import Task
+from tests.support.dense import ridge
 from tests.support.models import make_trainer
 
 pytestmark = pytest.mark.ecosystem
@@ -41,7 +42,7 @@ def test_the_scores_at_step_0_are_those_of_scikit_learn_on_the_untrained_backbon
     make_trainer(monitor, max_epochs=1).fit(task, DataLoader(dataset, 50, shuffle=True))
 
     for name, classifier in {
-        "linear_probe_accuracy": RidgeClassifier(alpha=1e-3 * 200 * features.var(axis=0).mean()),
+        "linear_probe_accuracy": ridge(RidgeClassifier, features, labels),
         "knn_accuracy": KNeighborsClassifier(20, metric="cosine"),
     }.items():
         steps, values = monitor.history.curve("probe", name, "backbone")
