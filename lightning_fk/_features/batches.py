@@ -160,7 +160,7 @@ def padding_token(batch: Any, rows: torch.Size) -> int | None:
             is_token = ids == token
             runs = is_token.flip(1).cumprod(dim=1).sum(dim=1)
             if runs.sum() == is_token.sum() and runs.max() - runs.min() >= _LEAST_PADDING:
-                return int(token) if token >= 0 else None
+                return int(token)
     return None
 
 
@@ -283,7 +283,7 @@ def _plain_labels(batch: Any) -> tuple[str, Tensor | None]:
 
 def _are_tokens(value: Any) -> bool:
     is_matrix = isinstance(value, Tensor) and value.ndim == 2 and is_strided(value)
-    return is_matrix and value.dtype in (torch.int32, torch.int64)
+    return is_matrix and value.shape[1] > 1 and value.dtype in (torch.int32, torch.int64)
 
 
 class Batch(NamedTuple):

@@ -26,7 +26,7 @@ from lightning_fk._features.marks import MarkReader
 from lightning_fk._features.modules import find_place, is_copy_of, is_within
 from lightning_fk._features.options import CaptureOptions
 from lightning_fk._features.pairing import Pairing, UnpairedError
-from lightning_fk._features.references import are_own
+from lightning_fk._features.references import Standing, are_own
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._features.sharding import is_shown_to_be_whole
 from lightning_fk._features.trace import Trace
@@ -68,8 +68,7 @@ class Capture(Generic[T]):
                 "modules from `named_modules()` instead."
             )
         self._traits = ModelTraits.of(host.model)
-        marks = MarkReader(host.model) if options.mask is None else None
-        self.marks = marks if marks and marks.is_needed else None
+        self.marks = marks if (marks := MarkReader(host.model)).is_needed else None
         self._pairings: dict[tuple[Location, Stage], Pairing] = {}
         self._shown_to_be_whole: set[Location] = set()
         self._compiled_calls: dict[Stage, _AfterCompiledCalls] = {}
@@ -251,7 +250,7 @@ class Step:
         self._earlier_batches: list[tuple[Batch, Calls]] = []
         self._hooks: list[Hook] = []
         self._taps: list[Any] = []  # that have seen this step's calls
-        self._standings: dict[Any, list[int]] = {}  # of each tap's calls since the last `rows`
+        self._standings: dict[Any, list[Standing]] = {}  # of each tap's calls since the last `rows`
         self._trace: Trace | None = None
         self._is_hooked = self._counts = False
         self._guest: tuple[Hook, Callable[[], None]] | None = None

@@ -82,20 +82,20 @@ def choose(trace: Trace, host: Host, head: str | bool, backbone: bool, stage: St
     if head is True:
         main = _main_choice(trace, ends[0], declared, has_loss=has_loss)
         if main and _is_head(trace, ends[0], declared):
-            main = _as_it_is_used(trace, main, ends[0], declared)
+            main = _as_it_is_used(trace, main, ends[0], language_models)
         elif lent := next(lent_heads(trace, model, ends[:1], language_models), None):
-            main = Choice(Location(lent.path, True), "its weights are applied last", lent.source)
+            main = Choice(Location(lent.path, True), "its weights are applied last", *lent[1:])
         rivals = [call.path for call in ends[1:] if main and _is_head(trace, call, declared)]
         more = f"; others: {listed(rivals, 4)}" if rivals else ""
         chosen += [main._replace(reason=main.reason + more)] if main else []
     elif place and isinstance(head, str):
         named = Choice(Location(head, True), "")
         if heads and not (place.method or isinstance(place.module, nn.Embedding)):
-            chosen.append(_as_it_is_used(trace, named, heads[-1], declared))
+            chosen.append(_as_it_is_used(trace, named, heads[-1], language_models))
         else:
             found = lent_heads(trace, model, used, language_models)
-            sources = [x.source for x in found if module_at(model, x.path) is place.module]
-            chosen += [named._replace(source=source) for source in sources[-1:]]
+            found = (x for x in found if module_at(model, x.path) is place.module)
+            chosen += [named._replace(source=x.source, token=x.token) for x in found][-1:]
     if backbone and heads and (place or not _is_inner(trace, heads[-1], declared)):
         layer = _backbone(trace, model, heads[-1])
         # A hook within a checkpointed region would break a compiled graph.
@@ -178,13 +178,15 @@ def _main_choice(trace: Trace, end: Call, declared: Declared, *, has_loss: bool)
     return None
 
 
-def _as_it_is_used(trace: Trace, head: Choice, call: Call, declared: Declared) -> Choice:
+def _as_it_is_used(
+    trace: Trace, head: Choice, call: Call, language_models: LanguageModels
+) -> Choice:
     """`head`, with the token that is picked from its `call`, or the source of all its chunks."""
     chunks = [x.input for x in trace.calls if x.module is call.module and x.input]
     if len(chunks) == 1 and len(chunks[0].shape) == 3:
-        return head._replace(token=trace.picked_token(call))
-    is_declared = any(call.module in heads for heads in declared.values())
-    return head._replace(source=source_of_chunks(trace, chunks, may_skip_tokens=is_declared))
+        return head._replace(token=trace.picked_token(call.bit, trace.outcome()))
+    scores_words = call.module in language_models.values()
+    return head._replace(source=source_of_chunks(trace, chunks, may_skip_tokens=scores_words))
 
 
 def _start_of_a_prediction(trace: Trace, end: Call) -> Call | None:
@@ -313,13 +315,21 @@ def _features_of(trace: Trace, path: str, head: Call) -> Choice | None:
     _, call, key, last = max(found, key=lambda candidate: candidate[0])
     if last & head.input.flow.last:
         return None
-    # What is far narrower than all before and after it is a prediction, such as an actor's action.
-    around = [x.input for x in (*trace.calls_in(last), head) if x.input]
-    width = call.outputs[key].shape[1:].numel()
-    is_narrow = all(_NARROWING * width <= sample.shape[1:].numel() for sample in around)
-    if is_narrow and not _NAMED_AS_BACKBONE.search(path):
+    if _is_an_action(trace, call.outputs[key]) and not _NAMED_AS_BACKBONE.search(path):
         return None
     return _output(call, key, path, "the backbone")
+
+
+def _is_an_action(trace: Trace, output: Sample) -> bool:
+    """Whether a Linear narrows its features to `output`, and the next layer gets more than that.
+
+    So it is with an actor, whose critic also gets the state.
+    """
+    last, width = output.flow.last, output.shape[-1]
+    makers = [x.input for x in trace.calls_in(last) if isinstance(x.module, nn.Linear)]
+    takers = [x.input for x in trace.weighted if x.input and x.input.flow.last & last]
+    is_narrow = any(x and x.shape[-1] >= _NARROWING * width for x in makers)
+    return len(output.shape) == 2 and is_narrow and all(x.shape[-1] > width for x in takers)
 
 
 def _output(call: Call, key: Key, label: str, reason: str) -> Choice:

@@ -16,6 +16,7 @@ from lightning_fk._features.modules import is_within
 from lightning_fk._features.taps import Tap
 
 Turn = tuple[int, int]  # which of a batch's calls with rows of one shape this is, and how many
+_LEAST_STEPS = 5  # Fewer calls may be views of the same samples.
 
 
 class ModelTraits(NamedTuple):
@@ -33,12 +34,7 @@ class ModelTraits(NamedTuple):
         generates = any(hasattr(x, "can_generate") and x.can_generate() for x in configured)
         prompts = [x.active_peft_config for x in modules if _has_prompt(x)]
         prompts = [x for x in prompts if "PREFIX" not in str(x.peft_type)]  # A prefix is no token.
-        classifiers = {
-            child: module.config
-            for module in configured
-            if any("ForSequenceClassification" in kind.__name__ for kind in type(module).__mro__)
-            for child in module.modules()
-        }
+        classifiers = {y: x.config for x in configured if _is_classifier(x) for y in x.children()}
         return cls(
             has_two,
             any(vars(module).get("batch_first") is False for module in modules),
@@ -67,22 +63,23 @@ class DeclaredPadding:
     _has_other_length: bool = False  # than the labels, in an earlier batch
 
     def mask(self, rows: torch.Size, batch: Batch, turn: Turn) -> Mask | None:
-        own = batch.mask
-        is_sole = own is not None and not (own.has_rivals or self.traits.has_two_sequences)
+        has_two, own = self.traits.has_two_sequences, batch.mask
+        is_sole = own is not None and not (own.has_rivals or has_two)
         if own is not None and is_sole and fits(own.values.shape, rows):
             return own
-        mark = self.call_of_stack(rows, batch, turn)
-        if mark is not None and mark.attention_mask is not None:
-            return Mask(mark.attention_mask, f"given to {mark.path}", is_of_batch=False)
-        stacks = [other for other in batch.marks if other.padding_idx is None]
-        has_stacks = self.traits.has_two_sequences and stacks
-        is_told_of_none = mark is not None and (self.traits.has_two_sequences or not is_sole)
-        if own is not None and not is_told_of_none and not (has_stacks and len(rows) == 1):
+        call = self.call_of_stack(rows, batch, turn)
+        if call is not None and call.attention_mask is not None:
+            return Mask(call.attention_mask, f"given to {call.path}", is_of_batch=False)
+        stacks = [mark.path for mark in batch.marks if mark.padding_idx is None]
+        # The pairing says why the batch's mask does not serve, unless the calls have settled that.
+        is_settled = not is_sole and (call is not None or (has_two and bool(stacks)))
+        if own is not None and not is_settled:
             return own
         # The labels are those of the sequence that the model reads last.
-        is_scored = mark is None or mark.path == stacks[-1].path
-        by_labels = self._by_labels(rows, batch) if is_scored else None
-        if self.traits.has_two_sequences and by_labels is not None:
+        by_labels = (
+            self._by_labels(rows, batch) if call is None or call.path == stacks[-1] else None
+        )
+        if has_two and by_labels is not None:
             return by_labels
         return self._by_padding_idx(rows, batch, turn) or by_labels
 
@@ -101,7 +98,8 @@ class DeclaredPadding:
     def _by_padding_idx(self, rows: torch.Size, batch: Batch, turn: Turn) -> Mask | None:
         found = [x for x in batch.marks if x.padding_idx is not None and fits(x.shape, rows)]
         # One id for each sample is no sequence, unless the model goes through it step by step.
-        found = [x for x in found if len(x.shape) > 1 or (turn[1] > 1 and len(found) == turn[1])]
+        if not len(found) == turn[1] >= _LEAST_STEPS:
+            found = [mark for mark in found if len(mark.shape) > 1 and mark.shape[1] > 1]
         if len({mark.path for mark in found}) == 1:
             self._embedding = found[0].path
         found = [mark for mark in found if mark.path == self._embedding] or found
@@ -154,8 +152,21 @@ def shift_of_labels(labels: Tensor, ids: Tensor) -> int | None:
     return None
 
 
+def ids_of(batch: Batch, shape: torch.Size) -> Tensor | None:
+    """The tokens of this `shape` that the model has read, if the batch or a call shows them."""
+    found = batch.ids, *(mark.ids for mark in batch.marks)
+    return next((ids for ids in found if ids is not None and ids.shape == shape), None)
+
+
 def next_tokens(labels: Tensor) -> Tensor:
     return pad(labels[:, 1:], (0, 1), value=-1)
+
+
+def _is_classifier(module: nn.Module) -> bool:
+    """Whether `module` runs the `forward` of one of transformers' sequence classifiers."""
+    forward = type(module).forward
+    is_theirs = getattr(forward, "__module__", "").startswith("transformers.")
+    return is_theirs and "ForSequenceClassification" in getattr(forward, "__qualname__", "")
 
 
 def _has_prompt(module: nn.Module) -> bool:

@@ -51,7 +51,7 @@ class Product(NamedTuple):
     operand: Flow
     shape: torch.Size  # of the operand
     origin: Origin  # of the operand
-    weights: list[Origin]
+    weights: dict[Origin, int]  # how many numbers of each parameter it uses
 
 
 class Flow(NamedTuple):
@@ -163,9 +163,8 @@ class GraphReader:
         # The bias of a product comes first, and may be all that the product has of weights.
         factors = flows if is_custom or len(flows) < 3 or "Conv" in node.name() else flows[1:]
         if any(part.is_weight for part in factors) and _multiplies(node, edges):
-            weights = [
-                origin_of(*x) for x, part in zip(edges, flows, strict=True) if part.is_weight
-            ]
+            used = (edge for edge, part in zip(edges, flows, strict=True) if part.is_weight)
+            weights = {origin_of(*edge): result_shape(*edge).numel() for edge in used}
             bit = self._on_product(Product(data[0][1], shape, origin_of(*data[0][0]), weights))
             flow = flow.after(bit) if bit else flow
         return flow

@@ -7,9 +7,10 @@ output that product gets.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_fk._features.calls import Call, Sample
+from lightning_fk._features.flow import Pick
 from lightning_fk._features.modules import module_at
 from lightning_fk._features.trace import Trace
 
@@ -19,6 +20,7 @@ LanguageModels = dict[Any, nn.Module]  # each with the head that scores its voca
 class LentHead(NamedTuple):
     path: str
     source: str
+    token: Pick | None = None  # the only one in each sequence that the product gets
 
 
 def lent_heads(
@@ -35,11 +37,12 @@ def lent_heads(
             continue
         lender: Any = module_at(model, call.lender)
         is_idle = lender not in ran or isinstance(lender, nn.Embedding)
-        fits = lender.weight.shape[1:] == call.input.shape[-1:]
+        fits = getattr(lender, "weight", Tensor()).shape[1:] == call.input.shape[-1:]
         if is_idle and fits and (found := _source_of(trace, call.input)):
             source, shape = found[0], found[1].shape
-            if len(shape) == 2 or call.input.shape[:-1] != shape[:1]:  # Else one token is picked.
-                yield LentHead(call.lender, source)
+            token = trace.picked_token(call.input.flow.last, call.input.flow)
+            if token or len(shape) == 2 or call.input.shape[:-1] != shape[:1]:
+                yield LentHead(call.lender, source, token)
     for owner in trace.calls:
         head = language_models.get(owner.module)
         returns_loss = any(not result.shape and result.is_real for result in owner.results)

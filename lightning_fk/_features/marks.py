@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lightning_fk._features.hooks import Hook
 from lightning_fk._features.modules import WHOLE_MODEL
-from lightning_fk._features.references import adapter_in, are_own, standing_of_this_call
+from lightning_fk._features.references import Referee, Standing, are_own
 from lightning_fk._torch import is_in_backward, is_inside_transform
 
 _INPUTS = "input_ids", "inputs_embeds", "hidden_states", "src", "tgt"
@@ -31,13 +31,18 @@ class Mark(NamedTuple):
     ids: Tensor | None
     attention_mask: Tensor | None
     padding_idx: int | None  # None for a stack
-    standing: int
+    standing: Standing
 
     def mask(self) -> Tensor | None:
         """Positive for the real tokens, or None if the call was told of no padding."""
         if self.ids is None or self.padding_idx is None:
             return self.attention_mask
-        return self.ids != self.padding_idx
+        return _real_tokens(self.ids != self.padding_idx)
+
+    def of_last(self, tokens: int) -> Mark:
+        """Without what comes before that many `tokens`, such as a prompt or a cached prefix."""
+        ids, mask = (x if x is None else x[:, -tokens:] for x in (self.ids, self.attention_mask))
+        return self._replace(shape=(self.shape[0], tokens), ids=ids, attention_mask=mask)
 
 
 class MarkReader(Hook):
@@ -45,7 +50,7 @@ class MarkReader(Hook):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._adapter = adapter_in(model)
+        self._referee = Referee(model)
         self._only_if: Callable[[], bool] | None = None
         # A token that also ends a text is real there, so it cannot mark the padding.
         configs = (vars(module).get("config") for module in model.modules())
@@ -57,6 +62,7 @@ class MarkReader(Hook):
             if isinstance(module, nn.Embedding) and module.padding_idx not in (None, *ends)
         }
         self._paths |= dict(_stacks_in(model, "", is_within_stack=False))
+        self._inner = {x for outer in self._paths for x in outer.modules() if x is not outer}
         self._arguments = {x: _arguments_of(x) for x in self._paths}
         # Linked, since torch.compile would compile again for each length of a list.
         self._marks: tuple[Any, ...] = ()
@@ -75,12 +81,13 @@ class MarkReader(Hook):
     def take(self, *, is_training: bool) -> list[Mark]:
         """The marks since last time, in the order of the calls, less those of a reference."""
         marks, self._marks = list(_unlinked(self._marks))[::-1], ()
-        references = set()
-        for path in {mark.path for mark in marks}:
-            calls = [mark for mark in marks if mark.path == path]
-            own = are_own([mark.standing for mark in calls], is_training=is_training)
-            references |= {id(mark) for mark in compress(calls, (not x for x in own))}
-        return [mark for mark in marks if id(mark) not in references]
+        verdicts = {
+            path: iter(
+                are_own([x.standing for x in marks if x.path == path], is_training=is_training)
+            )
+            for path in {mark.path for mark in marks}
+        }
+        return [mark for mark in marks if next(verdicts[mark.path])]
 
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.is_listening or not (self._only_if is None or self._only_if()):
@@ -92,14 +99,18 @@ class MarkReader(Hook):
         names = _INPUTS if padding_idx is None else given
         inputs = [given[name] for name in names if isinstance(given.get(name), Tensor)]
         mask = _mask_among(given, module)
-        if isinstance(mask, Tensor) and mask.ndim == 2:
+        # A stack within another may get the additive form of the outer one's mask.
+        is_additive = (
+            isinstance(mask, Tensor) and mask.is_floating_point() and module in self._inner
+        )
+        if isinstance(mask, Tensor) and mask.ndim == 2 and not is_additive:
             shape = tuple(mask.shape)
         elif mask is None and inputs and not inputs[0].is_nested:
             shape = tuple(inputs[0].shape[: 2 if padding_idx is None else None])
         else:
             return
         ids = inputs[0] if inputs and not inputs[0].is_floating_point() else None
-        standing = standing_of_this_call(self._adapter)
+        standing = self._referee.standing()
         self._marks = (self._paths[module], shape, ids, mask, padding_idx, standing), self._marks
 
 
@@ -107,6 +118,21 @@ def fits(shape: Sequence[int], rows: torch.Size) -> bool:
     """Whether tokens of this `shape` can be the `rows`: as they are, swapped, or flattened."""
     is_flattened = len(rows) == 1 and len(shape) == 2 and shape[0] * shape[1] == rows[0]
     return is_flattened or tuple(rows) in (tuple(shape), tuple(shape)[::-1])
+
+
+def _real_tokens(is_other: Tensor) -> Tensor:
+    """Given where tokens are not the padding token, those that are real. This needs no wait.
+
+    Padding lies at one end of all sequences. A token that is scattered means something else, such
+    as "none", and one that only begins all sequences is a decoder's start.
+    """
+    if is_other.ndim != 2:
+        return is_other
+    real = torch.ones_like(is_other)
+    for steps in (is_other.char().diff(dim=axis) for axis in (0, 1) if is_other.shape[axis] > 1):
+        real = is_other.where((steps >= 0).all() | (steps <= 0).all(), real)
+    started = pad(is_other[:, 1:], (1, 0), value=True)
+    return started.where(~is_other[:, 0].any() & (started.char().diff() <= 0).all(), real)
 
 
 def _mask_among(arguments: dict[str, Any], module: Any) -> Any:
@@ -143,4 +169,7 @@ def _arguments_of(module: nn.Module) -> list[str]:
 def _unlinked(marks: tuple[Any, ...]) -> Iterator[Mark]:
     while marks:
         fields, marks = marks
-        yield Mark(*fields)
+        mark = Mark(*fields)
+        if mark.ids is not None and mark.ids.ndim == 2 and mark.ids.shape[1] < mark.shape[1]:
+            mark = mark.of_last(mark.ids.shape[1])
+        yield mark

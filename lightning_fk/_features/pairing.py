@@ -12,6 +12,7 @@ from lightning_fk._features.batches import (
     Mask,
     are_lengths,
     check_affordable_targets,
+    entries_of,
     fitted_targets,
     padding_token,
     signs_of_padding,
@@ -21,6 +22,7 @@ from lightning_fk._features.declared import (
     ModelTraits,
     SeveralMasksError,
     Turn,
+    ids_of,
     next_tokens,
     scored_tokens,
     shift_of_labels,
@@ -101,18 +103,17 @@ class Pairing:
 
     def _paired(self, rows: Rows, batch: Batch, turn: Turn, calls: int) -> Rows:
         was_packed, pool, self._calls = rows.keep is not None, self.options.pool, self._calls + 1
-        if self.traits.prompt_length and (prompt := self._length_of_prompt(rows.features, batch)):
-            rows = rows._replace(features=rows.features[:, prompt:])
+        if self.traits.prompt_length:
+            rows, batch = self._without_prompt(rows, batch)
         leading, mask = rows.features.shape[:-1], batch.mask
         if self.options.mask is None and not was_packed and batch.declares_padding:
             mask = self._declared_mask(leading, batch, turn)
         self._learn_order(rows.features, batch, mask)
         if mask is not None:
             rows, self.mask_name = self._masked(rows, mask), mask.name
-        is_unmarked = batch.mask is None and (mask is None or mask.is_weak)
-        if self.options.mask is None and not was_packed and is_unmarked:
+        if self.options.mask is None and not was_packed and (mask is None or mask.is_weak):
             self._look_for_padding(rows, batch)
-        if not (pool or self.options.mask) and len(leading) == 2 and self.tap.location.reads_input:
+        if not pool and len(leading) == 2 and self.tap.location.reads_input:
             rows = self._scored(rows, batch, turn)
         if pool and rows.features.ndim > 2:
             if self.is_time_first:
@@ -131,18 +132,19 @@ class Pairing:
             return rows
         if was_packed and targets.ndim > 1:
             targets = targets[:, : rows.features.shape[1]]
-        if targets.ndim == 2 and not targets.is_floating_point() and batch.ids is not None:
-            if (predicted := self._predicted(targets, batch.ids)) is None:
+        if targets.ndim == 2 and not targets.is_floating_point():
+            if (predicted := self._predicted(targets, batch)) is None:
                 return rows
             targets = predicted
         return Rows(rows.features, rows.keep, self._targets_for(rows.features, targets, calls))
 
-    def _length_of_prompt(self, features: Tensor, batch: Batch) -> int:
-        """How many of the tokens in `features` are those of a learned prompt, and no data."""
-        prompt, tokens = self.traits.prompt_length, batch.ids
-        if features.ndim != 3 or tokens is None:
-            return 0
-        return prompt if features.shape[1] == prompt + tokens.shape[1] else 0
+    def _without_prompt(self, rows: Rows, batch: Batch) -> tuple[Rows, Batch]:
+        """Less the tokens of a learned prompt, which are no data."""
+        shape, tokens = rows.features.shape[:-1], 0 if batch.ids is None else batch.ids.shape[1]
+        if not tokens or shape[1:] != (self.traits.prompt_length + tokens,):
+            return rows, batch
+        marks = [mark.of_last(tokens) if mark.shape == shape else mark for mark in batch.marks]
+        return Rows(rows.features[:, -tokens:]), batch._replace(marks=marks)
 
     def _declared_mask(self, rows: torch.Size, batch: Batch, turn: Turn) -> Mask | None:
         try:
@@ -157,9 +159,11 @@ class Pairing:
         if (config := self.traits.classifiers.get(self.tap.module)) is not None:
             mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
             keep = scored_tokens(mark, config)
-            keep = keep if keep is None else moved(keep, rows.features.device)
+            keep = None if keep is None else moved(keep, rows.features.device)
+            if self.options.mask and rows.keep is not None:
+                keep = rows.keep if keep is None else keep & rows.keep
             return pooled(Rows(rows.features, keep), "last")
-        if self.tap.token is not None:
+        if self.tap.token is not None and rows.keep is not None and not self.options.mask:
             self.warn(
                 f"The model uses {self.tap.location.name!r} at one token of each sequence, but all "
                 "tokens count, since nothing says which. Pass `pool='last'` with a `mask=` that "
@@ -167,17 +171,20 @@ class Pairing:
             )
         return rows
 
-    def _predicted(self, labels: Tensor, ids: Tensor) -> Tensor | None:
-        """What the model predicts at each token, if `labels` for the tokens `ids` can show it."""
-        if labels.shape != ids.shape or self.traits.has_two_sequences:
-            return labels
+    def _predicted(self, labels: Tensor, batch: Batch) -> Tensor | None:
+        """What the model predicts at each token, if `labels` (batch, tokens) can show it."""
+        is_given, ids = self.options.targets is not None, ids_of(batch, labels.shape)
+        if self.traits.has_two_sequences:  # A layer may be the encoder's.
+            return labels if is_given or self.tap.location.reads_input else None
+        if ids is None:
+            return labels if is_given else None
         if self._label_shift == -1 and bool((labels >= 0).any()):
             self._label_shift = shift_of_labels(labels, ids)
         if self.traits.is_causal and self._label_shift == 0:
             return next_tokens(labels)
         # The inputs themselves may be shifted by the step, and other labels by a causal model.
         is_unclear = self._label_shift == (None if self.traits.is_causal else 0)
-        return None if is_unclear and self.options.targets is None else labels
+        return labels if is_given or not is_unclear else None
 
     def _learn_order(self, features: Tensor, batch: Batch, found: Mask | None) -> None:
         order, self._order, leading = self._order, None, features.shape[:-1]
@@ -213,14 +220,14 @@ class Pairing:
                 self._warn_of_an_unmasked_mean(mask)
                 return rows  # The model has pooled the tokens.
 
-        fits = mask.shape == features.shape[:-1][: mask.ndim]
+        is_fitting = mask.shape == features.shape[:-1][: mask.ndim]
         has_moved = self.tokens_moved if mask.ndim > 1 else self.samples_moved
         is_named = found.is_of_batch and not found.is_weak
         if is_automatic and is_named and (found.has_rivals or self.traits.has_two_sequences):
             problem = "the batch or model has several sequences, and no one `attention_mask`"
         elif is_automatic and is_flat and mask.ndim > 1 and self.traits.may_put_time_first:
             problem = "its tokens are flattened, and the model may have put time before batch"
-        elif not fits:
+        elif not is_fitting:
             if self._may_wait:
                 self._has_misfit = is_flat and len(features) != int((mask > 0).sum())
             shapes = tuple(rows.features.shape), tuple(found.values.shape)
@@ -264,13 +271,17 @@ class Pairing:
         features, keep, _ = rows
         if features.ndim > 3 or not self._may_wait or not (keep is None or keep.all()):
             return
-        if names := signs_of_padding(batch.data, features.shape[:-1]):
+        data = batch.data
+        if batch.mask is not None:  # It and its tokens are those of another sequence.
+            others = "attention_mask", "input_ids"
+            data = {name: x for name, x in entries_of(data) if not name.endswith(others)}
+        if names := signs_of_padding(data, features.shape[:-1]):
             remedy = (
                 f"`mask={names[0]!r}` if that holds the lengths of sequences padded at the end, or "
                 "is true for real tokens. Otherwise pass a function from the batch to such a mask"
             )
             self._warn_of_padding(f"the batch's {' or '.join(map(repr, names))} marks some", remedy)
-        elif (token := padding_token(batch.data, features.shape[:-1])) is not None:
+        elif (token := padding_token(data, features.shape[:-1])) is not None:
             remedy = f"`mask=`, a function from the batch to `tokens != {token}`"
             self._warn_of_padding(f"sequences end in runs of the token {token}", remedy)
 

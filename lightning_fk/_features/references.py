@@ -1,7 +1,8 @@
 """Tell a model's own calls from those of a reference, target or teacher through the same module."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -9,36 +10,54 @@ from torch import nn
 from lightning_fk._features.layers import has_adapter
 from lightning_fk._torch import is_in_custom_function
 
-_HAS_OWN_WEIGHTS, _MAY_HAVE_GRAPH, _HAS_GRAPH = 1, 2, 4
+
+class Standing(NamedTuple):
+    """Of one call. Standings compare field by field, and the model's own calls have the highest."""
+
+    has_graph: bool = True  # A target network may run with gradients on, but detached weights.
+    has_gradients_on: bool = True
+    is_on_data: bool = True  # and with the weights that train, unlike a reference or a generation
 
 
-def adapter_in(model: nn.Module) -> nn.Module | None:
-    """One of peft's layers, all of which are switched together."""
-    switched = (module for module in model.modules() if "_disable_adapters" in vars(module))
-    return next(filter(has_adapter, switched), None)
+class Referee:
+    """Gives each call within `model` its standing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        switched = (module for module in model.modules() if "_disable_adapters" in vars(module))
+        self._adapter: Any = next(filter(has_adapter, switched), None)  # peft switches all at once.
+        self._can_generate = any(hasattr(type(module), "generate") for module in model.modules())
+
+    def standing(self, output: Any = None) -> Standing:
+        """That of the call that is running, or that has just returned `output`."""
+        adapter, is_eager = self._adapter, not torch.compiler.is_compiling()
+        is_reference = adapter is not None and (
+            adapter.disable_adapters or any(x.startswith("ref") for x in adapter.active_adapters)
+        )
+        is_generating = self._can_generate and is_eager and is_within_generate()
+        is_on_data = not (is_reference or is_generating)
+        # Reentrant checkpointing turns gradients off, and makes the call again in backward.
+        if is_eager and is_in_custom_function():
+            return Standing(True, True, is_on_data)
+        is_on = torch.is_grad_enabled()
+        return Standing(is_on and getattr(output, "requires_grad", False), is_on, is_on_data)
 
 
-def standing_of_this_call(adapter: nn.Module | None, output: Any = None) -> int:
-    """Higher for a call that is more likely the model's own."""
-    # Reentrant checkpointing turns gradients off, and makes the call again in backward.
-    is_deferred = not torch.compiler.is_compiling() and is_in_custom_function()
-    standing = _MAY_HAVE_GRAPH if torch.is_grad_enabled() or is_deferred else 0
-    # A target network may run with gradients on, but with detached weights.
-    if is_deferred or (standing and isinstance(output, torch.Tensor) and output.requires_grad):
-        standing += _HAS_GRAPH
-    if adapter is None:
-        return standing + _HAS_OWN_WEIGHTS
-    names: Sequence[str] = adapter.active_adapters  # type: ignore[assignment]
-    is_reference = adapter.disable_adapters or any(name.startswith("ref") for name in names)
-    return standing + (0 if is_reference else _HAS_OWN_WEIGHTS)
-
-
-def are_own(standings: Sequence[int], *, is_training: bool) -> list[bool]:
+def are_own(standings: Sequence[Standing], *, is_training: bool) -> list[bool]:
     """For the calls of one module in a step, whether each has the highest standing.
 
     A module that only ever runs without gradients is frozen, and so all its calls are its own.
     In evaluation, gradients say nothing.
     """
-    ranks = [standing if is_training else standing & _HAS_OWN_WEIGHTS for standing in standings]
-    highest = max(ranks, default=0)
+    ranks = [standing if is_training else (standing.is_on_data,) for standing in standings]
+    highest = max(ranks, default=())
     return [rank == highest for rank in ranks]
+
+
+def is_within_generate() -> bool:
+    """Whether a module's method `generate` is running."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "generate" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False

@@ -15,11 +15,13 @@ from lightning_fk._features.host import Host
 from lightning_fk._features.layers import Axes, Layout, spatial_axes_of_input
 from lightning_fk._features.modules import Place
 from lightning_fk._features.options import Function
-from lightning_fk._features.references import adapter_in, standing_of_this_call
+from lightning_fk._features.references import Referee, Standing
 from lightning_fk._features.values import Packing, Width
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
 from lightning_fk._torch import hidden_from_dispatch_modes, is_in_backward, is_inside_transform
+
+_OWN = Standing()
 
 
 class _Calls:
@@ -30,7 +32,7 @@ class _Calls:
         earlier: _Calls | None = None,
         features: Any = None,
         packing: Packing = None,
-        standing: int = 0,
+        standing: Standing = _OWN,
     ) -> None:
         self.earlier, self.features, self.packing = earlier, features, packing
         self.standing = standing
@@ -70,7 +72,7 @@ class Tap(Hook):
         self.location, self.module, self.transform = location, place.module, transform
         self.place, self.token = source or place, token
         self.reads_input = location.reads_input and source is None
-        self.standings: list[int] = []  # of the calls that were last taken
+        self.standings: list[Standing] = []  # of the calls that were last taken
         self.is_optional, self.is_pooled = is_optional, is_pooled
         self.failure: Exception | None = None  # for which it is no longer read
         self._error: Exception | None = None
@@ -80,8 +82,8 @@ class Tap(Hook):
         # Of the tensor in the last uncompiled call:
         self.shape: torch.Size | None = None
         self.is_averaged = False
-        self._host, self._adapter = host, adapter_in(host.model)
-        self._standing = 0  # of the call that is being kept
+        self._host, self._referee = host, Referee(host.model)
+        self._standing = _OWN  # of the call that is being kept
         self._only_if: Callable[[], bool] | None = None
         self._calls = _Calls()
 
@@ -112,7 +114,7 @@ class Tap(Hook):
         if not self.is_listening or not (self._only_if is None or self._only_if()):
             return
         try:
-            self._standing = standing_of_this_call(self._adapter, output)
+            self._standing = self._referee.standing(output)
             self.keep(self._value_in(args, kwargs, output))
         except Exception as error:
             self._error = error

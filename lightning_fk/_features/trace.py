@@ -17,18 +17,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_fk import _torch
 from lightning_fk._features import layers, values
 from lightning_fk._features.calls import Call, Sample, SampleStore, bytes_of
-from lightning_fk._features.flow import Flow, GraphReader, Pick, Product, joined, origin_of, union
+from lightning_fk._features.flow import (
+    Flow,
+    GraphReader,
+    Origin,
+    Pick,
+    Product,
+    joined,
+    origin_of,
+    union,
+)
 from lightning_fk._features.hooks import Hook
 from lightning_fk._features.inputs import DirectCall, StepInputs, form_of
 from lightning_fk._features.modules import WHOLE_MODEL, Place, is_within
 from lightning_fk._features.order import Order, order_of_input
-from lightning_fk._features.references import adapter_in, are_own, standing_of_this_call
+from lightning_fk._features.references import Referee, are_own
 
 _SHALLOW = 2  # The outputs of modules this far from the model may be those of a backbone.
 _MOST_UNUSED = 32
@@ -66,7 +76,7 @@ class Trace(Hook):
         self._model, self._samples, self._inputs = model, samples, StepInputs(batch)
         self._counts, self._batch_number = False, 0
         self._only_if: Callable[[], bool] | None = None
-        self._thread, self._adapter = threading.get_ident(), adapter_in(model)
+        self._thread, self._referee = threading.get_ident(), Referee(model)
         self._frames = [_Frame()]
         self._graph = GraphReader(self._on_product)
         self._storages = WeakIdKeyDictionary()
@@ -187,12 +197,10 @@ class Trace(Hook):
         digits = reversed(f"{bits:b}")
         return [call for call, digit in zip(self.weighted, digits, strict=False) if digit == "1"]
 
-    def picked_token(self, call: Call) -> Pick | None:
-        """How the outcome takes one token of each sequence from a weighted `call`, if it does."""
-        picks = self._graph.picks.get(call.bit, set())
-        return (
-            next(iter(picks)) if len(picks) == 1 and not self.outcome().whole & call.bit else None
-        )
+    def picked_token(self, source: int, flow: Flow) -> Pick | None:
+        """How `flow` takes one token of each sequence from the calls `source`, if it does."""
+        picks = self._graph.picks.get(source, set())
+        return next(iter(picks)) if len(picks) == 1 and not flow.whole & source else None
 
     def values_at(
         self, place: Place, reads_input: bool, batch: int, *, live: bool, is_training: bool
@@ -211,8 +219,9 @@ class Trace(Hook):
         ]
 
     def order_at(self, place: Place, reads_input: bool) -> Order | None:
-        """The order of the rows in the first call. A part of a fused layer has the layer's."""
+        """The order of the rows in the first own call. A part of a fused layer has the layer's."""
         calls = list(self._samples_at(place, reads_input))
+        calls.sort(key=lambda pair: pair[0].standing, reverse=True)
         samples = [sample for _, sample in calls]
         fused = (call for call in self.calls if isinstance(call.module, layers.FUSED))
         samples += [call.input for call in fused if call.input and is_within(place.path, call.path)]
@@ -285,7 +294,7 @@ class Trace(Hook):
                 self._keep_output(call, call.outputs[key], value)
         finally:
             del self._frames[depth:]
-        call.activated, call.standing = self.activated, standing_of_this_call(self._adapter, output)
+        call.activated, call.standing = self.activated, self._referee.standing(output)
         self.calls.append(call)
         flow = joined(sample.flow for sample in call.results)
         not_behind = ~flow.behind
@@ -334,9 +343,11 @@ class Trace(Hook):
         if frame.call is not None and frame.call.is_layer:
             frame.has_product = True
             return 0
-        lenders = [x for x in self._paths if (-1, id(x._parameters.get("weight"))) in weights]
+        lenders = [x for x in self.layers if weights == _trained_weights(x)]
         # A head and the embedding that it is tied to both hold the weight.
-        lender = min(lenders, key=lambda module: isinstance(module, nn.Embedding), default=None)
+        lender = min(
+            lenders, key=lambda x: (isinstance(x, nn.Embedding), self._paths[x]), default=None
+        )
         call = Call("", None, frame.call, input=Sample(operand, shape, origin=origin))
         call.behind, call.lender = operand.behind, None if lender is None else self._paths[lender]
         return self._new_bit(call)
@@ -423,16 +434,16 @@ class Trace(Hook):
         return {call.module for call in self.calls_in(bits)}
 
     def _serves_several_layers(self, calls: list[Call]) -> bool:
-        """Whether one of a module's `calls` follows the first, at another place in the model.
+        """Whether a module with no matrix is called again, at a later place in the model.
 
-        A recurrent cell also follows itself, but each time it is fed by the same layer.
+        In a recurrent loop it also follows itself, but each time it is fed by the same layer.
         """
         if not calls or calls[0].input is None or calls[0].module is None:
             return False
+        if layers.has_matrix(calls[0].module):
+            return False
         first, made = calls[0].input.flow, joined(x.flow for x in calls[0].results)
         later = [x.input.flow for x in calls[1:] if x.input and x.input.flow.behind & made.last]
-        if layers.has_matrix(calls[0].module):
-            return any(flow.last & made.last for flow in later)
         feeders = self._modules_in(first.last)
         return any(not self._modules_in(flow.last) & feeders for flow in later)
 
@@ -442,6 +453,12 @@ class Trace(Hook):
                 outputs = (x for key, x in call.outputs.items() if place.key in ("", str(key)))
                 if sample := call.input if reads_input else next(outputs, None):
                     yield call, sample
+
+
+def _trained_weights(layer: nn.Module) -> dict[Origin, int]:
+    """As in a `Product` that uses all of them, and no others."""
+    trained = (weight for weight in layer.parameters() if weight.requires_grad)
+    return {(-1, id(weight)): weight.numel() for weight in trained if not is_lazy(weight)}
 
 
 def _note_reached(reached: list[tuple[Flow, bool]], flow: Flow, gradients: object) -> None:

@@ -38,7 +38,6 @@ class WatchList(Generic[T]):
     def __init__(self, host: Host, options: CaptureOptions, kind: type[T], forgives: bool) -> None:
         self._host, self._kind, self._forgives = host, kind, forgives
         self._is_pooled = options.pool is not None
-        self._picks_tokens = options.pool is None and not options.mask
         model, patterns = host.model, list(options.layers or ())
         if is_auto := _AUTO in patterns and module_at(model, _AUTO) is None:
             patterns.remove(_AUTO)
@@ -109,7 +108,7 @@ class WatchList(Generic[T]):
             is_optional=is_optional,
             is_pooled=self._is_pooled,
             source=None if source is None else find_place(self._host.model, source),
-            token=token if self._picks_tokens else None,
+            token=None if self._is_pooled else token,
         )
 
 

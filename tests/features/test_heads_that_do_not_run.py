@@ -112,6 +112,27 @@ def test_no_norms_if_the_weights_get_other_rows_than_a_layer_returns(between):
     assert values_of(model)["rkhs_norm"] is None
 
 
+def test_no_norms_if_the_product_uses_only_a_part_of_the_weights():
+    model = Words(lambda m, h: linear(h, m.head.weight[:3]).sum())
+    assert values_of(model)["rkhs_norm"] is None
+    model = Words(LOSSES["functional"])
+    model.head = nn.Linear(4, 12).double()  # whose bias is not used
+    assert values_of(model)["rkhs_norm"] is None
+
+
+def test_a_tied_head_on_the_last_token():
+    expected = values_of(Words(lambda m, h: m.head(h[:, -1]).sin().sum()))
+    assert expected["num_samples"] == 2 * len(IDS)
+    found = values_of(Words(lambda m, h: (h[:, -1] @ m.embed.weight.T).sin().sum()))
+    assert found == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_classifier_on_the_first_token_of_two_parts_of_a_batch():
+    model = Words(lambda m, h: m.head(h[:2, 0]).sum() + m.head(h[2:, 0]).sin().sum())
+    model.get_classifier = lambda: model.head
+    assert values_of(model, mask=False)["num_samples"] == 2 * len(IDS)
+
+
 @pytest.mark.parametrize("head", [None, "lm_head"])
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_language_model_with_a_fused_loss(head, is_frozen):

@@ -60,13 +60,71 @@ def test_padding_idx_of_the_targets_and_not_of_the_sources():
 
 def test_two_embeddings_that_disagree_are_warned_of():
     model = Recurrent(0)
-    model.tags = nn.Embedding(2, 4, padding_idx=0).double()
+    model.tags = nn.Embedding(12, 4, padding_idx=0).double()
 
     def step():
-        return model.head(model.embed(IDS) + model.tags(IDS % 2)).sum()
+        return model.head(model.embed(IDS) + model.tags(IDS.flip(0))).sum()
 
     with pytest.warns(UserWarning, match="several masks of its shape.*`mask=`"):
         tracked(model, None, step)
+
+
+@pytest.mark.parametrize(
+    ("ids", "real"),
+    [
+        (UNPADDED % 2, torch.ones_like(REAL)),
+        (pad(IDS, (1, 0)), pad(REAL, (1, 0), value=True)),
+        (pad(IDS.flip(1), (1, 0)), pad(REAL.flip(1), (1, 0))),
+    ],
+    ids=["scattered", "as a start token", "on the left"],
+)
+def test_padding_idx_marks_only_what_lies_at_one_end(ids, real):
+    seen = inputs_of((model := Recurrent(0)).head)
+    kernels, _ = tracked(model, None, lambda: model(ids).sum())
+    assert_kernel_of(kernels["train"], twice(seen[-1][real]))
+
+
+def test_a_mask_of_global_attention_is_no_mask_of_padding():
+    model = built("LongformerForTokenClassification", attention_window=4, pad_token_id=0)
+    first = (torch.arange(8) == 0).expand(6, 8).long()
+    batch = {"input_ids": IDS, "attention_mask": REAL.long(), "global_attention_mask": first}
+    seen = inputs_of(model.classifier)
+    kernels, _ = tracked(model, batch, lambda: model(**batch).logits.sum())
+    assert_kernel_of(kernels["train"], twice(seen[-1][REAL]))
+
+
+def test_a_decoders_padding_that_nothing_declares_is_warned_of():
+    model = built("T5ForConditionalGeneration")
+    batch = {"input_ids": UNPADDED, "attention_mask": torch.ones_like(IDS), "labels": IDS}
+    with pytest.warns(UserWarning, match="end in runs of the token 0"):
+        tracked(model, batch, lambda: model(**batch).loss)
+
+
+def test_what_a_step_generates_is_not_counted():
+    def step():
+        model.generate(IDS[:1], max_new_tokens=2, do_sample=False, pad_token_id=0)
+        return model(IDS, REAL).logits
+
+    model = built("LlamaForCausalLM")
+    assert tracked(model, None, step, "val")[0]["val"].num_samples == 2 * REAL.sum()
+
+
+def test_a_classifier_that_only_has_the_name_of_one_in_transformers():
+    class MyForSequenceClassification(Recurrent):
+        def __init__(self):
+            super().__init__(0)
+            self.config = {}
+
+    model = MyForSequenceClassification()
+    assert tracked(model, IDS, lambda: model(IDS).sum())[0]["train"].num_samples == 2 * REAL.sum()
+
+
+def test_labels_are_shifted_whatever_the_batch_calls_its_tokens():
+    model, batch = built("LlamaForCausalLM"), {"tokens": IDS, "labels": LABELS}
+    seen = inputs_of(model.lm_head)
+    _, values = tracked(model, batch, lambda: model(IDS, REAL, labels=LABELS).loss)
+    truth = dense.with_labels(seen[-1][NEXT >= 0], NEXT[NEXT >= 0])
+    assert values["fk_train/alignment"] == close(truth["alignment"])
 
 
 def test_a_padding_token_that_also_ends_a_text_marks_nothing():
@@ -185,13 +243,14 @@ def test_pooling_respects_the_borders_of_packed_sequences(pool):
 
 @each_source
 @pytest.mark.parametrize("side", ["right", "left", "right, after an end token like the padding"])
-def test_a_classifier_on_a_decoder_counts_the_token_that_it_scores(source, side):
+@pytest.mark.parametrize("option", [None, "attention_mask"])
+def test_a_classifier_on_a_decoder_counts_the_token_that_it_scores(source, side, option):
     model, classes = built("LlamaForSequenceClassification", pad_token_id=0), torch.arange(6) % 2
     ids, mask = (IDS.flip(1), REAL.flip(1)) if side == "left" else (IDS, REAL)
     mask = mask if "end" not in side else pad(mask, (1, -1), value=True)
     batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": classes}
     seen = inputs_of(model.score)
-    kernels, values = tracked(model, batch, lambda: model(**batch).loss, source)
+    kernels, values = tracked(model, batch, lambda: model(**batch).loss, source, mask=option)
     rows = seen[-1][:, -1] if side == "left" else seen[-1][torch.arange(6), LENGTHS - 1]
     torch.testing.assert_close(model.score(rows), model(**batch).logits)
     assert_kernel_of(kernels[source], twice(rows))

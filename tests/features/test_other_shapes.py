@@ -21,10 +21,27 @@ def test_an_activation_that_two_layers_share():
     assert_kernel_of(kernels["train/0"], twice(model[0](INPUTS).relu()))
 
 
-def test_a_block_that_feeds_itself():
+def test_a_block_that_feeds_itself_has_the_rows_of_all_its_calls():
     block = mlp(8, 8, 8)
-    with pytest.warns(UserWarning, match="several depths"):
-        run(nn.Sequential(block, block, nn.Linear(8, 2)).double(), layers=["0"])
+    kernels = run(nn.Sequential(block, block, nn.Linear(8, 2)).double(), layers=["0"])
+    assert_kernel_of(kernels["train/0"], twice(torch.cat([block(INPUTS), block(block(INPUTS))])))
+
+
+def test_a_narrow_backbone_under_a_wide_projector():
+    model = nn.Sequential(mlp(8, 64, 64, 4), mlp(4, 24, 2)).double()
+    assert_kernel_of(run(model, layers=None)["train/0"], twice(model[0](INPUTS)))
+
+
+def test_a_column_of_categories_is_no_sequence():
+    model = nn.ModuleDict(
+        {"embed": nn.Embedding(3, 8, padding_idx=0), "net": mlp(8, 4, 2)}
+    ).double()
+    batch = INPUTS, torch.arange(24)[:, None] % 3, torch.arange(24) % 2
+    kernels, values = tracked(
+        model, batch, lambda: model.net(INPUTS + model.embed(batch[1])[:, 0]).sum()
+    )
+    assert kernels["train"].num_samples == 2 * len(INPUTS)
+    assert "fk_train/alignment" in values
 
 
 def test_a_recurrent_cell_and_a_layer_for_two_views_are_not_shared():

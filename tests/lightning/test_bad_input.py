@@ -60,7 +60,7 @@ def test_two_monitors_need_two_names():
 
 class Functional(Net):
     def forward(self, x):
-        return nn.functional.linear(self.body(x), self.head.weight, self.head.bias)
+        return nn.functional.linear(self.body(x), self.head.weight.detach())
 
 
 @pytest.mark.parametrize("arguments", [{"head": "head"}, {"head": False, "layers": ["head"]}])
@@ -68,7 +68,7 @@ class Functional(Net):
 def test_a_named_module_that_never_ran_is_an_error(arguments, limit_val_batches):
     with (
         pytest.warns(UserWarning, match="first training batch"),
-        pytest.raises(RuntimeError, match=r"'head' never ran.*F\.linear"),
+        pytest.raises(RuntimeError, match=r"'head' never ran.*`layers=`"),
     ):
         fit(Functional(), fk.FeatureKernelMonitor(**arguments), limit_val_batches=limit_val_batches)
 

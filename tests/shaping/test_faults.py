@@ -114,7 +114,7 @@ def test_reentrant_checkpointing_elsewhere_is_no_obstacle():
 def test_a_module_that_never_runs(make, rows, steps):
     class Functional(Net):
         def forward(self, x):
-            return nn.functional.linear(self.body(x), self.head.weight)
+            return nn.functional.linear(self.body(x), self.head.weight.detach())
 
     trainer = make_trainer(make(head="head"), limit_val_batches=0)
     with pytest.raises(RuntimeError, match=r"'head' never ran.*`layers=`.*did run: 'body'"):
