@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import getattr_static
 from typing import Any, NamedTuple
 
 import torch
@@ -24,17 +25,22 @@ class ModelTraits(NamedTuple):
     may_put_time_first: bool
     is_causal: bool  # whether it is a language model that predicts each next token
     prompt_length: int  # how many learned tokens peft puts before the data
-    classifiers: dict[nn.Module, Any]  # the config of each sequence classifier, by its children
+    classifiers: dict[nn.Module, Any]  # the config of each sequence classifier, by its head's parts
 
     @classmethod
     def of(cls, model: nn.Module) -> ModelTraits:
         modules: list[Any] = list(model.modules())
         configured = [module for module in modules if "config" in vars(module)]
-        has_two = any(getattr(x.config, "is_encoder_decoder", False) for x in configured)
+        # A config that is a dict with attributes raises a KeyError for one that it lacks.
+        has_two = any(getattr_static(x.config, "is_encoder_decoder", False) for x in configured)
         generates = any(hasattr(x, "can_generate") and x.can_generate() for x in configured)
         prompts = [x.active_peft_config for x in modules if _has_prompt(x)]
         prompts = [x for x in prompts if "PREFIX" not in str(x.peft_type)]  # A prefix is no token.
-        classifiers = {y: x.config for x in configured if _is_classifier(x) for y in x.children()}
+        classifiers = {
+            part: module.config
+            for module in filter(_is_classifier, configured)
+            for part in set(module.modules()) - set(module.base_model.modules())
+        }
         return cls(
             has_two,
             any(vars(module).get("batch_first") is False for module in modules),

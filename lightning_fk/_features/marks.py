@@ -54,7 +54,7 @@ class MarkReader(Hook):
         self._only_if: Callable[[], bool] | None = None
         # A token that also ends a text is real there, so it cannot mark the padding.
         configs = (vars(module).get("config") for module in model.modules())
-        ends = [getattr(config, "eos_token_id", None) for config in configs]
+        ends = [inspect.getattr_static(config, "eos_token_id", None) for config in configs]
         ends += [token for tokens in ends if isinstance(tokens, list) for token in tokens]
         self._paths: dict[nn.Module, str] = {
             module: path

@@ -169,6 +169,24 @@ def test_peft(tokenizer, method, options):
     assert_rows(callback, seen, head.weight)
 
 
+def test_a_classifier_with_a_prefix(tokenizer):
+    import peft
+
+    base = llama(transformers.LlamaForSequenceClassification, num_labels=2, pad_token_id=0)
+    prefix = peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    model = peft.get_peft_model(base, prefix)
+    rows = [{**tokenizer(x, return_token_type_ids=False), "label": len(x) % 2} for x in TEXTS]
+    settings, more = transformers.TrainingArguments(**SETTINGS), {"processing_class": tokenizer}
+    _, callback = trained(transformers.Trainer, model, settings, rows, **more)
+    seen = []
+    base.model.norm.register_forward_hook(
+        lambda _, args, output: seen.append(output[:, -1].detach())
+    )
+    for row in rows:
+        model.eval()(ids := torch.tensor([row["input_ids"]]), attention_mask=torch.ones_like(ids))
+    assert_rows(callback, seen)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_head_of_bitsandbytes(bits):
     import bitsandbytes

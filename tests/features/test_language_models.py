@@ -113,7 +113,7 @@ def test_a_classifier_that_only_has_the_name_of_one_in_transformers():
     class MyForSequenceClassification(Recurrent):
         def __init__(self):
             super().__init__(0)
-            self.config = {}
+            self.config = type("Config", (dict,), {"__getattr__": dict.__getitem__})()
 
     model = MyForSequenceClassification()
     assert tracked(model, IDS, lambda: model(IDS).sum())[0]["train"].num_samples == 2 * REAL.sum()
