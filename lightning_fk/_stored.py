@@ -189,12 +189,16 @@ KERNEL_VERSION = 1
 
 
 def write_kernel(path: str | PathLike[str], content: dict[str, Any]) -> None:
+    write_whole(path, {"kind": _KIND, "version": KERNEL_VERSION, **content})
+
+
+def write_whole(path: str | PathLike[str], content: dict[str, Any]) -> None:
     """Write `content` from the CPU. An existing file is replaced only once the new one is whole."""
     content = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, content)
     unfinished = Path(f"{path}.{uuid.uuid4().hex}.unfinished")  # All ranks may write at once.
     try:
         with unfinished.open("wb") as file:
-            torch.save({"kind": _KIND, "version": KERNEL_VERSION, **content}, file)
+            torch.save(content, file)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

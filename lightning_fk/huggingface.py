@@ -1,33 +1,37 @@
-"""The monitor for `transformers.Trainer`. It needs the `huggingface` extra."""
+"""Watching and shaping under `transformers.Trainer`. It needs the `huggingface` extra."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 from weakref import WeakSet
 
-import torch
+from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from lightning_fk._arguments import kept_arguments
-from lightning_fk._features.options import HeadName
-from lightning_fk._huggingface import internals
+from lightning_fk._features.options import HeadName, MaskOption, Pool, Transforms
+from lightning_fk._huggingface import checkpoints, internals
 from lightning_fk._huggingface.run import CallbackRun
+from lightning_fk._huggingface.shaping import ShapedRun
+from lightning_fk._messages import Warner
 from lightning_fk._output.board import log_dir_of
 from lightning_fk._output.curves import SOURCES
 from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
+from lightning_fk._shaping.shaper import rule_of
+from lightning_fk._shaping.step import shaping_options
+from lightning_fk._shaping.weighted import Floor, WeightedPenalty
 from lightning_fk._stats.kernel import FeatureKernel
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH
 from lightning_fk._stored import check_format_version
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 
-__all__ = ["FeatureKernelCallback"]
+__all__ = ["FeatureKernelCallback", "ShaperCallback"]
 
 _FORMAT_VERSION = 1
 # By this file in a checkpoint, the logs of a resumed run lead back to those before.
@@ -101,15 +105,13 @@ class FeatureKernelCallback(TrainerCallback):
         self._writers = internals.SharedWriter(caller["self"])
         with self._ending_on_error():
             run = self._current_run(is_training=True)
-            saved: dict[str, Any] = {}
             earlier_log, folder = None, caller.get("resume_from_checkpoint")
             if folder and Path(folder, _LOG_DIR).exists():
-                earlier_log = Path(folder, _LOG_DIR).read_text("utf-8")
-            if folder:
-                path, ranks = self._state_path(folder), run.host.ranks
-                saved = torch.load(path, weights_only=True) if path.exists() else {}
-                saved = ranks.from_first(saved)
-            self._memory.load_state_dict(saved)
+                earlier_log = Path(folder, _LOG_DIR).read_text("utf-8", "replace") or None
+            memory, name = self._memory, self._options.name
+            memory.load_state_dict(
+                checkpoints.saved_state(folder, name, run.host.ranks, memory.warn)
+            )
             run.start_training(earlier_log)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -134,16 +136,12 @@ class FeatureKernelCallback(TrainerCallback):
         kwargs["metrics"].update(values or {})
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        path = self._state_path(Path(args.output_dir, f"checkpoint-{state.global_step}"))
-        if args.should_save and path.parent.exists() and (saved := self._memory.state_dict()):
-            with self._memory.warn.instead_of_failing(
-                "Saving the state for `drift` and the diagnosis"
-            ):
-                torch.save(saved, path)
-        if args.should_save and path.parent.exists():
-            with self._memory.warn.instead_of_failing("Noting where the logs are"):
+        if folder := checkpoints.folder_to_write(args, state):
+            warn = self._memory.warn
+            checkpoints.save_state(folder, self._options.name, self._memory.state_dict, warn)
+            with warn.instead_of_failing("Noting where the logs are"):
                 if log_dir := log_dir_of(self._writers()):
-                    path.with_name(_LOG_DIR).write_text(log_dir, "utf-8")
+                    (folder / _LOG_DIR).write_text(log_dir, "utf-8")
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The loggers get `on_train_end` first, and after that MLflow would log to a new run.
@@ -207,10 +205,7 @@ class FeatureKernelCallback(TrainerCallback):
         stage = "test" if _source_of(prefix).startswith("test") else "eval"
         self._new_metrics = {f"{stage}_{name}": value for name, value in values.items()}
         # The one that picks the best model goes to every logger and callback, whatever their order.
-        best = f"eval_{str(trainer.args.metric_for_best_model).removeprefix('eval_')}"
-        if best.removeprefix("eval_").startswith(tuple(run.prefixes_with_gaps)):
-            self._new_metrics.setdefault(best, math.nan)  # The Trainer would raise without it.
-        if best in self._new_metrics:
+        if (best := internals.best_metric(trainer.args)) in self._new_metrics:
             output.metrics[best] = self._new_metrics[best]
         ours = (f"eval_{name}_{source}/" for name in self._names_in(trainer) for source in SOURCES)
         internals.hide_from_default_objective(trainer, tuple(ours))
@@ -246,8 +241,116 @@ class FeatureKernelCallback(TrainerCallback):
             self._end_run()
             raise
 
-    def _state_path(self, checkpoint: str | Path) -> Path:
-        return Path(checkpoint, f"feature_kernel_{quote(self._options.name, safe='')}.pt")
+
+class ShaperCallback(TrainerCallback):
+    """Adds a `Shaper`'s term to the loss of a `transformers.Trainer`, or of one of trl's trainers.
+
+    An update gets the mean of the terms of its batches, and each term is that of all ranks' rows.
+    The task's loss is weighted and logged as without the callback. The Trainer's logs gain
+    ``fk_shaping/PENALTY/value``, ``weight`` and ``grad_ratio``, and its checkpoints the state.
+
+    Args:
+        penalty: The name of one in `lightning_fk.penalties`, or a function of the second moment.
+        weight: A fixed factor on the penalty.
+        grad_ratio: In place of `weight`, the share of the task's gradient that the term's is to
+            have. With neither, it is 0.03.
+        effective_rank: In place of a penalty, a rank to hold.
+        max_op_norm: In place of a penalty, a soft cap on the largest eigenvalue.
+        head: The layer whose input is shaped. None finds it.
+        layers: Shape the outputs of these modules instead.
+        centered: Whether the rows' mean is first taken off.
+        warmup: As in `Shaper`. Steps are the Trainer's optimiser steps.
+        floor: As in `Shaper`.
+        alpha: As in `Shaper`.
+        transform: As in `Shaper`.
+        mask: As in `Shaper`. A function gets the dict of the model's inputs.
+        pool: As in `Shaper`.
+        max_rows: As in `Shaper`.
+        max_width: As in `Shaper`.
+        name: Replaces ``fk`` in the logged names.
+
+    Examples:
+        >>> from lightning_fk.huggingface import ShaperCallback
+        >>> ShaperCallback("isotropy")
+        ShaperCallback('isotropy', grad_ratio=0.03)
+        >>> ShaperCallback(effective_rank=30, centered=True)
+        ShaperCallback(effective_rank=30)
+    """
+
+    def __init__(
+        self,
+        penalty: str | Callable[[Tensor], Tensor] | None = None,
+        weight: float | None = None,
+        *,
+        grad_ratio: float | None = None,
+        effective_rank: float | None = None,
+        max_op_norm: float | None = None,
+        head: HeadName = None,
+        layers: Sequence[str] = (),
+        centered: bool = False,
+        warmup: int | float | None = None,
+        floor: Floor = None,
+        alpha: float | None = None,
+        transform: Transforms = None,
+        mask: MaskOption = None,
+        pool: Pool | None = None,
+        max_rows: int | None = None,
+        max_width: int | None = DEFAULT_MAX_WIDTH,
+        name: str = "fk",
+    ) -> None:
+        self._arguments = kept_arguments(locals())
+        self._rule = rule_of("ShaperCallback", self._arguments)
+        self._options = shaping_options(self._rule, self._arguments)
+        self._prefix, self._warn = f"{name}_shaping/{self._rule.label}", Warner()
+        self._run: ShapedRun | None = None
+
+    def __repr__(self) -> str:
+        return repr(self._rule)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_run()
+        caller, self._warn = internals.caller(), Warner()
+        trainer, folder = caller["self"], caller.get("resume_from_checkpoint")
+        callbacks = trainer.callback_handler.callbacks
+        if [x._prefix for x in callbacks if isinstance(x, ShaperCallback)].count(self._prefix) > 1:
+            raise ValueError(
+                f"Two callbacks log under {self._prefix!r}, and their values and states would be "
+                "mixed. Give each its own `name=`."
+            )
+        ranks = internals.TrainerHost(trainer).ranks
+        if saved := checkpoints.saved_state(folder, self._prefix, ranks, self._warn):
+            subject = f"The checkpoint's state for {self}"
+            version, known = saved.get("version"), self._rule.format_version
+            check_format_version(subject, version, known, callback="callback")
+        self._rule.load(saved or None)
+        self._run = ShapedRun(trainer, self._rule, self._options, self._prefix, self._warn)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.end_epoch()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if folder := checkpoints.folder_to_write(args, state):
+            checkpoints.save_state(folder, self._prefix, self._rule.state, self._warn)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        run = self._run
+        self._end_run()
+        if run and state.is_world_process_zero and isinstance(self._rule, WeightedPenalty):
+            self._rule.warn_of_unfinished_warmup(run.progress, self._warn)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the arguments, since each `train` starts afresh or from a checkpoint."""
+        return {"version": _FORMAT_VERSION, "arguments": self._arguments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format_version("This ShaperCallback", state["version"], _FORMAT_VERSION)
+        ShaperCallback.__init__(self, **state["arguments"])
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.end()
 
 
 def _source_of(metric_key_prefix: str) -> str:

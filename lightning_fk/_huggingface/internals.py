@@ -30,18 +30,18 @@ def caller() -> Mapping[str, Any]:
     while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
     if frame is None:
-        raise TypeError("FeatureKernelCallback is for `transformers.Trainer`. Use `fk.Tracker`.")
+        raise TypeError("This is for `transformers.Trainer`. Use `fk.Tracker` or `fk.Shaper`.")
     return frame.f_locals
 
 
 class Surrounding:
-    """Has one Trainer call `function(method, *args, **kwargs)` in place of its method `name`."""
+    """Has one object call `function(method, *args, **kwargs)` in place of its method `name`."""
 
-    def __init__(self, trainer: Trainer, name: str, function: Callable[..., Any]) -> None:
-        self._trainer, self._name = trainer, name
+    def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+        self._owner, self._name = owner, name
         self._function: Callable[..., Any] | None = function
-        self._method, self._is_own = getattr(trainer, name), name in vars(trainer)
-        vars(trainer)[name] = self
+        self._method, self._is_own = getattr(owner, name), name in vars(owner)
+        vars(owner)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._function is None:
@@ -49,8 +49,8 @@ class Surrounding:
         return self._function(self._method, *args, **kwargs)
 
     def remove(self) -> None:
-        """Come off the Trainer. Under a later wrapper, only pass calls on until that has gone."""
-        self._function, attributes = None, vars(self._trainer)
+        """Come off the object. Under a later wrapper, only pass calls on until that has gone."""
+        self._function, attributes = None, vars(self._owner)
         while isinstance(top := attributes.get(self._name), Surrounding) and not top._function:
             del attributes[self._name]
             if top._is_own:
@@ -63,9 +63,10 @@ class TrainerHost(Host):
     has_one_form = shows_losses = True
 
     def __init__(self, trainer: Trainer) -> None:
+        _check_parallelism(trainer)
         group: ProcessGroup = None if trainer.args.world_size > 1 else False
-        plain = host_of(trainer.model, group)
-        super().__init__(plain.model, group, plain.wrapper, plain.outermost)
+        plain, wrapped = host_of(trainer.model, group), host_of(trainer.model_wrapped, group)
+        super().__init__(plain.model, group, wrapped.wrapper, plain.outermost)
         self._trainer, kind = trainer, type(trainer)
         self._evaluation_loader: Any = None
         is_custom = kind.compute_loss is not Trainer.compute_loss
@@ -111,21 +112,18 @@ class TrainerHost(Host):
             return self._trainer.compute_loss(model, inputs)
 
 
-def check_parallelism(trainer: Trainer) -> None:
+def _check_parallelism(trainer: Trainer) -> None:
     """Refuse a set-up that has not been shown to give each row to one rank, and whole."""
     config = getattr(trainer.accelerator, "parallelism_config", None)
     shares_rows = getattr(config, "non_data_parallel_size", 1) > 1
     shares_rows |= (getattr(trainer.model, "tp_size", None) or 1) > 1
-    if (
-        trainer.args.n_gpu > 1
-        or trainer.is_deepspeed_enabled
-        or trainer.is_fsdp_enabled
-        or shares_rows
-    ):
+    is_first_fsdp = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    if trainer.args.n_gpu > 1 or is_first_fsdp or shares_rows:
         raise ValueError(
-            "FeatureKernelCallback supports one device for each process, and DDP. Under "
-            "DataParallel, DeepSpeed, FSDP or tensor parallelism its sums would be wrong. Start "
-            "the script with `torchrun`, or show it one GPU with CUDA_VISIBLE_DEVICES."
+            "Each process must have one device, alone or under DDP, DeepSpeed's ZeRO or FSDP2. "
+            "Under DataParallel, the first version of FSDP, or tensor or context parallelism the "
+            "sums over rows would be wrong. Start the script with `torchrun`, or show it one GPU "
+            "with CUDA_VISIBLE_DEVICES. For FSDP, pass `fsdp_config={'version': 2}`."
         )
 
 
@@ -184,6 +182,11 @@ def hide_from_default_objective(trainer: Trainer, prefixes: tuple[str, ...]) -> 
 def _default_objective_without(prefixes: tuple[str, ...], metrics: dict[str, float]) -> float:
     kept = {name: value for name, value in metrics.items() if not name.startswith(prefixes)}
     return default_compute_objective(kept)
+
+
+def best_metric(args: Any) -> str:
+    """The key of `metric_for_best_model` among an evaluation's metrics."""
+    return f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}"
 
 
 def is_last_log(logs: Mapping[str, Any]) -> bool:

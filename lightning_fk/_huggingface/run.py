@@ -1,5 +1,6 @@
 """One call of `train` or `evaluate` under the callback: whose batch it is, and what is due."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -33,7 +34,6 @@ class CallbackRun:
         *,
         is_training: bool,
     ) -> None:
-        internals.check_parallelism(trainer)
         options = options if is_training else replace(options, alerts=False)
         self.host = internals.TrainerHost(trainer)
         memory.turn_to(self.host.model, trains=is_training)
@@ -44,17 +44,18 @@ class CallbackRun:
         )
         self._run = TrackedRun("FeatureKernelCallback", self.host, options, memory, self._outputs)
         self.is_training, self._trainer, self._writers = is_training, trainer, writers
-        self.prefixes_with_gaps: set[str] = set()  # of the sources whose last report had one
+        self._prefixes_with_gaps: set[str] = set()  # of the sources whose last report had one
         self._options, self._ending_on_error = options, ending_on_error
         self._train_loader: Any = None  # of this epoch
         self._epoch = self._train_batches = self._evaluation_batches = 0
         self._is_partial = False  # whether the training rows began within an epoch or interval
         self._has_linear_probes = False
         self._evaluation: tuple[str, Any] | None = None  # its source and its loader
-        self._values: Scalars = {}  # the latest of the training rows and the probe
+        self._values: dict[str, Scalars] = {"train": {}, "probe": {}}  # the latest of each
         self._surroundings = [
             internals.Surrounding(trainer, "training_step", self._training_step),
             internals.Surrounding(trainer, "prediction_step", self._prediction_step),
+            internals.Surrounding(trainer, "evaluate", self._evaluate),
         ]
 
     def start_training(self, earlier_log: str | None) -> None:
@@ -84,21 +85,19 @@ class CallbackRun:
     ) -> tuple[Any, Scalars]:
         """Run the `loop` over one data set, and return its output and our values."""
         self.host.note_evaluation_loader(loader)
-        if is_validation(source) and not self._has_linear_probes:
-            self._has_linear_probes = True
-            self._run.begin_validation()
         self._evaluation, self._evaluation_batches = (source, loader), 0
         try:
             output = loop()
         finally:
             self._evaluation = None
+        self._fit_linear_probes(source)  # A rank with no batches joins the others only here.
         values = self._report(source, loss=(output.metrics or {}).get(f"{prefix}_loss"))
         self._has_linear_probes &= not is_last
         # With no training before it, an evaluation has the probe all the same.
         is_alone = self._options.probe is not None and not self._train_batches
         if is_last and is_validation(source) and (is_alone or self._run.is_due("probe")):
-            self._values |= self._report("probe")
-        return output, self._values | values
+            self._report("probe")
+        return output, self._values["train"] | self._values["probe"] | values
 
     def end(self, *, with_verdict: bool) -> None:
         while self._surroundings:
@@ -130,10 +129,24 @@ class CallbackRun:
         if self._evaluation is None:
             return method(model, inputs, *args, **kwargs)
         source, loader = self._evaluation
+        # With no training before it, the loop has only now set up DeepSpeed.
+        self._fit_linear_probes(source)
         self._evaluation_batches += 1
         place, repeats = (0, self._evaluation_batches - 1), internals.repeats_of(loader)
         step = partial(method, model, inputs, *args, **kwargs)
         return self._watched(step, source, inputs, place, repeats)
+
+    def _fit_linear_probes(self, source: str) -> None:
+        if is_validation(source) and not self._has_linear_probes:
+            self._has_linear_probes = True
+            self._run.begin_validation()
+
+    def _evaluate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The Trainer needs NaN for a gap in its best metric. Early stopping must not see that."""
+        metrics, best = method(*args, **kwargs), internals.best_metric(self._trainer.args)
+        if best.removeprefix("eval_").startswith(tuple(self._prefixes_with_gaps)):
+            metrics.setdefault(best, math.nan)
+        return metrics
 
     def _watched(
         self,
@@ -160,15 +173,17 @@ class CallbackRun:
         """If an evaluation follows, the probe waits for it and gains a holdout."""
         if self._run.is_due("train"):
             is_partial, self._is_partial = self._is_partial, False
-            self._values |= self._report("train", is_partial)
+            self._report("train", is_partial)
         if self._run.is_due("probe") and not evaluation_follows:
-            self._values |= self._report("probe")
+            self._report("probe")
 
     def _report(
         self, source: str, is_partial: bool | None = None, loss: float | None = None
     ) -> Scalars:
         step = self._trainer.state.global_step
         report = self._run.report(source, step, is_partial=is_partial, loss=loss)
-        gaps = self.prefixes_with_gaps
+        if source in self._values:
+            self._values[source] = report.values
+        gaps = self._prefixes_with_gaps
         (gaps.add if report.has_gap else gaps.discard)(f"{report.prefix}/")
         return report.values

@@ -76,7 +76,7 @@ class Callback(_EitherCallback):
         """The first hook that `transformers.Trainer` calls. Lightning has none of these three."""
         raise TypeError(
             f"{type(self).__name__} is a Lightning callback. For `transformers.Trainer`, use "
-            "`lightning_fk.huggingface.FeatureKernelCallback`, and for shaping `fk.Shaper`."
+            "`lightning_fk.huggingface.FeatureKernelCallback`, and for shaping `ShaperCallback`."
         )
 
     on_train_begin = on_prediction_step = on_init_end

@@ -54,7 +54,7 @@ class _Call(NamedTuple):
 
 
 class GradientTap(Tap):
-    """Keeps the calls that have gradients. Each `listen` starts a pass, with a `meter` of its own.
+    """Keeps the calls that have gradients. Each pass has a `meter` of its own.
 
     A transform's result is no part of the task, so with one, or with pooling, the meter
     is on the layer's output.
@@ -65,11 +65,15 @@ class GradientTap(Tap):
     meter: GradientMeter
     _peers: list[GradientTap]  # all of this kind at the same place, in the order in which they run
     _kept_back: tuple[GradientMeter, list[_Call]] | None = None
+    _has_meter = False  # of this step
 
     def listen(self, only_if: Callable[[], bool] | None = None) -> None:
         self.is_listening, self._is_taken = True, False
-        self.meter, calls = self._kept_back or (GradientMeter(self._host.ranks.device), [])
-        self._kept_back = None
+        # A pass goes on until its backward, and may have several batches with a `take` for each.
+        goes_on = self._has_meter and self.meter.awaits_backward
+        meter = self.meter if goes_on else GradientMeter(self._host.ranks.device)
+        self.meter, calls = self._kept_back or (meter, [])
+        self._kept_back, self._has_meter = None, True
         self._eager_calls = {call.norms: call for call in calls if call.norms}
         self._compiled_calls = [call for call in calls if not call.norms]
         peers = [hook for hook in self.neighbours() if isinstance(hook, GradientTap)]
@@ -142,7 +146,7 @@ class GradientTap(Tap):
 
     def discard(self) -> None:
         self._eager_calls, self._compiled_calls, self.is_listening = {}, [], False
-        self._kept_back = None
+        self._kept_back, self._has_meter = None, False
 
     def with_sensor(self, args: Any, kwargs: dict[str, Any], output: Any) -> tuple[Any, Any, Any]:
         """In a compiled graph, the parts of a call with the meter's sensor on the features."""

@@ -27,7 +27,7 @@ class GradientMeter:
     def __init__(self, device: torch.device) -> None:
         self.has_run = False  # with or without gradients
         self.has_graph = False  # whether a call had gradients when it was made
-        self.has_features = False
+        self.has_features = self.awaits_backward = False
         # What a transform was given. Its result is measured by the gradient at these.
         self.transform_inputs: list[Tensor] = []
         self._norms: dict[GradientNorm, None] = {}
@@ -57,7 +57,8 @@ class GradientMeter:
 
     def await_backward(self, *, has_features: bool) -> None:
         """Forget any backward pass so far."""
-        self.has_features, self._sensor.grad = has_features, None
+        self.has_features |= has_features
+        self.awaits_backward, self._sensor.grad = True, None
         for norm in self._norms:
             norm.squared = None
 
@@ -89,7 +90,7 @@ class GradientMeter:
     def close(self) -> None:
         for norm in self._norms:
             norm.remove()
-        self._norms, self.transform_inputs = {}, []
+        self._norms, self.transform_inputs, self.awaits_backward = {}, [], False
 
 
 class GradientNorm:

@@ -121,7 +121,7 @@ class Shaper:
         process_group: ProcessGroup = None,
     ) -> None:
         arguments = kept_arguments(locals())
-        self._rule = rule = _rule_of(arguments)
+        self._rule = rule = rule_of("Shaper", arguments)
         options = shaping_options(rule, arguments)
         check_writer(writer)
         if max_steps is not None:
@@ -334,17 +334,18 @@ class Shaper:
         self._host.check_ranks()
 
 
-def _rule_of(arguments: dict[str, Any]) -> Rule:
+def rule_of(owner: str, arguments: dict[str, Any]) -> Rule:
+    """The penalty or the setpoint that the `arguments` of the class called `owner` ask for."""
     has_setpoint = (arguments["effective_rank"], arguments["max_op_norm"]) != (None, None)
     given = [name for name in _PENALTY_ARGUMENTS if arguments[name] is not None]
     if has_setpoint and given:
         raise ValueError(
-            f"A Shaper has a penalty or a setpoint, but `{given[0]}` came with a setpoint. "
-            "Leave one out, or use two Shapers."
+            f"A {owner} has a penalty or a setpoint, but `{given[0]}` came with a setpoint. "
+            f"Leave one out, or use two {owner}s."
         )
     if not has_setpoint and arguments["penalty"] is None:
         raise ValueError(
-            "A Shaper needs a penalty, as in `Shaper(model, 'isotropy')`, or a setpoint, as in "
-            "`Shaper(model, effective_rank=30)`."
+            f"A {owner} needs a penalty, as in `penalty='isotropy'`, or a setpoint, as in "
+            "`effective_rank=30`."
         )
-    return (HoldSetpoint if has_setpoint else WeightedPenalty)("Shaper", arguments)
+    return (HoldSetpoint if has_setpoint else WeightedPenalty)(owner, arguments)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -84,10 +84,10 @@ class ShapingStep:
     def has_unlearnt_pass(self) -> bool:
         return bool(self._unlearnt)
 
-    def begin(self, batch: Any) -> Step:
-        """Count the model's calls from now on as those on `batch`."""
+    def begin(self, batch: Any, only_if: Callable[[], bool] | None = None) -> Step:
+        """Count the model's calls from now on, while `only_if()` holds, as those on `batch`."""
         self.end()
-        self.scope = self._stack.enter_context(self._capture.step(batch, Stage.TRAINING))
+        self.scope = self._stack.enter_context(self._capture.step(batch, Stage.TRAINING, only_if))
         return self.scope
 
     def term(

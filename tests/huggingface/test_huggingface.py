@@ -1,8 +1,6 @@
 """The callback for `transformers.Trainer`, on small models of transformers' own."""
 
 import pickle
-import re
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +12,7 @@ from torch.utils.data import default_collate
 import lightning_fk as fk
 from lightning_fk.huggingface import FeatureKernelCallback
 from tests.support import reference, three_ways
-from tests.support.handwritten import assert_same_weights, penalty, weights
+from tests.support.handwritten import weights
 from tests.support.models import count_hooks, read_events
 from tests.support.processes import ROOT, free_port, run_python
 from tests.support.reference import assert_matches
@@ -27,6 +25,7 @@ from tests.support.three_ways import (
     VAL,
     WAYS,
     bert,
+    gpt,
     hf_trainer,
     last_metrics,
     sentences,
@@ -121,6 +120,12 @@ def test_a_resumed_epoch_counts_its_new_rows_and_keeps_the_first_features(ranks)
     for values in (ranks["resumed"], three_ways.resumed(ranks=1)):
         assert_matches(values, by_hand(bert(), UNEVEN[8:]) | {"partial": 1}, "fk_train/")
         assert values["fk_probe/cka_to_start"] == reference.close(1.0)
+
+
+@pytest.mark.slow
+@two_ranks
+def test_two_ranks_are_shaped_as_one_process(ranks):
+    assert ranks["shaped"] == pytest.approx(three_ways.shaped(), abs=1e-6)
 
 
 def test_with_no_argument_it_reaches_tensorboard_and_does_no_harm():
@@ -347,54 +352,6 @@ def test_a_lightning_callback_names_this_one(make):
         trainer.train()
 
 
-def gpt():
-    torch.manual_seed(0)
-    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-    sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(pad_token_id=0, **sizes, **dropouts)
-    return transformers.GPT2LMHeadModel(config).double()
-
-
-def recipe():
-    """The class in the manual."""
-    page = (ROOT / "docs/huggingface.md").read_text(encoding="utf-8")
-    names = {"fk": fk, "Trainer": transformers.Trainer}
-    exec(re.search(r"^class ShapedTrainer.*?\n\n\n", page, re.M | re.S)[0], names)
-    return names["ShapedTrainer"]
-
-
-@pytest.mark.parametrize("accumulate", [1, 3])
-@pytest.mark.parametrize("make", [bert, gpt])
-def test_the_recipe_for_shaping_gives_the_weights_by_hand(make, accumulate):
-    rows = [row | {"attention_mask": (torch.arange(5) < 2).long()} for row in EVEN]
-    rows = rows if make is bert else [row | {"labels": row["input_ids"]} for row in rows]
-
-    def by_trainer(kind, weight):
-        settings = {"gradient_accumulation_steps": accumulate, "eval_strategy": "epoch"}
-        kind = partial(kind, shaper=fk.Shaper(model := make(), "isotropy", weight))
-        hf_trainer(model=model, train=rows, val=rows, kind=kind, **settings).train()
-        return model
-
-    def in_a_loop(weight):
-        model, inputs = make(), []
-        head = model.classifier if make is bert else model.lm_head
-        head.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for i, batch in enumerate(2 * list(torch.utils.data.DataLoader(rows, 8)), start=1):
-            loss, features = model(**batch).loss, inputs.pop()
-            features = features if make is bert else features[:, :2]
-            ((loss + weight * penalty("isotropy", features)) / accumulate).backward()
-            if i % accumulate == 0:
-                optimizer.step()
-                optimizer.zero_grad()
-        return model
-
-    # transformers takes a language model's loss in float32, where dividing by 3 rounds.
-    tolerance = 1e-9 if make is bert else 1e-6
-    ours = by_trainer(recipe(), 0.3)
-    assert_same_weights(ours, in_a_loop(0.3), unlike=in_a_loop(0), tolerance=tolerance)
-
-
 @pytest.mark.skipif(not three_ways.CAN_RESUME, reason="transformers needs torch 2.6 to resume.")
 def test_a_drawn_probe_and_the_history_of_a_resumed_run():
     def train(checkpoint=None):
@@ -410,3 +367,46 @@ def test_a_drawn_probe_and_the_history_of_a_resumed_run():
     for history in (resumed, fk.History.load("out")):
         assert history.curve("probe", "trace")[0].tolist() == steps.tolist()
         assert history.curve("probe", "trace")[1] == pytest.approx(traces, rel=2e-7)
+
+
+@pytest.mark.parametrize("source", ["val", "probe"])
+def test_a_gap_in_the_best_metric_does_not_stop_training(source):
+    def rising(kernel):
+        if trainer.state.global_step == 6:
+            raise OSError("once")
+        return float(trainer.state.global_step)
+
+    trainer = hf_trainer(
+        FeatureKernelCallback(metrics=[rising], probe=8, figures=False),
+        transformers.EarlyStoppingCallback(1),
+        num_train_epochs=4,
+        save_strategy="epoch",
+        load_best_model_at_end=True,
+        metric_for_best_model=f"fk_{source}/rising",
+    )
+    with pytest.warns(UserWarning, match="once"):
+        trainer.train()
+    assert trainer.state.global_step == trainer.state.best_metric == 12
+
+
+@pytest.mark.skipif(not three_ways.CAN_RESUME, reason="transformers needs torch 2.6 to resume.")
+def test_a_state_that_is_half_written_does_not_block_a_resume(monkeypatch):
+    def on_a_full_disk(content, file, save=torch.save):
+        if "feature_kernel" not in str(getattr(file, "name", file)):
+            return save(content, file)
+        file.write(b"PK")
+        raise OSError("No space left")
+
+    def train(checkpoint=None):
+        trainer = hf_trainer(FeatureKernelCallback(figures=False), save_strategy="epoch")
+        return trainer.train(checkpoint).global_step
+
+    with monkeypatch.context() as patches:
+        patches.setattr(torch, "save", on_a_full_disk)
+        with pytest.warns(UserWarning, match="No space left"):
+            train()
+    assert not list(Path("out").glob("*/feature_kernel_fk*"))
+    assert train("out/checkpoint-3") == 6
+    Path("out/checkpoint-3/feature_kernel_fk.pt").write_bytes(b"PK")
+    with pytest.warns(UserWarning, match=r"Reading .*feature_kernel_fk\.pt failed"):
+        assert train("out/checkpoint-3") == 6

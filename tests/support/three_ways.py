@@ -12,10 +12,18 @@ import torch
 from accelerate import Accelerator
 from pytorch_lightning.strategies import DDPStrategy
 from torch.utils.data import DataLoader
-from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+)
 
 import lightning_fk as fk
-from lightning_fk.huggingface import FeatureKernelCallback
+from lightning_fk.huggingface import FeatureKernelCallback, ShaperCallback
+from tests.support.handwritten import weights
 from tests.support.models import Stream, make_trainer
 
 # The batches of all ranks together have this many samples. On two ranks that is also the number of
@@ -39,6 +47,13 @@ def bert(kind=BertForSequenceClassification):
         num_labels=3,
     )
     return kind(config).double()
+
+
+def gpt():
+    torch.manual_seed(0)
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(pad_token_id=0, **sizes, **dropouts)).double()
 
 
 def sentences(n, seed, tokens=TOKENS + 1):
@@ -175,6 +190,22 @@ def resumed(ranks):
     return last_metrics(trainer, lambda trainer: trainer.train("saved/checkpoint-1"))
 
 
+def texts(rows):
+    """For a language model, which scores the real tokens."""
+    return [
+        row | {"labels": row["input_ids"].where(row["attention_mask"] > 0, -100)} for row in rows
+    ]
+
+
+def shaped(ranks=1):
+    """The weights after updates whose batches and ranks have different numbers of tokens."""
+    callbacks = ShaperCallback("isotropy", grad_ratio=0.5), ShaperCallback("capacity", 0.1)
+    settings = {"gradient_accumulation_steps": 2, "average_tokens_across_devices": True}
+    data = {"train": texts(EVEN), "eval_strategy": "no", "num_train_epochs": 3}
+    hf_trainer(*callbacks, model=(model := gpt()), ranks=ranks, **settings, **data).train()
+    return weights(model).tolist()
+
+
 def main():
     warnings.filterwarnings("error", "lightning_fk")
     warnings.filterwarnings("ignore", "lightning_fk. Too few rows")
@@ -187,6 +218,7 @@ def main():
     results |= {name: counts(ranks, **settings) for name, settings in DEALINGS.items()}
     results["streams"] = counts(ranks, Stream(UNEVEN), Stream(VAL), max_steps=4)
     results["square"] = counts(ranks, val=sentences(13, 0, TOKENS))
+    results["shaped"] = shaped(ranks)
     results["resumed"] = CAN_RESUME and resumed(ranks)
     with pytest.raises(RuntimeError, match=r"ranks were set up after.*process_group=False"):
         too_early.report("val")
