@@ -1,7 +1,8 @@
 """The diagnosis of one run: what a tracked run calls, and how the ranks come to agree.
 
-Between reports there is no collective, since ranks may run different numbers of batches. The first
-rank warns at once of what it sees, and on several ranks `findings` changes only at a report.
+Unless the weights are sharded, there is no collective between reports, since ranks may run
+different numbers of batches. The first rank warns at once of what it sees, and on several ranks
+`findings` changes only at a report.
 """
 
 import math
@@ -153,7 +154,7 @@ class Diagnosis:
         if not self.gives_findings:
             return
         final = self._evidence.final_findings
-        if self._ranks.is_alone:
+        if self._ranks.is_alone and not self._signs.course.weights.is_sharded:
             with self._warn.instead_of_failing(_DOING):
                 self._signs.catch_up("train")
                 self._judge.on_batches()

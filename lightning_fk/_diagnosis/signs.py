@@ -1,4 +1,7 @@
-"""What one rank notes of each batch for the diagnosis, with no collective and no wait."""
+"""What one rank notes of each batch for the diagnosis.
+
+It makes no collective and no wait, but to sample sharded weights. Their ranks train in lockstep.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +14,7 @@ from lightning_fk._diagnosis.scales import Origin, Scales
 from lightning_fk._diagnosis.weights import Samples
 from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.modules import is_within
+from lightning_fk._features.sharding import reshard
 from lightning_fk._features.taps import Tap
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
@@ -44,6 +48,7 @@ class Signs:
         self._is_first, self._ranks = ranks.is_first, ranks.size
         self._notes: dict[str, list[Notes]] = {}
         self._sent: dict[str, Callable[[], tuple[list[Reading], Samples]]] = {}
+        self._have_sent: set[str] = set()
         self._scales: dict[str, Scales] = {}
         self._recent: dict[Location, RecentRows] = {}
         self._samples: dict[str, SpreadRows] = {}
@@ -62,23 +67,25 @@ class Signs:
         """The weights start from the first, since a loop may load them until then."""
         if not self._has_trained:
             self._has_trained = True
+            reshard(self._capture.host.model)  # FSDP2's whole weights may be in half precision.
+            (weights := self.course.weights).refresh()
+            is_asked = self._is_first and not self.course.evidence.batches
+            if (is_asked or weights.is_sharded) and weights.look_trained(self._capture.host.ranks):
+                self.course.evidence.is_pretrained |= is_asked
             self._send("train")
-            if self._is_first and not self.course.evidence.batches:
-                self.course.evidence.is_pretrained = self.course.weights.look_trained()
             self._receive("train")
 
     def add(self, source: str, step: int, loss: Loss) -> bool:
         """Take the watcher's notes of a batch. Returns whether earlier batches have been read."""
-        has_read = self._receive(source)
         calls, returned = self.watcher.take()
         notes = self._notes.setdefault(source, [])
         value = returned if loss.output is None else loss_in(loss.output)
         notes.append(Notes(step, calls, value, loss.factor))
+        is_due = len(notes) >= CHECK_INTERVAL or source not in self._have_sent
+        has_read = self._send(source) if is_due else self._receive(source)
         if len(notes) == 1 and source == "train":
             self.course.note_gradients()
             self.course.batches_of_update = max(self.course.batches_of_update, loss.factor)
-        if len(notes) >= CHECK_INTERVAL or source not in self._scales:
-            self._send(source)
         return has_read
 
     def add_rows(self, source: str, calls: Calls, batch: Any) -> None:
@@ -96,14 +103,13 @@ class Signs:
 
     def catch_up(self, source: str) -> None:
         """Read all batches of `source` so far, and for training the weights as they are."""
-        self._receive(source)
         if self._notes.get(source) or (source == "train" and self._has_trained):
             self._send(source)
-            self._receive(source)
+        self._receive(source)
 
     def share(self, source: str) -> Share:
         """This rank's part of a report, after which `source` starts afresh."""
-        for name in {"train", source}:
+        for name in dict.fromkeys(["train", source]):
             self.catch_up(name)
         scales, sample = self.scales(source), self._samples.pop(source, None)
         losses, scales.losses = scales.losses, []
@@ -118,15 +124,21 @@ class Signs:
         """Drop what is left of an evaluation."""
         for kept in (self._notes, self._sent, self._scales, self._samples):
             kept.pop(source, None)
+        self._have_sent.discard(source)
 
-    def _send(self, source: str) -> None:
-        weights, samples = self.course.weights, {}
+    def _send(self, source: str) -> bool:
+        """Returns whether earlier notes have been read."""
+        weights, samples, notes = self.course.weights, {}, self._notes.pop(source, [])
+        self._have_sent |= {source} if notes else set()
         if source == "train":
             weights.refresh()
+            # This comes before the first rank's own work, whose failure would leave others waiting.
+            if self._is_first or weights.is_sharded:
+                samples = weights.samples(self._capture.host.ranks)
             self.watcher.follow(weights.blocks if self._watches_blocks else {})
-            if self._is_first:
-                samples = {name: weight.entries() for name, weight in weights.by_name.items()}
-        self._sent[source] = send(self._notes.pop(source, []), samples)
+        has_read = self._receive(source)
+        self._sent[source] = send(notes, samples)
+        return has_read
 
     def _receive(self, source: str) -> bool:
         if (read := self._sent.pop(source, None)) is None:

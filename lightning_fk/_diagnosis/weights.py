@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_fk._diagnosis.blocks import main_blocks
-from lightning_fk._features.sharding import own_part
+from lightning_fk._features.sharding import is_sharded, own_entries, own_part, whole_shape
+from lightning_fk._ranks import Ranks
 from lightning_fk._torch import is_strided
 
 Samples = dict[str, NDArray[np.float64]]  # by the name of the weight
@@ -22,28 +23,32 @@ _MATRICES, _LEAST_SIDE, _CORNER, _OUTLIER = 8, 16, 128, 1.2
 
 
 class Weight(NamedTuple):
-    """One parameter. Under FSDP2 its `places` are within this rank's shard."""
+    """One parameter, which may be spread over the ranks."""
 
     tensor: Tensor
     block: str
+    shape: torch.Size  # of the whole
     places: Tensor  # (m,) the flat indices of the sampled entries
 
     @property
     def is_matrix(self) -> bool:
-        return self.tensor.ndim > 1
+        return len(self.shape) > 1
 
-    def entries(self, of: Tensor | None = None) -> Tensor:
-        """(m,) the sampled entries, or the same ones of a tensor of this shape."""
-        whole = own_part(self.tensor if of is None else of).detach()
-        return torch.take(whole, self.places) if len(self.places) < whole.numel() else whole.ravel()
+    def entries(self, of: Tensor) -> Tensor:
+        """(m,) the sampled entries of a tensor of this shape, with 0 for those of other ranks."""
+        return own_entries(of, self.places)[1]
 
 
 class Weights:
-    """The parameters of a model by name, each with its main block."""
+    """The parameters of a model by name, each with its main block.
+
+    If the model `is_sharded`, all ranks must call the methods that take `ranks`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.blocks: dict[str, nn.Module] = {}
         self.by_name: dict[str, Weight] = {}
+        self.is_sharded = False
         self._model = model
         self._identity: object = None
 
@@ -52,14 +57,21 @@ class Weights:
         # FSDP2 swaps a shard for the whole weight while its module runs.
         shards = {n: w.tensor for n, w in self.by_name.items() if hasattr(w.tensor, "to_local")}
         named = dict[str, Tensor](self._model.named_parameters()) | shards
+        self.is_sharded = is_sharded(self._model)
         named = {name: tensor for name, tensor in named.items() if _can_be_sampled(tensor)}
-        identity = [(name, id(x), x.shape, x.device) for name, x in named.items()]
+        identity = [(name, id(x), whole_shape(x), x.device) for name, x in named.items()]
         if identity != self._identity:
             self._identity, self.blocks = identity, main_blocks(self._model)
             self.by_name = {
-                name: Weight(tensor, _block_of(name, self.blocks), _places_in(own_part(tensor)))
-                for name, tensor in named.items()
+                name: Weight(x, _block_of(name, self.blocks), whole_shape(x), _places_in(x))
+                for name, x in named.items()
             }
+
+    def samples(self, ranks: Ranks) -> dict[str, Tensor]:
+        """(m,) the sampled entries of each weight, which do not depend on how it is sharded."""
+        weights = self.by_name.values()
+        entries = self._entries([(weight.tensor, weight.places) for weight in weights], ranks)
+        return {name: x for name, x in zip(self.by_name, entries, strict=True) if len(x)}
 
     def change(
         self, start: Samples, now: Samples, names: Iterable[str], least_scale: float = 0.0
@@ -72,28 +84,45 @@ class Weights:
         squares: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for name in filter(now.__contains__, names):
             weight, first = self.by_name[name], start[name]
-            share = len(first) / weight.tensor.numel()
-            standard = len(weight.tensor) if weight.tensor.ndim else 1
+            share = len(first) / weight.shape.numel()
+            standard = weight.shape[0] if weight.shape else 1
             with np.errstate(all="ignore"):
                 moved, size = (float(x @ x) / share for x in (now[name] - first, first))
             squares[weight.block][0] += moved
             squares[weight.block][1] += max(size or standard, least_scale**2 * standard)
         return {block: math.sqrt(moved / size) for block, (moved, size) in squares.items()}
 
-    def look_trained(self) -> bool:
+    def look_trained(self, ranks: Ranks) -> bool:
         """Whether a quarter of the largest matrices are unlike those of a random initialisation."""
-        matrices = (own_part(w.tensor).detach() for w in self.by_name.values() if w.is_matrix)
-        wide = [x for x in matrices if min(len(x), x[0].numel()) >= _LEAST_SIDE]
-        largest = sorted(wide, key=Tensor.numel, reverse=True)[:_MATRICES]
-        return bool(largest) and 4 * sum(map(_has_outlier, largest)) >= len(largest)
+        matrices = [(w, w.shape[0], w.shape[1:].numel()) for w in self.by_name.values() if w.shape]
+        wide = [matrix for matrix in matrices if min(matrix[1:]) >= _LEAST_SIDE]
+        corners = []
+        for weight, rows, columns in sorted(wide, key=lambda x: -x[1] * x[2])[:_MATRICES]:
+            down, across = (torch.arange(min(n, _CORNER), device="cpu") for n in (rows, columns))
+            places = (down[:, None] * columns + across).flatten().to(weight.places.device)
+            (entries,) = self._entries([(weight.tensor, places)], ranks)
+            corners.append(
+                entries[: len(entries) - len(entries) % len(across)].view(-1, len(across))
+            )
+        return bool(corners) and 4 * sum(map(_has_outlier, corners)) >= len(corners)
+
+    def _entries(self, wanted: list[tuple[Tensor, Tensor]], ranks: Ranks) -> list[Tensor]:
+        """Of each tensor, those at its flat places (m,), but for any that none of `ranks` has."""
+        if not (self.is_sharded and wanted):
+            return [tensor.detach().take(places) for tensor, places in wanted]
+        with ranks.all_or_none() as checked:
+            table = torch.cat([own_entries(*pair).to(ranks.device) for pair in wanted], dim=1)
+            table = checked.peers.sum(checked.sum(table.double())).cpu()
+        parts = table.split([len(places) for _, places in wanted], dim=1)
+        return [(total / copies)[copies > 0] for copies, total in parts]
 
 
-def _has_outlier(matrix: Tensor) -> bool:
-    """Whether a corner of `matrix` has a singular value that independent entries would not give.
+def _has_outlier(corner: Tensor) -> bool:
+    """Whether a matrix has a singular value that independent entries would not give.
 
     For m×n such entries with a root mean square σ, the largest is close to σ·(√m + √n).
     """
-    corner = matrix[:_CORNER].flatten(1)[:, :_CORNER].cpu().double().nan_to_num(0, 0, 0)
+    corner = corner.cpu().double().nan_to_num(0, 0, 0)
     edge = corner.square().mean().sqrt() * sum(map(math.sqrt, corner.shape))
     return bool(torch.linalg.matrix_norm(corner, 2) > _OUTLIER * edge)
 
@@ -105,7 +134,7 @@ def _can_be_sampled(tensor: Tensor) -> bool:
     if type(part := own_part(tensor)) not in (Tensor, nn.Parameter) and not tensor.requires_grad:
         return False
     is_wide_float = part.is_floating_point() and part.element_size() > 1
-    return is_wide_float and is_strided(part) and part.numel() > 0 and not part.is_meta
+    return is_wide_float and is_strided(part) and all(whole_shape(tensor)) and not part.is_meta
 
 
 def _block_of(name: str, blocks: Mapping[str, nn.Module]) -> str:
@@ -118,7 +147,7 @@ def _block_of(name: str, blocks: Mapping[str, nn.Module]) -> str:
 
 def _places_in(tensor: Tensor) -> Tensor:
     """One flat index from each of equal stretches, at offsets that follow the golden ratio."""
-    count = min(ENTRIES, size := tensor.numel())
+    count = min(ENTRIES, size := whole_shape(tensor).numel())
     starts = np.arange(count + 1) * size // count
     offsets = np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * np.diff(starts)
-    return torch.from_numpy(starts[:-1] + offsets.astype(np.int64)).to(tensor.device)
+    return torch.from_numpy(starts[:-1] + offsets.astype(np.int64)).to(own_part(tensor).device)

@@ -109,7 +109,7 @@ class Host:
         )
         return map_tensors(lambda tensor: tensor.to(device), batch)
 
-    def precision(self) -> AbstractContextManager[object]:
+    def forward_context(self) -> AbstractContextManager[object]:
         """The context of a forward pass in validation."""
         return nullcontext()
 
@@ -119,6 +119,21 @@ class Host:
         searches = isinstance(ddp, DistributedDataParallel) and ddp.find_unused_parameters
         if searches and ddp.require_backward_grad_sync and not ddp.static_graph:
             ddp.reducer.prepare_for_backward(list(outputs))
+
+    def check_is_not_joined(self) -> None:
+        """Under DDP's Join, a rank with no more batches stands in only for DDP's own work."""
+        join = getattr(self.wrapper, "_join_config", None)
+        if join is not None and join.enable and not self.ranks.is_alone:
+            raise RuntimeError(
+                "A term covers the rows of all ranks, so shaping cannot run under DDP's `Join`. "
+                "Give all ranks equally many batches, or pass `process_group=False` for a term on "
+                "each rank's own rows."
+            )
+
+    def scale_as_outputs(self, term: torch.Tensor) -> None:
+        """A plain `backward` has DeepSpeed divide the outputs' gradients for accumulation."""
+        if divide := getattr(self.wrapper, "_backward_prologue_per_tensor", None):
+            term.register_hook(divide)
 
     def stand_in_for_evaluation(self) -> None:
         """On a rank with no batches, join the broadcast that DDP makes in the others' first."""
@@ -173,33 +188,37 @@ class Host:
 
 # By class name, so that none of their packages is imported.
 _INNER_ATTRIBUTES = {
+    "DeepSpeedEngine": "module",
     "DistributedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
     "_FabricModule": "_forward_module",
 }
-_UNSUPPORTED = {"DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel"}
+_UNSUPPORTED = {"DataParallel", "PipelineEngine", "FullyShardedDataParallel"}
 
 
 def host_of(model: Any, process_group: ProcessGroup) -> Host:
     """The host of `model`, with or without wrappers. By default it pools as DDP does."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, but got {type(model).__name__}.")
-    ddp, outermost = None, model
+    wrapper: Any = None
+    outermost = model
     while True:
         kinds = {kind.__name__ for kind in type(model).__mro__}
         if kinds & _UNSUPPORTED:
             raise ValueError(
                 f"{type(model).__name__} is not supported: it splits a batch or the head's weights "
-                "where they cannot be followed. Use DistributedDataParallel, or FSDP2."
+                "where they cannot be followed. Use DistributedDataParallel, FSDP2 or ZeRO."
             )
         if "ScriptModule" in kinds:
             raise ValueError("A TorchScript module takes no hooks. Pass the one it was made from.")
-        ddp = model if isinstance(model, DistributedDataParallel) else ddp
+        if kinds & {"DistributedDataParallel", "DeepSpeedEngine"}:
+            wrapper = model
         if not (wrappers := kinds & _INNER_ATTRIBUTES.keys()):
             break
         model = getattr(model, _INNER_ATTRIBUTES[wrappers.pop()])
-    if process_group is None and ddp is not None:
-        process_group = ddp.process_group
+    check_deepspeed(wrapper)
+    if process_group is None and isinstance(wrapper, DistributedDataParallel):
+        process_group = wrapper.process_group
     peer_group = tensor_parallel_group(model)
     if peer_group is not None and process_group is None:
         if peer_group.size() < dist.get_world_size():
@@ -209,7 +228,24 @@ def host_of(model: Any, process_group: ProcessGroup) -> Host:
                 "`process_group=mesh['data_parallel'].get_group()`."
             )
         process_group = False
-    return Host(model, process_group, ddp, outermost, peer_group)
+    return Host(model, process_group, wrapper, outermost, peer_group)
+
+
+def check_deepspeed(wrapper: Any) -> None:
+    """If `wrapper` is DeepSpeed's engine, refuse all but ZeRO with plain weights in memory."""
+    if not hasattr(type(wrapper), "zero_offload_param"):
+        return
+    is_on_disk = getattr(wrapper.zero_offload_param(), "device", None) == "nvme"
+    if (
+        wrapper.dp_world_size < dist.get_world_size()
+        or is_on_disk
+        or wrapper.zero_quantized_nontrainable_weights()
+    ):
+        raise ValueError(
+            "Of DeepSpeed, only ZeRO is supported, with weights in the memory of a GPU or the CPU. "
+            "Turn off its tensor, sequence and pipeline parallelism, the offloading of parameters "
+            "to NVMe, and `zero_quantized_nontrainable_weights`."
+        )
 
 
 @contextmanager

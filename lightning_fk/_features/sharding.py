@@ -1,5 +1,11 @@
-"""Models whose weights or features are spread over ranks, by FSDP2 or by tensor parallelism."""
+"""Models that are spread over ranks by FSDP2, tensor parallelism or DeepSpeed's ZeRO.
 
+Under the first two a weight is a DTensor. Under ZeRO stage 3 it is empty unless its module is
+running, and each rank has a stretch of its flat entries as the attribute `ds_tensor`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_fk._ranks import Ranks
+from lightning_fk._torch import hook_tables
 
 # Of their norm. Ranks that do the same work may still round it differently.
 _SAME_FEATURES = 0.02
@@ -14,16 +21,69 @@ _SAME_FEATURES = 0.02
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether any of the weights are spread over the ranks."""
-    return bool(_fsdp_modules(model)) or any(map(_is_dtensor, model.parameters()))
+    return bool(_fsdp_modules(model)) or any(map(is_spread, model.parameters()))
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of a DTensor, with its gradient. The ranks that share it must all call."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def is_spread(weight: Tensor) -> bool:
+    """Whether this weight is spread over the ranks. FSDP2 swaps in a whole one while it is used."""
+    return _is_dtensor(weight) or _is_partitioned(weight)
 
 
-def own_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+def shows_gradient(weight: Tensor) -> bool:
+    """False if ZeRO trains `weight`, which moves it and its gradient into buffers of its own."""
+    return not (_is_partitioned(weight) or hasattr(weight, "_hp_mapping"))
+
+
+def whole_shape(weight: Tensor) -> torch.Size:
+    return getattr(weight, "ds_shape", weight.shape)
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor that may be spread, with its gradient. Those who share it must all call."""
+    if _is_partitioned(tensor):
+        return _gathered(tensor)
+    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return gathered
+
+
+def own_part(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return tensor.ds_tensor if _is_partitioned(tensor) else part
+
+
+def own_entries(tensor: Any, places: Tensor) -> Tensor:
+    """(2, m): 1 and the entry for each of the flat `places` (m,) that this rank has, else 0."""
+    part, shape, corner = own_part(tensor).detach(), tensor.shape, [0] * tensor.ndim
+    if _is_partitioned(tensor):
+        shape, corner = [tensor.ds_numel], [len(part) * dist.get_rank(tensor.ds_process_group)]
+    elif _is_dtensor(tensor):
+        corner = tensor.__create_chunk_list__()[0].offsets
+    rest = places.to(part.device)
+    own_places, is_own = torch.zeros_like(rest), torch.ones_like(rest, dtype=torch.bool)
+    stride = 1
+    for length, start, own_length in reversed(list(zip(shape, corner, part.shape, strict=True))):
+        index, rest = rest % length - start, rest // length
+        is_own &= (index >= 0) & (index < own_length)
+        own_places, stride = own_places + stride * index, stride * own_length
+    entries = part.take(own_places * is_own) if part.numel() else part.new_zeros(len(places))
+    return torch.stack([is_own.to(entries), entries.where(is_own, 0.0)])
+
+
+@contextmanager
+def as_one_call(model: nn.Module) -> Iterator[None]:
+    """Have ZeRO take the block for a call of `model`, and so gather the weights that it reads."""
+
+    def run_hooks(*output: None) -> None:
+        hooks, with_kwargs = hook_tables(model, before=not output)
+        for key, hook in list(hooks.items()):
+            if str(getattr(hook, "__module__", "")).startswith("deepspeed."):
+                hook(model, (), *([{}] if key in with_kwargs else []), *output)
+
+    run_hooks()
+    try:
+        yield
+    finally:
+        run_hooks(None)
 
 
 def reshard(model: nn.Module) -> None:
@@ -65,6 +125,26 @@ def is_shown_to_be_whole(name: str, features: Tensor, peers: Ranks) -> bool:
 
 def _is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def _is_partitioned(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_tensor")
+
+
+def _gathered(weight: Any) -> Tensor:
+    """DeepSpeed's own gathering would change what it has noted of the weights in flight."""
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "Under ZeRO stage 3, a weight can get a gradient only within its own module, so no "
+            "penalty can use the head's weights. Use a penalty on the features alone, such as "
+            "'op_norm' or 'trace', or freeze the head, or use stage 2."
+        )
+    part, group = weight.ds_tensor.detach().to(weight.device), weight.ds_process_group
+    with torch.inference_mode(False):  # gloo writes from a thread of its own.
+        flat = part.new_empty(dist.get_world_size(group), len(part))
+        dist.all_gather(list(flat.unbind()), part, group)
+    gathered: Tensor = flat.flatten()[: weight.ds_numel].view(weight.ds_shape)
+    return gathered
 
 
 def _fsdp_modules(model: nn.Module) -> list[Any]:

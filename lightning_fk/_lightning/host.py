@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,8 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers.logger import DummyLogger
 
-from lightning_fk._features.host import Host, ModelCall, with_attributes
+from lightning_fk._features.host import Host, ModelCall, check_deepspeed, with_attributes
+from lightning_fk._features.sharding import as_one_call
 from lightning_fk._lightning import internals
 
 # The module's methods by which a step would reach the logs or the optimisers.
@@ -29,6 +30,7 @@ class LightningHost(Host):
         group, peer_group = internals.ranks_of(trainer)
         super().__init__(trainer.lightning_module, group, peer_group=peer_group)
         self._trainer = trainer
+        check_deepspeed(self.wrapper)
         self._calls: dict[str, ModelCall | None] = {}
         self.is_trial = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
@@ -47,8 +49,10 @@ class LightningHost(Host):
     def transfer(self, batch: Any) -> Any:
         return internals.transferred(self._trainer, batch)
 
-    def precision(self) -> AbstractContextManager[object]:
-        return self._trainer.precision_plugin.val_step_context()
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with self._trainer.precision_plugin.val_step_context(), as_one_call(self.model):
+            yield
 
     def call_of(self, is_training: bool) -> ModelCall | None:
         evaluation = "test_step" if self._trainer.state.fn == "test" else "validation_step"

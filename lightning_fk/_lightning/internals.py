@@ -41,11 +41,11 @@ def check_strategy(trainer: pl.Trainer) -> None:
     strategy: Any = trainer.strategy
     lineage = {cls.__name__ for cls in type(strategy).__mro__}
     is_known = lineage & {"DDPStrategy", "ModelParallelStrategy"} or trainer.world_size == 1
-    if not is_known or lineage & {"DeepSpeedStrategy", "FSDPStrategy"}:
+    if not is_known or "FSDPStrategy" in lineage:
         raise ValueError(
             f"{type(strategy).__name__} is not supported as set up: its ranks may share rows or "
-            "hold parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`, or "
-            "`ModelParallelStrategy` for FSDP2 and tensor parallelism."
+            "hold parts of the head, and a sum over them would be wrong. Use `strategy='ddp'`, "
+            "DeepSpeed, or `ModelParallelStrategy` for FSDP2 and tensor parallelism."
         )
 
 

@@ -23,7 +23,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from lightning_fk._features.hooks import hooks_paused
-from lightning_fk._features.sharding import reshard
+from lightning_fk._features.sharding import is_spread, reshard
 from lightning_fk._features.values import tensors_in
 from lightning_fk._torch import is_strided, storage_of, version_of
 
@@ -39,7 +39,7 @@ _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub",
 _CONTAINERS = dict, list, set, deque
 # Objects of these packages run the training, and are no part of a model's or a data set's state.
 _MACHINERY = {*sys.stdlib_module_names, "torch", "lightning", "lightning_fabric", "accelerate"}
-_MACHINERY = _MACHINERY - {"__main__", "test"} | {"pytorch_lightning", "lightning_fk"}
+_MACHINERY = _MACHINERY - {"__main__", "test"} | {"pytorch_lightning", "lightning_fk", "deepspeed"}
 _SHARED_WITH_THREADS = threading.Thread, threading.Condition, type(threading.Lock())
 
 
@@ -303,7 +303,7 @@ def is_cheap_to_copy(model: nn.Module) -> bool:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = type(tensor) in PLAIN_TYPES and is_strided(tensor)
-    return is_dense and not (tensor.is_meta or tensor.is_quantized)
+    return is_dense and not (tensor.is_meta or tensor.is_quantized or is_spread(tensor))
 
 
 def _holds_state(value: object) -> bool:

@@ -54,7 +54,7 @@ class _CutShort(_Enough):
 
 
 class Runner:
-    """Runs the model of `host`. All ranks must make each call, but for `look`."""
+    """Runs the model of `host`. All ranks must make each call, but for `look` if it is whole."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
@@ -108,13 +108,15 @@ class Runner:
     def _run_in(self, step: Step, capture: Capture[Any], call: ModelCall, batch: Any) -> _FirstView:
         """Make the call, and end an author's step as soon as the watched modules have run."""
         model, first_view = self._host.model, _FirstView(batch)
-        with ExitStack() as stack, self._host.precision(), suppress(_Enough):
+        with ExitStack() as stack, suppress(_Enough):
+            stack.enter_context(self._host.forward_context())
             if call.step is not None:
+                together = stack.enter_context(_InLockstep(self._host))
                 end = stack.enter_context(_EarlyEnd(step, first_view, batch))
                 end.attach_around(model, [tap.place.path for tap in capture.taps.values()])
                 # A training step is the last resort, so it may take a number out halfway.
                 if not call.may_change_weights:
-                    stack.enter_context(_EndBeforeOutput(end.is_past_a_module))
+                    stack.enter_context(_EndBeforeOutput(end, together))
             call.run(model, batch)
         return first_view
 
@@ -123,6 +125,11 @@ class Runner:
 
         Returns the call's result in a list, or None if the model could not be run.
         """
+        found = self._look(call, batch, trace)
+        has_failed = is_sharded(self._host.model) and self._host.ranks.any(found is None)
+        return None if has_failed else found
+
+    def _look(self, call: ModelCall, batch: Any, trace: Trace) -> list[Any] | None:
         model = self._host.model
         if has_lazy_weights(model) or (call.may_change_weights and not is_cheap_to_copy(model)):
             return None
@@ -130,20 +137,23 @@ class Runner:
         may_end = not call.step or self._host.ranks.is_alone or shows_collectives_to_modes()
         if not (may_end or call.may_change_weights):
             return None
-        end = _EndOfLook(trace, may_end=may_end, stops_at_numbers=not call.may_change_weights)
         trace.stop()
         # The user's own step is about to make any change that could not be undone.
         with suppress(TraceLeftError), ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(self.isolated(call))
             batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
-            # FSDP2 would prepare for a backward pass that never comes.
+            # FSDP2 and ZeRO would prepare for a backward pass that never comes.
             if not is_sharded(model):
                 stack.enter_context(_with_graph(model, forces=not call.may_change_weights))
             stack.callback(trace.stop)
             trace.start(is_users_step=False)
             try:
-                with self._host.precision(), end:
+                with (
+                    self._host.forward_context(),
+                    _InLockstep(self._host) as together,
+                    _EndOfLook(trace, together, may_end, not call.may_change_weights),
+                ):
                     result = call.run(model, batch)
             except _CutShort:
                 return None
@@ -254,6 +264,33 @@ def _are_alike(tensors: Any) -> bool:
     return len(kinds) == 1 and tensors[0].ndim > 1 and tensors[0].is_floating_point()
 
 
+class _InLockstep(Hook):
+    """Has all ranks leave a step on a sharded model together, since its calls gather weights.
+
+    A rank that leaves says so, and the others hear it before their next outermost call of a module.
+    """
+
+    def __init__(self, host: Host) -> None:
+        super().__init__()
+        self._ranks, self.depth = host.ranks._replace(is_checked=False), 0
+        self._must_tell = is_sharded(host.model)
+        for module in host.model.modules() if self._must_tell else ():
+            if not isinstance(module, torch.jit.ScriptModule):
+                self.attach(module, before=True, is_first=True)
+                self.attach(module)
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any, *output: Any) -> None:
+        self.depth += -1 if output else 1
+        if self.depth == 1 and not output and self._ranks.any(False):
+            self._must_tell = False
+            raise _Enough
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+        if self._must_tell:
+            self._ranks.any(True)
+
+
 class _EarlyEnd(Hook):
     """Ends a step when an outermost call returns and all watched modules have run on its batch."""
 
@@ -307,20 +344,20 @@ class _EarlyEnd(Hook):
 
 
 class _EndBeforeOutput(TorchFunctionMode):
-    """Ends a step that goes on `when()` it would take a result out of torch, or to another rank."""
+    """Ends a step that is past a module, as it takes a result out of torch or to another rank."""
 
-    def __init__(self, when: Callable[[], bool]) -> None:
+    def __init__(self, end: _EarlyEnd, together: _InLockstep) -> None:
         super().__init__()
-        self._when = when
+        self._end, self._together = end, together
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or self._together.depth):
             # Integers may be the batch's own, such as the lengths of sequences.
             is_leaving = getattr(function, "__name__", "") in _LEAVING_TORCH
             is_output = is_leaving and args[0].is_floating_point()
-            if (is_output or _is_collective(function)) and self._when():
+            if (is_output or _is_collective(function)) and self._end.is_past_a_module():
                 raise _Enough
         return function(*args, **(kwargs or {}))
 
@@ -335,8 +372,11 @@ class _EndOfLook(TorchFunctionMode):
     A step cannot write a result to a file without taking that result out of torch.
     """
 
-    def __init__(self, trace: Trace, *, may_end: bool, stops_at_numbers: bool) -> None:
+    def __init__(
+        self, trace: Trace, together: _InLockstep, may_end: bool, stops_at_numbers: bool
+    ) -> None:
         super().__init__()
+        self._together = together
         self._may_end, self._stops_at_numbers = may_end, stops_at_numbers
         self._trace, self._made = trace, WeakIdKeyDictionary()
 
@@ -344,7 +384,7 @@ class _EndOfLook(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         trace, name = self._trace, getattr(function, "__name__", "")
-        if torch.compiler.is_compiling() or not trace.is_between_calls:
+        if torch.compiler.is_compiling() or self._together.depth or not trace.is_between_calls:
             return function(*args, **(kwargs or {}))
         if _is_collective(function):  # Another rank's look may have ended already.
             raise _Enough

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
@@ -46,7 +47,8 @@ class Shaper:
     rank must do both, and then run backward. The term is that of the batch of all ranks.
 
     Args:
-        model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
+        model: The network, with or without the wrappers of DDP, DeepSpeed, `torch.compile` and
+            Fabric.
         penalty: The name of one in `lightning_fk.penalties`, or a function from the batch's second
             moment C, (d, d) in float64, to a scalar tensor.
         weight: A fixed factor on the penalty.
@@ -162,6 +164,7 @@ class Shaper:
             Nothing. Run the model within the block.
         """
         self._check_is_open("watch")
+        self._host.check_is_not_joined()
         if self._is_watching:
             raise RuntimeError("`watch` was called inside a `watch` block. End that first.")
         ddp, scope = self._host.wrapper, None
@@ -173,7 +176,7 @@ class Shaper:
                     self._count_batch()
                     self._hook_optimizers()
                     scope = self._step.begin(batch)
-                if isinstance(ddp, nn.Module) and ddp.find_unused_parameters:
+                if isinstance(ddp, DistributedDataParallel) and ddp.find_unused_parameters:
                     stack.enter_context(ddp.register_forward_hook(lambda *c: outputs.append(c[2])))
                 yield
             if scope is not None and self._has_gradients:  # Otherwise backward is awaited.
@@ -211,6 +214,7 @@ class Shaper:
         has_scaler = self._scaler is not None and self._scaler.is_enabled()
         done = self._step.term((0, self._batches), progress, has_scaler, loss=None)
         total = sum((as_loss(term, like) for term in done.terms), total.clone())
+        self._host.scale_as_outputs(total)
         total.register_hook(partial(self._before_backward, [done], self._optimizer_steps))
         if outputs := pytree.tree_leaves(self._ddp_outputs):
             self._host.show_to_ddp(total, *(part for part in outputs if isinstance(part, Tensor)))

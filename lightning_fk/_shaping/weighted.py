@@ -120,7 +120,7 @@ class WeightedPenalty(Rule):
             warn.inform(f"{self} is new to this run, so its warm-up starts at step {step}.")
         if self._spares_trained:
             (weights := Weights(host.model)).refresh()
-            self._began_trained = host.ranks.any(weights.look_trained())
+            self._began_trained = host.ranks.any(weights.look_trained(host.ranks))
         if self._began_trained:
             warn.inform(
                 f"{self} starts on trained weights. To keep what they know, it pushes only where a "

@@ -165,21 +165,28 @@ class TrackedRun:
 
         `place` is the batch's epoch or loader, and its number. Returns False if no module ran.
         """
+        is_first = source not in self._sources
         sums = self._sources[source] = self._sources.get(source) or self._new_source(source)
 
         def add() -> Calls:
             calls = self._capture.without(repeats, step.rows(), step.stage)
             sums.add(calls, place, step.batch.data)
-            if source != "train" and sums.weights is None:
-                is_compared = self._options.probe is not None and is_validation(source)
-                checksum = weights_checksum(self._host.model) if is_compared else None
-                were_swapped = is_validation(source) and self._trained_weights.were_swapped()
-                sums.note_weights(Weights(self._copy_head(), checksum, were_swapped))
             return calls
 
-        calls = self._attempt("Reading a batch", add)
-        if isinstance(calls, Failure):
-            sums.spoil(calls)
+        def note_weights() -> None:
+            head = self._copy_head()
+            is_compared = self._options.probe is not None and is_validation(source)
+            checksum = weights_checksum(self._host.model) if is_compared else None
+            were_swapped = is_validation(source) and self._trained_weights.were_swapped()
+            sums.note_weights(Weights(head, checksum, were_swapped))
+
+        outcomes: list[object] = [calls := self._attempt("Reading a batch", add)]
+        # Also after a failure on this rank, since the others wait for its part of a sharded head.
+        if is_first and source != "train":
+            outcomes.append(self._attempt("Reading a batch", note_weights))
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                sums.spoil(outcome)
         if source == "train":
             self._after_training_batch(sums, place[0])
         rows = {} if isinstance(calls, Failure) else calls

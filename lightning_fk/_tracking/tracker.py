@@ -33,8 +33,8 @@ class Tracker:
     report. They are those of `FeatureKernelMonitor`, under the same names, and cover all ranks.
 
     Args:
-        model: The network, with or without the wrappers of DDP, `torch.compile` and Fabric.
-            Modules are named as in the network itself.
+        model: The network, with or without the wrappers of DDP, DeepSpeed, `torch.compile` and
+            Fabric. Modules are named as in the network itself.
         head: The module whose input is the features. None finds it, and False watches `layers`
             alone.
         writer: A TensorBoard SummaryWriter, for the scalars, histograms, pictures and findings.
@@ -180,7 +180,7 @@ class Tracker:
             raise ValueError("This is not a Tracker's state. Pass what its `state_dict` gave.")
         if DIAGNOSIS in state_dict:
             self._memory.load_evidence(state_dict[DIAGNOSIS])
-            self._run.resume_diagnosis(0)
+        self._run.resume_diagnosis(0)
         if "features" in state_dict:
             self._memory.load_drift(state_dict)
         elif self._options.drift:

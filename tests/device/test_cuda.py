@@ -12,7 +12,7 @@ import torch
 
 import lightning_fk as fk
 from benchmarks.performance.own_work import is_per_batch, metered
-from tests.support import launched
+from tests.support import launched, sharded
 from tests.support.cuda_ranks import features_and_head, metric_values, pooled_values
 from tests.support.ddp_settings import floats
 from tests.support.handwritten import NAMES, assert_same_weights
@@ -230,3 +230,17 @@ def test_ranks_give_what_one_process_does_on_the_cpu(backend, devices, tmp_path)
         torch.testing.assert_close(run["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
         assert run["logged"].keys() == alone["logged"].keys()
         assert_matches(run["logged"], alone["logged"])
+
+
+@needs_gpus(2)
+@pytest.mark.parametrize("sharding", ["fsdp2", *sharded.ZERO])
+def test_sharding_by_each_frameworks_own_launcher(sharding, tmp_path):
+    if sharding in sharded.ZERO:
+        pytest.importorskip("deepspeed")
+    on_gpus = {"SHARD_ON": "cuda", "DS_ACCELERATOR": "cuda", "NCCL_SOCKET_IFNAME": "lo"}
+    on_gpus["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+    names = [loop.__name__ for loop in sharded.LOOPS]
+    launch = sharded.launch(tmp_path, sharding, *names, **on_gpus)
+    for loop in sharded.LOOPS:
+        for found in launch.results(loop.__name__):
+            sharded.assert_close(found, sharded.outcome(loop, None))

@@ -43,11 +43,7 @@ def test_padding_tokens_and_a_repeated_sample_are_both_left_out_of_a_test(launch
 def test_fsdp2_trains_and_logs_as_one_process(launch):
     trainer = fit(model := Net(), *ddp_settings.callbacks(), train=loader(JOINED, None))
     for found in launch.results("fsdp2"):
-        assert_like(
-            found,
-            {"weights": weights(model), "logged": ddp_settings.floats(trainer)},
-            is_sharded=True,
-        )
+        assert_like(found, {"weights": weights(model), "logged": ddp_settings.floats(trainer)})
         assert_matches(found["logged"], expected(model, VAL), "fk_val/")
 
 

@@ -1,8 +1,10 @@
 """What each rank does for test_distributed_loops.py, in the launch of ddp_scenarios.py."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
@@ -98,7 +100,23 @@ def shaper_on_an_unused_branch(rank, ranks):
     return side_run(model, share(rank, ranks))
 
 
+def shaper_under_join(rank, ranks):
+    """The last rank has one batch more. The refusal's own remedy follows it."""
+
+    def train(**arguments):
+        model = DistributedDataParallel(Net())
+        with Join([model]):
+            batches = [JOINED[0]] * (1 + (rank == ranks - 1))
+            shaped(model, fk.Shaper(model, "trace", 0.3, **arguments), batches=batches, epochs=1)
+        return weights(model)
+
+    with pytest.raises(RuntimeError, match=r"`Join`.*process_group=False"):
+        train()
+    return train(process_group=False)
+
+
 SCENARIOS = [
+    shaper_under_join,
     tracker_with_repeats,
     tracker_with_batch_norm,
     tracker_with_an_idle_rank,

@@ -227,11 +227,11 @@ SCENARIOS = [
 ]
 
 
-def run_on_this_rank(scenarios):
+def run_on_this_rank(scenarios, backend="gloo"):
     rank, ranks = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
     store = dist.FileStore("store", ranks)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
+        backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
     outcomes = {}
     for scenario in scenarios:

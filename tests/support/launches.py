@@ -20,12 +20,10 @@ needs_fsdp2_on_the_cpu = pytest.mark.skipif(
 )
 
 
-def assert_like(found, alone, *, is_sharded=False):
+def assert_like(found, alone):
     torch.testing.assert_close(found["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
     assert found["logged"].keys() == alone["logged"].keys()
-    # Under sharding, that curve is estimated from the first rank's shard.
-    exact = {n: x for n, x in alone["logged"].items() if not (is_sharded and "weight_change" in n)}
-    assert_matches(found["logged"], exact)
+    assert_matches(found["logged"], alone["logged"])
 
 
 @dataclass
@@ -34,9 +32,11 @@ class Launch:
     ranks: list
 
     @classmethod
-    def of(cls, module, count, folder):
-        environments = [{"LOCAL_RANK": str(r), "WORLD_SIZE": str(count)} for r in range(count)]
-        run_python("-m", module, cwd=folder, environments=environments)
+    def of(cls, module, count, folder, *arguments, **environment):
+        environments = [
+            environment | {"LOCAL_RANK": str(r), "WORLD_SIZE": str(count)} for r in range(count)
+        ]
+        run_python("-m", module, *arguments, cwd=folder, environments=environments)
         return cls(folder, [torch.load(folder / f"rank_{rank}.pt") for rank in range(count)])
 
     def outcomes(self, scenario):

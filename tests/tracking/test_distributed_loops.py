@@ -59,3 +59,8 @@ def test_the_shaper_gives_the_weights_of_the_joined_batch(launch, rule):
 def test_a_branch_that_only_the_penalty_uses(launch):
     for found in launch.results("shaper_on_an_unused_branch"):
         assert_close(found, ddp_loops.side_run(ddp_loops.WithSide()), rtol=1e-9, atol=1e-12)
+
+
+def test_under_join_a_shaper_is_refused_unless_it_takes_each_ranks_own_rows(launch):
+    first, *others = launch.results("shaper_under_join")
+    assert all(first.equal(other) for other in others)

@@ -21,7 +21,7 @@ def test_a_mesh_trains_and_logs_as_one_process(mesh, scenario):
     alone = scenario(0, 1)
     assert alone["logged"]["fk_probe/holdout_samples"] > 0
     for found in mesh.results(scenario.__name__):
-        assert_like(found, alone, is_sharded=True)
+        assert_like(found, alone)
 
 
 def test_a_bare_part_of_a_layer_is_refused_on_all_ranks(mesh):
