@@ -137,6 +137,8 @@ def plain(sharding, rules, options, *, has_own_backward=False):
     model = net = llama().to("cuda" if ON_GPUS and sharding else "cpu")
     if sharding == "fsdp2":
         with_fsdp2(net, init_device_mesh(net.device.type, (2,)))
+    if has_own_backward:  # DeepSpeed would divide the gradient at the loss and again at the logits.
+        net.register_forward_hook(lambda _, __, output: type(output)(loss=output.loss))
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
 
     def update(loss, i):
@@ -323,10 +325,10 @@ def evaluation_alone(sharding):
 
 
 def resumed(sharding):
-    """On several ranks from a checkpoint in the first epoch, and alone unbroken."""
-    checkpoints = [None, f"saved_{sharding}/checkpoint-3"] if sharding else [None]
+    """On several ranks from the first epoch's checkpoint, and alone unbroken."""
+    checkpoints = [None, f"saved_{sharding}/checkpoint-2"] if sharding else [None]
     for checkpoint in checkpoints:
-        saving = {"save_strategy": "steps", "save_steps": 3, "output_dir": f"saved_{sharding}"}
+        saving = {"save_strategy": "steps", "save_steps": 2, "output_dir": f"saved_{sharding}"}
         callbacks = [FeatureKernelCallback(**watching()), *(ShaperCallback(**x) for x in RULES)]
         with accelerate_on_cpus(sharding):
             trainer = transformers_trainer(
