@@ -83,3 +83,9 @@ def test_a_fault_on_one_rank_is_a_gap_on_both(launched, sharding, name):
 def test_stage_3_refuses_a_penalty_on_the_weights_of_a_head_that_trains(launched):
     for outcome in launched("zero3").outcomes("with_the_heads_weights"):
         assert "Use a penalty on the features alone" in outcome["error"]
+
+
+@each("with_tensor_parallelism")
+def test_deepspeeds_ranks_that_share_their_rows_are_refused(launched, sharding, name):
+    for outcome in launched(sharding).outcomes(name):
+        assert "only ZeRO is supported" in outcome["error"]

@@ -95,3 +95,18 @@ def test_the_plain_loop_holds_its_rank_and_counts_each_row_once(ranks, tmp_path)
     curve = read_events(tmp_path / "runs" / "plain_loop")["scalars"]["fk_val/effective_rank"]
     assert curve[-1].value == pytest.approx(rank, abs=0.005)
     assert rank == pytest.approx(8, rel=0.25)
+
+
+@pytest.mark.pretrained
+def test_the_example_with_trl_and_lora_counts_each_real_token_once(tmp_path):
+    from transformers import AutoTokenizer
+
+    from examples import trl_lora
+
+    run_python(trl_lora.__file__, cwd=tmp_path)
+    scalars = read_events(*(tmp_path / "tuned" / "runs").iterdir())["scalars"]
+    data = trl_lora.Dataset.from_dict({"text": trl_lora.docstrings()}).train_test_split(64, seed=0)
+    texts = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(list(data["test"]["text"]))
+    tokens = sum(min(len(ids) + 1, 32) for ids in texts["input_ids"])  # trl adds an end to each.
+    assert [event.value for event in scalars["fk_val/num_samples"]] == 4 * [tokens]
+    assert [event.step for event in scalars["fk_val/rkhs_norm"]] == [0, 15, 30, 45]

@@ -443,6 +443,15 @@ def with_trl(sharding, rules=RULES[:1], *, is_watched=True):
     return {"weights": whole_weights(trainer.model), "logged": logged}
 
 
+def with_tensor_parallelism(sharding):
+    """It comes last, since DeepSpeed keeps its groups of ranks."""
+    import deepspeed
+
+    config, net = zero_config(sharding) | {"tensor_parallel": {"autotp_size": 2}}, llama()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    fk.Tracker(deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0])
+
+
 def scenarios(sharding):
     """By name, functions of the sharding. Those that give weights give the same in one process."""
     named = {}
@@ -455,6 +464,7 @@ def scenarios(sharding):
     if sharding in ("fsdp2", "zero3"):
         others += [classifier, with_a_step_that_differs_on_one_rank, with_a_fault_on_one_rank]
         others += [resumed] if CAN_RESUME else []
+    others += [with_tensor_parallelism] if sharding == "zero1" else []
     return named | {scenario.__name__: scenario for scenario in others}
 
 
