@@ -1,7 +1,4 @@
-"""Pair each row of features with its mask and its target, or say why that cannot be done.
-
-Rows can then be made fewer: one for each sequence, no repeated call, and a cap.
-"""
+"""Pair each row of features with its mask and its target, or say why that cannot be done."""
 
 from __future__ import annotations
 
@@ -16,6 +13,7 @@ from lightning_fk._features.batches import (
     are_lengths,
     check_affordable_targets,
     fitted_targets,
+    padding_token,
     signs_of_padding,
 )
 from lightning_fk._features.declared import (
@@ -25,17 +23,16 @@ from lightning_fk._features.declared import (
     Turn,
     next_tokens,
     scored_tokens,
-    sequence_lengths,
     shift_of_labels,
 )
+from lightning_fk._features.fewer_rows import by_sequence, distinct, moved, pooled
 from lightning_fk._features.options import CaptureOptions
 from lightning_fk._features.order import Order
 from lightning_fk._features.taps import Tap
-from lightning_fk._features.values import unpacked
 from lightning_fk._messages import Warner
 from lightning_fk._stats.rows import Rows
 
-# Looking for padding under another name makes a GPU's host wait, so it is done ever more rarely.
+# Looking at a batch's values for padding makes a GPU's host wait, so it is done ever more rarely.
 _CALLS_ALWAYS_SEARCHED = 16
 
 
@@ -59,24 +56,33 @@ class Pairing:
     _needs_swapped_mask: bool = False
     _has_misfit: bool = False
     _has_other_tokens: bool = False  # than those that the mask is for, as in an image tower
-    _unmasked_calls: int = 0
+    _calls: int = 0
+    _are_lengths_too_long: bool = False
     _has_lengths_for_labels: bool | None = None
     _label_shift: int | None = -1  # see `shift_of_labels`, and −1 until it is known
-    _counts_without_repeats: set[int] = field(default_factory=set)
+    _distinct: dict[int, list[int]] = field(default_factory=dict)  # by the number of calls
 
     def __post_init__(self) -> None:
         self._declared = DeclaredPadding(self.tap, self.traits)
+
+    @property
+    def _may_wait(self) -> bool:
+        return self._calls <= _CALLS_ALWAYS_SEARCHED or self._calls.bit_count() == 1
 
     def note_order(self, order: Order | None) -> None:
         self._order = order
 
     def without_repeated_calls(self, calls: list[Rows]) -> list[Rows]:
-        """Comparing makes a GPU's host wait, so it is not tried again where it found nothing."""
-        if len(calls) < 2 or self.tap.keeps_graph or len(calls) in self._counts_without_repeats:
+        """Comparing makes a GPU's host wait, so it is not tried again where it found nothing.
+
+        Where it keeps finding repeats, a GPU's later steps are taken to have the same ones.
+        """
+        if len(calls) < 2 or self.tap.keeps_graph:
             return calls
-        if len(found := distinct(calls)) == len(calls):
-            self._counts_without_repeats.add(len(calls))
-        return found
+        kept = self._distinct.get(len(calls), [])
+        if len(kept) < len(calls) and (not kept or self._may_wait or calls[0].features.is_cpu):
+            kept = self._distinct[len(calls)] = distinct(calls)
+        return [calls[index] for index in kept]
 
     def paired(self, calls: list[Rows], batch: Batch) -> list[Rows]:
         """The rows of a batch's `calls`, which come with a mask only if they were packed."""
@@ -85,6 +91,8 @@ class Pairing:
                 "The model calls it at several depths, whose features would be mixed. Name the "
                 "layers before it in `layers=`, and pass its function as `transform=`."
             )
+        if len(calls) == 1:
+            return [self._paired(calls[0], batch, (0, 1), 1)]
         shapes = [call.features.shape for call in calls]
         turns = ((shapes[:i].count(shape), shapes.count(shape)) for i, shape in enumerate(shapes))
         return [
@@ -92,22 +100,27 @@ class Pairing:
         ]
 
     def _paired(self, rows: Rows, batch: Batch, turn: Turn, calls: int) -> Rows:
-        was_packed, pool = rows.keep is not None, self.options.pool
-        if prompt := self._length_of_prompt(rows.features, batch):
+        was_packed, pool, self._calls = rows.keep is not None, self.options.pool, self._calls + 1
+        if self.traits.prompt_length and (prompt := self._length_of_prompt(rows.features, batch)):
             rows = rows._replace(features=rows.features[:, prompt:])
         leading, mask = rows.features.shape[:-1], batch.mask
-        if self.options.mask is None and not was_packed:
+        if self.options.mask is None and not was_packed and batch.declares_padding:
             mask = self._declared_mask(leading, batch, turn)
         self._learn_order(rows.features, batch, mask)
         if mask is not None:
             rows, self.mask_name = self._masked(rows, mask), mask.name
         is_unmarked = batch.mask is None and (mask is None or mask.is_weak)
         if self.options.mask is None and not was_packed and is_unmarked:
-            self._look_for_padding(rows.features, batch)
+            self._look_for_padding(rows, batch)
         if not (pool or self.options.mask) and len(leading) == 2 and self.tap.location.reads_input:
             rows = self._scored(rows, batch, turn)
         if pool and rows.features.ndim > 2:
-            rows, was_packed = pooled(self._by_sequence(rows, batch), pool), False
+            if self.is_time_first:
+                features, keep, _ = rows
+                rows = Rows(
+                    features.transpose(0, 1), None if keep is None else keep.transpose(0, 1)
+                )
+            rows, was_packed = pooled(by_sequence(rows, batch.positions), pool), False
         if batch.targets is None:
             return rows
         targets = batch.targets.values
@@ -127,7 +140,7 @@ class Pairing:
     def _length_of_prompt(self, features: Tensor, batch: Batch) -> int:
         """How many of the tokens in `features` are those of a learned prompt, and no data."""
         prompt, tokens = self.traits.prompt_length, batch.ids
-        if not prompt or features.ndim != 3 or tokens is None:
+        if features.ndim != 3 or tokens is None:
             return 0
         return prompt if features.shape[1] == prompt + tokens.shape[1] else 0
 
@@ -144,7 +157,7 @@ class Pairing:
         if (config := self.traits.classifiers.get(self.tap.module)) is not None:
             mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
             keep = scored_tokens(mark, config)
-            keep = keep if keep is None else keep.to(rows.features.device)
+            keep = keep if keep is None else moved(keep, rows.features.device)
             return pooled(Rows(rows.features, keep), "last")
         if self.tap.token is not None:
             self.warn(
@@ -153,17 +166,6 @@ class Pairing:
                 "ends at that token."
             )
         return rows
-
-    def _by_sequence(self, rows: Rows, batch: Batch) -> Rows:
-        """Token `rows` with one sequence at each index of the first axis."""
-        features, keep = rows.features, _mask_of(rows)
-        if self.is_time_first:
-            features, keep = features.transpose(0, 1), keep.transpose(0, 1)
-        positions = batch.positions
-        if positions is not None and (lengths := sequence_lengths(positions, keep)):
-            keep = unpacked(keep.flatten()[:, None], lengths).features[..., 0]
-            return Rows(unpacked(features.flatten(0, 1), lengths).features, keep)
-        return Rows(features, None if rows.keep is None else keep)
 
     def _predicted(self, labels: Tensor, ids: Tensor) -> Tensor | None:
         """What the model predicts at each token, if `labels` for the tokens `ids` can show it."""
@@ -192,10 +194,10 @@ class Pairing:
             self._has_other_tokens = mask.shape in order.other_tokens
         if mask is not None and leading == (mask.numel(),):
             leading = mask.shape
-        moved = [length in order.shuffled_lengths for length in leading[:2]]
+        are_moved = [length in order.shuffled_lengths for length in leading[:2]]
         is_rearranged = order.is_rearranged and not (order.is_time_first and features.ndim == 3)
-        self.samples_moved = moved[-1 if self.is_time_first else 0]
-        self.tokens_moved = any(moved) or (len(leading) == 2 and is_rearranged)
+        self.samples_moved = are_moved[-1 if self.is_time_first else 0]
+        self.tokens_moved = any(are_moved) or (len(leading) == 2 and is_rearranged)
 
     def _masked(self, rows: Rows, found: Mask) -> Rows:
         features, own, _ = rows
@@ -219,7 +221,8 @@ class Pairing:
         elif is_automatic and is_flat and mask.ndim > 1 and self.traits.may_put_time_first:
             problem = "its tokens are flattened, and the model may have put time before batch"
         elif not fits:
-            self._has_misfit = is_flat and len(features) != int((mask > 0).sum())
+            if self._may_wait:
+                self._has_misfit = is_flat and len(features) != int((mask > 0).sum())
             shapes = tuple(rows.features.shape), tuple(found.values.shape)
             problem = "its shape {} does not fit a mask {}".format(*shapes)
         elif has_moved and is_automatic:
@@ -227,9 +230,13 @@ class Pairing:
         else:
             if has_moved:
                 self._warn_of_moved_rows("`mask=` is applied as it is, so give it in their order")
-            keep = (mask.to(features.device) > 0)[(..., *[None] * (features.ndim - 1 - mask.ndim))]
+            keep = (moved(mask, features.device) > 0)[
+                (..., *[None] * (features.ndim - 1 - mask.ndim))
+            ]
             keep = keep.expand(features.shape[:-1])
             return Rows(features, keep if own is None else keep & own)
+        if not self._may_wait:
+            return Rows(features, own)
         real = int((mask > 0).sum())
         # A model may drop the padding itself, and a batch may have none.
         is_harmless = real == mask.numel() or (is_automatic and is_flat and real == len(features))
@@ -242,18 +249,20 @@ class Pairing:
         leading, is_found = features.shape[:-1], not callable(self.options.mask)
         is_found &= found.is_of_batch
         tokens = leading[0] // len(found.values) if len(leading) == 1 else leading[1]
-        mask = found.for_tokens(leading[0] if self.is_time_first else tokens)
+        tokens = leading[0] if self.is_time_first else tokens
+        mask = found.for_tokens(tokens, is_checked=self._calls == 1 or self._are_lengths_too_long)
+        self._are_lengths_too_long |= found.is_lengths and mask.shape[1] > tokens
         if is_found and mask.ndim > 2 and mask.shape != leading[: mask.ndim]:
             mask = mask.flatten(end_dim=-2)  # (batch, choices, tokens) or (batch, 1, 1, tokens)
-        if not self.is_time_first or mask.ndim != 2 or len(leading) != 2:
+        if (found.is_of_batch and not self.is_time_first) or (mask.ndim, len(leading)) != (2, 2):
             return mask
         if leading[0] != leading[1]:
             self._needs_swapped_mask = mask.shape != leading
         return mask.T if is_found or self._needs_swapped_mask else mask
 
-    def _look_for_padding(self, features: Tensor, batch: Batch) -> None:
-        count = self._unmasked_calls = self._unmasked_calls + 1
-        if features.ndim > 3 or (count > _CALLS_ALWAYS_SEARCHED and count.bit_count() > 1):
+    def _look_for_padding(self, rows: Rows, batch: Batch) -> None:
+        features, keep, _ = rows
+        if features.ndim > 3 or not self._may_wait or not (keep is None or keep.all()):
             return
         if names := signs_of_padding(batch.data, features.shape[:-1]):
             remedy = (
@@ -261,6 +270,9 @@ class Pairing:
                 "is true for real tokens. Otherwise pass a function from the batch to such a mask"
             )
             self._warn_of_padding(f"the batch's {' or '.join(map(repr, names))} marks some", remedy)
+        elif (token := padding_token(batch.data, features.shape[:-1])) is not None:
+            remedy = f"`mask=`, a function from the batch to `tokens != {token}`"
+            self._warn_of_padding(f"sequences end in runs of the token {token}", remedy)
 
     def _targets_for(self, features: Tensor, targets: Tensor, calls: int) -> Tensor | None:
         rows, is_automatic = features.shape[:-1], self.options.targets is None
@@ -282,7 +294,12 @@ class Pairing:
     def _warn_of_an_unmasked_mean(self, mask: Tensor) -> None:
         shape = self.tap.shape
         is_sequence_map = shape is not None and len(shape) == 3 and shape[2] == mask.shape[-1]
-        if is_sequence_map and self.tap.is_averaged and not bool((mask > 0).all()):
+        if (
+            is_sequence_map
+            and self.tap.is_averaged
+            and self._may_wait
+            and not bool((mask > 0).all())
+        ):
             remedy = "`transform=lambda out: out.mT` with `pool='mean'`"
             self._warn_of_padding("its features are the mean over the whole length", remedy)
 
@@ -302,54 +319,3 @@ class Pairing:
         self.warn(
             f"The model reorders the rows at {name!r}, as by sorting its batch. {consequence}."
         )
-
-
-def pooled(rows: Rows, pool: str) -> Rows:
-    """From (batch, tokens, ..., d), the "mean", "first" or "last" of each sequence's real rows.
-
-    A sequence that has none does not count.
-    """
-    features = rows.features.flatten(1, -2)
-    keep = _mask_of(rows).flatten(1)
-    if pool == "mean":
-        dtype = torch.promote_types(features.dtype, torch.float32)
-        total = torch.where(keep[..., None], features, 0).sum(dim=1, dtype=dtype)
-        features = total / keep.sum(dim=1, keepdim=True).clamp(min=1)
-    else:
-        places = torch.arange(1, keep.shape[1] + 1, device=keep.device)
-        index = (keep * (places if pool == "last" else places.flip(0))).argmax(dim=1)
-        features = features[torch.arange(len(features), device=keep.device), index]
-    return Rows(features, None if rows.keep is None else keep.any(dim=1))
-
-
-def distinct(calls: list[Rows]) -> list[Rows]:
-    """`calls`, less each whose features are those of an earlier one."""
-    kept: dict[tuple[torch.Size, float], list[Rows]] = {}
-    found = []
-    for call in calls:
-        alike = kept.setdefault((call.features.shape, float(call.features.sum())), [])
-        if not any(torch.equal(call.features, other.features) for other in alike):
-            alike.append(call)
-            found.append(call)
-    return found
-
-
-def capped(calls: list[Rows], max_rows: int, seed: int) -> list[Rows]:
-    """At most `max_rows` of the rows that count in `calls`, drawn evenly."""
-    total = sum(call.features.shape[:-1].numel() for call in calls)
-    if total <= max_rows:
-        return calls
-    calls = [call.flat() for call in calls]
-    features = torch.cat([call.features for call in calls])
-    keep = torch.cat([_mask_of(call).to(features.device) for call in calls])
-    targets = [call.targets.to(keep.device) for call in calls if call.targets is not None]
-    rows = Rows(features, keep, torch.cat(targets) if len(targets) == len(calls) else None)
-    generator = torch.Generator().manual_seed(seed)
-    lots = torch.rand(total, generator=generator, device="cpu", dtype=torch.float32)
-    lots = lots.to(keep.device, non_blocking=not keep.is_mps)
-    return [rows.at((lots + 2 * keep).topk(max_rows).indices)]
-
-
-def _mask_of(rows: Rows) -> Tensor:
-    features, keep, _ = rows
-    return features.new_ones(features.shape[:-1], dtype=torch.bool) if keep is None else keep

@@ -2,60 +2,25 @@
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn.functional import cross_entropy, pad
 
 import lightning_fk as fk
 from tests.support import dense
+from tests.support.language import (
+    IDS,
+    LABELS,
+    LENGTHS,
+    REAL,
+    UNPADDED,
+    built,
+    inputs_of,
+    outputs_of,
+    tracked,
+    twice,
+)
 from tests.support.reference import close
 from tests.support.zoo import assert_kernel_of
-
-LENGTHS = torch.tensor([8, 3, 5, 7, 4, 6])
-REAL = torch.arange(8) < LENGTHS[:, None]
-IDS = torch.randint(3, 12, REAL.shape, generator=torch.Generator().manual_seed(0)) * REAL
-LABELS = IDS.masked_fill(~REAL, -100)
-SMALL = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
-def built(name, **options):
-    torch.manual_seed(0)
-    kind = getattr(transformers, name)
-    if name.startswith("T5"):
-        options = {"d_kv": 4, "d_ff": 8, "decoder_start_token_id": 0, **options}
-    else:
-        options = {"intermediate_size": 8, **options}
-    return kind(kind.config_class(**SMALL, **options)).double().eval()
-
-
-def inputs_of(module):
-    seen = []
-    module.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach()))
-    return seen
-
-
-def outputs_of(module):
-    seen = []
-    module.register_forward_hook(lambda _, args, output: seen.append(output.detach()))
-    return seen
-
-
-def tracked(model, batch, step, source="train", **options):
-    """Two steps, since the first is read from its trace and later ones from hooks."""
-    tracker = fk.Tracker(model, **{"layers": (), "alerts": False} | options)
-    for _ in range(2):
-        with torch.set_grad_enabled(source == "train"), tracker.watch(source, batch):
-            loss = step()
-            if source == "train":
-                loss.backward()
-    values = tracker.report(source)
-    tracker.close()
-    return tracker.latest, values
-
-
-def twice(rows):
-    return torch.cat([rows, rows])
-
 
 each_source = pytest.mark.parametrize("source", ["train", "val"])
 
@@ -101,12 +66,12 @@ def test_two_embeddings_that_disagree_are_warned_of():
         return model.head(model.embed(IDS) + model.tags(IDS % 2)).sum()
 
     with pytest.warns(UserWarning, match="several masks of its shape.*`mask=`"):
-        tracked(model, IDS, step)
+        tracked(model, None, step)
 
 
 def test_a_padding_token_that_also_ends_a_text_marks_nothing():
     model = built("LlamaForCausalLM", pad_token_id=0, eos_token_id=0)
-    kernels, _ = tracked(model, {"input_ids": IDS}, lambda: model(IDS).logits.sum())
+    kernels, _ = tracked(model, None, lambda: model(IDS).logits.sum())
     assert kernels["train"].num_samples == 2 * IDS.numel()
 
 
@@ -115,14 +80,16 @@ def test_a_padding_token_that_also_ends_a_text_marks_nothing():
     [
         (LABELS, REAL),
         (LABELS.masked_fill(torch.arange(8) < 2, -100), REAL),
-        (IDS.masked_fill(torch.arange(8) % 3 > 0, -100), torch.ones_like(REAL)),
+        (UNPADDED.masked_fill(torch.arange(8) % 3 > 0, -100), torch.ones_like(REAL)),
     ],
     ids=["padded", "with a prompt", "with gaps"],
 )
 def test_ignored_labels_mark_only_the_padding(labels, real):
     model = Recurrent()
     seen = inputs_of(model.head)
-    kernels, _ = tracked(model, (IDS, labels), lambda: cross_entropy(model(IDS).mT, labels))
+    kernels, _ = tracked(
+        model, (UNPADDED, labels), lambda: cross_entropy(model(UNPADDED).mT, labels)
+    )
     assert_kernel_of(kernels["train"], twice(seen[-1][real]))
 
 
@@ -153,6 +120,48 @@ def test_each_call_has_the_mask_that_it_was_given(batch):
     kernels, _ = tracked(model, batch, step, head=False, layers=["encoder.layer.0"])
     rows = torch.cat([seen[-2][REAL], seen[-1][REAL.flip(0)]])
     assert_kernel_of(kernels["train/encoder.layer.0"], twice(rows))
+
+
+def test_a_frozen_embedding_with_a_learned_offset_is_masked():
+    model, times = Recurrent(), torch.ones(6, 8, 1, dtype=torch.float64)
+    model.embed.requires_grad_(False)
+    model.offset, seen = nn.Linear(1, 4).double(), inputs_of(model.head)
+
+    def step():
+        return model.head(model.embed(IDS) + model.offset(times)).sum()
+
+    kernels, _ = tracked(model, {"attention_mask": REAL}, step)
+    assert_kernel_of(kernels["train"], twice(seen[-1][REAL]))
+
+
+def test_the_padding_after_packed_sequences():
+    labels = torch.tensor([[-100, 4, 5, -100, 6, -100, -100, -100]])
+    batch = {"labels": labels, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 0, 1]])}
+    kernels, _ = tracked(model := Recurrent(), batch, lambda: model(IDS[:1]).sum())
+    assert kernels["train"].num_samples == 2 * 6
+
+
+@each_source
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.filterwarnings("ignore:.*(nested.tensor|mismatched)")
+def test_the_padding_masks_of_torchs_own_transformer(source, batch_first):
+    def step():
+        sources, targets = (model.embed(x if batch_first else x.T) for x in (IDS, UNPADDED))
+        masks = {"src_key_padding_mask": ~REAL, "tgt_key_padding_mask": ~REAL.flip(0)}
+        return model.head(model.transformer(sources, targets, **masks)).sum()
+
+    model = Recurrent()
+    model.transformer = nn.Transformer(4, 2, 1, 1, 8, 0.0, batch_first=batch_first).double()
+    del model.rnn
+    seen = inputs_of(model.head)
+    kernels, _ = tracked(model, IDS, step, source)
+    rows = seen[-1][REAL.flip(0) if batch_first else REAL.flip(0).T]
+    assert_kernel_of(kernels[source], twice(rows))
+
+
+def test_padding_that_nothing_declares_is_warned_of():
+    with pytest.warns(UserWarning, match="end in runs of the token 0.*`tokens != 0`"):
+        tracked(model := Recurrent(), IDS, lambda: model(IDS[:, :-1]).sum())
 
 
 def test_the_mask_of_images_is_no_rival():
@@ -203,7 +212,7 @@ def test_a_head_whose_output_is_also_used_elsewhere_counts_all_tokens():
         logits = model(IDS)
         return logits[:, -1].sum() + logits.square().mean()
 
-    kernels, _ = tracked(model := Recurrent(), IDS, step)
+    kernels, _ = tracked(model := Recurrent(), None, step)
     assert kernels["train"].num_samples == 2 * IDS.numel()
 
 
@@ -233,6 +242,15 @@ def test_a_teachers_pass_through_the_same_modules_is_not_counted(is_first):
     rows = model.rnn(model.embed(IDS[:4]))[0][REAL[:4]]
     assert_kernel_of(kernels["train"], twice(rows))
     assert_kernel_of(kernels["train/rnn"], twice(rows))
+
+
+def test_nor_is_a_pass_with_detached_target_weights():
+    def step():
+        targets = {name: 2 * weight.detach() for name, weight in model.named_parameters()}
+        return (model(IDS) - torch.func.functional_call(model, targets, IDS)).square().sum()
+
+    kernels, _ = tracked(model := Recurrent(0), IDS, step)
+    assert_kernel_of(kernels["train"], twice(model.rnn(model.embed(IDS))[0][REAL]))
 
 
 def test_a_frozen_part_that_only_runs_without_gradients_is_counted():
