@@ -58,6 +58,12 @@ def test_watching_leaves_the_weights_bit_identical(launched, sharding, name):
     assert torch.equal(watched["weights"], unwatched["weights"])
 
 
+@each("resumed")
+def test_a_resumed_run_ends_as_an_unbroken_one(launched, sharding, name):
+    resumed, unbroken = (launched(sharding).results(x)[0] for x in (name, "transformers"))
+    assert torch.equal(resumed["weights"], unbroken["weights"])
+
+
 @each("findings")
 def test_the_findings_are_those_of_one_process(launched, sharding, name):
     expected = {run: kinds for run, (_, kinds) in sharded.RUNS.items()}

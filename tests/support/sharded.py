@@ -325,15 +325,12 @@ def evaluation_alone(sharding):
 
 
 def resumed(sharding):
-    """On several ranks from the first epoch's checkpoint, and alone unbroken."""
-    checkpoints = [None, f"saved_{sharding}/checkpoint-2"] if sharding else [None]
-    for checkpoint in checkpoints:
+    """From the first epoch's checkpoint."""
+    for checkpoint in (None, f"saved_{sharding}/checkpoint-2"):
         saving = {"save_strategy": "steps", "save_steps": 2, "output_dir": f"saved_{sharding}"}
         callbacks = [FeatureKernelCallback(**watching()), *(ShaperCallback(**x) for x in RULES)]
         with accelerate_on_cpus(sharding):
-            trainer = transformers_trainer(
-                sharding, *callbacks, optim="adamw_torch", lr=0.01, **saving
-            )
+            trainer = transformers_trainer(sharding, *callbacks, **saving)
             logged = last_metrics(
                 trainer, partial(type(trainer).train, resume_from_checkpoint=checkpoint)
             )
