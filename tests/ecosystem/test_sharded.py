@@ -36,7 +36,7 @@ def alone(name):
 @each(
     *LOOPS,
     *("with_own_backward", "with_the_heads_weights", "with_trl"),
-    *("classifier", "evaluation_alone", "resumed"),
+    *("classifier", "evaluation_alone"),
     but=("zero3", "with_the_heads_weights"),
 )
 def test_it_trains_and_logs_as_one_process(launched, sharding, name):
@@ -60,8 +60,10 @@ def test_watching_leaves_the_weights_bit_identical(launched, sharding, name):
 
 @each("resumed")
 def test_a_resumed_run_ends_as_an_unbroken_one(launched, sharding, name):
-    resumed, unbroken = (launched(sharding).results(x)[0] for x in (name, "transformers"))
-    assert torch.equal(resumed["weights"], unbroken["weights"])
+    for unbroken, resumed in launched(sharding).results(name):
+        assert torch.equal(resumed["weights"], unbroken["weights"])
+        for curve in ("fk_probe/cka_to_start", "fk_train/model.layers.0/weight_change"):
+            assert resumed["logged"][curve] == pytest.approx(unbroken["logged"][curve], rel=1e-9)
 
 
 @each("findings")

@@ -325,18 +325,18 @@ def evaluation_alone(sharding):
 
 
 def resumed(sharding):
-    """From the first epoch's checkpoint."""
-    for checkpoint in (None, f"saved_{sharding}/checkpoint-2"):
-        saving = {"save_strategy": "steps", "save_steps": 2, "output_dir": f"saved_{sharding}"}
+    """An unbroken run, and one from its first epoch's checkpoint. FSDP2 cannot resume plain SGD."""
+    settings = {"save_strategy": "epoch", "output_dir": "saved", "optim": "adamw_torch", "lr": 0.01}
+    runs = []
+    for checkpoint in (None, "saved/checkpoint-2"):
         callbacks = [FeatureKernelCallback(**watching()), *(ShaperCallback(**x) for x in RULES)]
         with accelerate_on_cpus(sharding):
-            trainer = transformers_trainer(sharding, *callbacks, **saving)
-            logged = last_metrics(
-                trainer, partial(type(trainer).train, resume_from_checkpoint=checkpoint)
-            )
-        if sharding:
-            torch.distributed.barrier()
-    return {"weights": whole_weights(trainer.model), "logged": logged}
+            trainer = transformers_trainer(sharding, *callbacks, **settings)
+            train = partial(type(trainer).train, resume_from_checkpoint=checkpoint)
+            runs.append({"logged": last_metrics(trainer, train)})
+        runs[-1]["weights"] = whole_weights(trainer.model)
+        torch.distributed.barrier()
+    return runs
 
 
 class Talkative(Module):
