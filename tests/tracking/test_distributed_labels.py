@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.data import TensorDataset
 
-from tests.support.ddp_labels import AMOUNTS, CLASSES, drawn_and_scored
+from tests.support.ddp_labels import AMOUNTS, CLASSES, drawn_and_scored, multilabel, suspects
 from tests.support.drift import truth
 from tests.support.labelled import check, lidar, views
 from tests.support.models import TRAIN, expected
@@ -33,6 +33,19 @@ def test_a_drawn_probe_and_its_scores_are_those_of_one_process(launch):
         assert_matches(logged, alone)
 
 
+def test_multilabel_scores_and_a_training_set_in_validation_are_as_in_one_process(launch):
+    alone = {n: value for n, value in multilabel(0, 1).items() if "feature_shift" not in n}
+    assert "fk_val/linear_probe_average_precision" in alone
+    for logged in launch.results("multilabel"):
+        assert_matches(logged, alone)
+        assert not [name for name in logged if "dataloader_1/linear_probe" in name]
+
+
+def test_the_probes_suspects_are_those_of_one_process(launch):
+    (alone,) = suspects(0, 1)
+    assert launch.results("suspects")[0] == {alone}
+
+
 def test_lidar_is_that_of_all_samples(launch):
     for logged in launch.results("with_views"):
         assert logged["fk_train/lidar"] == close(lidar(views(71)))
@@ -50,8 +63,8 @@ def test_a_module_with_no_forward(launch):
 def test_batches_make_no_collective_and_reports_a_fixed_number(launch):
     epoch = [
         ("on_train_batch_start", 1),  # in the first batch only
-        ("on_validation_batch_start", 23),  # likewise
-        ("on_validation_epoch_end", 25),
+        ("on_validation_batch_start", 27),  # likewise
+        ("on_validation_epoch_end", 29),
         ("on_train_epoch_end", 26),
     ]
     # The ranks agree on the run's length, and then on the head.
