@@ -11,10 +11,9 @@ largest ‖φ‖² that you have seen is only an estimate from below, and the re
 import math
 
 import torch
-from torch import Tensor
 
 from lightning_fk._stats.head import Head
-from lightning_fk._stats.rows import as_rows
+from lightning_fk._stats.rows import Array, as_rows, as_tensor
 
 __all__ = ["eigenspace_error", "eigenspace_sample_size", "eigenvalue_radius", "margin_bound"]
 
@@ -94,10 +93,10 @@ def eigenspace_error(num_samples: int, gap: float, *, kappa: float, delta: float
 
 
 def margin_bound(
-    features: Tensor,
-    labels: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    features: Array,
+    labels: Array,
+    weight: Array,
+    bias: Array | None = None,
     *,
     margin: float,
     max_norm: float,
@@ -131,8 +130,8 @@ def margin_bound(
         0.061
     """
     _check_positive(margin=margin, max_norm=max_norm, num_samples=len(features))
-    rows = as_rows(features).detach()
-    head = Head.of(weight, bias, rows.shape[1])
+    rows, labels = as_rows(as_tensor(features)).detach(), as_tensor(labels)
+    head = Head.of(as_tensor(weight), None if bias is None else as_tensor(bias), rows.shape[1])
     classes = set(labels.unique().tolist())
     is_binary = classes <= {0, 1} or classes <= {-1, 1}
     if len(head.weight) > 2 or not is_binary or labels.shape != (len(rows),):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_fk._analysis.mercer_features import checked_count
 from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.kernel import FeatureKernel, decomposition_of
 from lightning_fk._stats.rows import Array, as_rows, as_tensor
 
@@ -62,7 +63,7 @@ def importance(
         inputs = (train_u - mean)[:, order]
         ridge = _RIDGE_PER_ROW * len(inputs) * torch.eye(len(order)).to(inputs)
         # The leading block of a Cholesky factor is the factor for the leading features.
-        factor = torch.linalg.cholesky(inputs.T @ inputs + ridge)
+        factor = or_on_cpu(torch.linalg.cholesky, inputs.T @ inputs + ridge)
         scores = torch.linalg.solve_triangular(factor, (test_u - mean)[:, order].T, upper=False)
         loadings = torch.linalg.solve_triangular(factor, inputs.T @ targets, upper=False)
         return _accuracies(targets.mean(dim=0), scores, loadings, classes, test_y)

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_fk._diagnosis.course import Course
 from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Suspicion
 from lightning_fk._diagnosis.weights import ENTRIES, Weight
+from lightning_fk._features.sharding import shows_gradient
 from lightning_fk._output.findings import number
 
 IDLE_BATCHES = 10
@@ -74,12 +75,14 @@ def _is_telling(course: Course, name: str) -> bool:
     weight = course.weights.by_name[name]
     owner = course.host.model.get_submodule(name.rpartition(".")[0])
     is_table = isinstance(owner, nn.Embedding | nn.EmbeddingBag)
-    return weight.is_matrix and not (is_table and len(weight.tensor) > ENTRIES)
+    return weight.is_matrix and not (is_table and weight.shape[0] > ENTRIES)
 
 
 def _why_idle(course: Course, name: str, *, is_needed: bool) -> Fault | None:
     """None if the weight seems to rest on purpose. One that `is_needed` must get a gradient."""
     groups, weight = course.host.parameter_groups(), course.weights.by_name[name]
+    if not shows_gradient(weight.tensor):
+        return None
     gradient = weight.tensor.grad
     has_gradient = gradient is not None or name in course.with_gradient
     own = [group for group in groups or () if any(x is weight.tensor for x in group["params"])]
@@ -111,9 +114,7 @@ def _has_twin(course: Course, name: str, moving: Mapping[str, Weight]) -> bool:
     parts, start = name.split("."), course.evidence.start_weights
     for other_name, other in moving.items():
         others = other_name.split(".")
-        if other.tensor.shape != course.weights.by_name[name].tensor.shape or len(others) != len(
-            parts
-        ):
+        if other.shape != course.weights.by_name[name].shape or len(others) != len(parts):
             continue
         pairs = [pair for pair in zip(parts, others, strict=True) if pair[0] != pair[1]]
         if len(pairs) != 1 or parts[-2:] != others[-2:]:

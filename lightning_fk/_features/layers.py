@@ -9,6 +9,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 
+from lightning_fk._features.sharding import whole_shape
+
 _NORMS_OF_THE_LAST_AXES = nn.LayerNorm, nn.RMSNorm
 CONVOLUTIONS = _ConvNd
 # torch runs these as one kernel when it can, but only if nothing watches their parts.
@@ -38,14 +40,14 @@ def is_single_layer(module: nn.Module) -> bool:
 
 
 def has_matrix(module: nn.Module) -> bool:
-    return any(is_lazy(parameter) or parameter.ndim > 1 for parameter in module.parameters())
+    return any(is_lazy(weight) or len(whole_shape(weight)) > 1 for weight in module.parameters())
 
 
 def multiplies_by_weights(layer: nn.Module) -> bool:
     """Whether a single layer is of a kind that does, or has a weight with two real axes."""
     if isinstance(layer, (nn.Linear, nn.Embedding, CONVOLUTIONS, *FUSED, *RECURRENT)):
         return True
-    shapes = (weight.shape for weight in layer.parameters() if not is_lazy(weight))
+    shapes = (whole_shape(weight) for weight in layer.parameters() if not is_lazy(weight))
     has_axes = any(sum(length > 1 for length in shape) > 1 for shape in shapes)
     return has_axes and not isinstance(layer, nn.LayerNorm)
 
@@ -88,7 +90,7 @@ def is_pointwise_convolution(module: nn.Module) -> bool:
 
 
 def count_parameters(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
+    return sum(whole_shape(x).numel() for x in module.parameters() if not is_lazy(x))
 
 
 def trains(module: nn.Module) -> bool:
@@ -103,7 +105,7 @@ def spatial_axes_of_input(head: nn.Module) -> int:
         if isinstance(module, nn.Linear):
             return 0
     weight = getattr(head, "weight", None)
-    return 2 if isinstance(weight, Tensor) and weight.ndim == 4 else 0
+    return 2 if isinstance(weight, Tensor) and len(whole_shape(weight)) == 4 else 0
 
 
 def widths_of(module: nn.Module) -> set[int]:

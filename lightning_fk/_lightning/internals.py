@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 import torch
 
+from lightning_fk._lightning.loggers import write_to_loggers
 from lightning_fk._messages import Warner
-from lightning_fk._output import board
 from lightning_fk._ranks import ProcessGroup, Ranks
 from lightning_fk._shaping.measurement import as_floats
 from lightning_fk._shaping.rule import Progress
@@ -254,20 +254,6 @@ def show_to_callbacks(trainer: pl.Trainer, scalars: Mapping[str, float]) -> None
         # This puts them in what `validate` and `test` print and return. Together the flags mean
         # "already reduced": no collective, and no advice to add one.
         trainer.lightning_module.log_dict(values, sync_dist=True, rank_zero_only=True)
-
-
-def write_to_loggers(
-    trainer: pl.Trainer, scalars: Mapping[str, float], step: int, warn: Warner
-) -> None:
-    """Through `log`, a logger's failure would end the run, and values logged after a batch would
-    be dropped or repeated according to `log_every_n_steps`."""
-    for logger in trainer.loggers:
-        with (
-            warn.instead_of_failing(f"Writing to {type(logger).__name__}"),
-            board.flushing(summary_writers([logger] if trainer.is_global_zero else [])),
-        ):
-            logger.log_metrics(dict(scalars), step)
-            logger.save()
 
 
 def step_logs(trainer: pl.Trainer) -> bool:

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from lightning_fk._output.curves import SOURCES, Report, tag, thinned
-from lightning_fk._output.writers import flushing as flushing
-from lightning_fk._output.writers import folder_of, is_remote
+from lightning_fk._output.writers import flushing, folder_of, is_remote
 
 # The tag PREFIX/eigenvalues/LAYER also tells where a source's name ends and a layer's begins.
 EIGENVALUES = "eigenvalues"
@@ -28,7 +27,7 @@ Layout = dict[str, dict[str, tuple[str, list[str]]]]
 
 _BINS_PER_DECADE = 4
 _MOST_LAYERS = 4
-_SCORES = "linear_probe_accuracy", "linear_probe_r2"
+_SCORES = "linear_probe_accuracy", "linear_probe_r2", "linear_probe_average_precision"
 _QUESTIONS = {
     "Is it collapsing?": ("effective_rank", "dead_units", "op_norm", "lidar"),
     "Are the features useful?": ("knn_accuracy", "alignment", "nc1"),

@@ -47,7 +47,6 @@ class Outputs:
                 board.write_start(writer, self._name, step, earlier)
 
     def write(self, report: Report) -> None:
-        report = report._replace(step=int(report.step))  # A user's counter may change in place.
         self._write_numbers(report.values, report.step)
         self._record.add(report)
         with self._warn.instead_of_failing("Noting where the logs are"):
@@ -63,7 +62,7 @@ class Outputs:
 
     def write_findings(self, findings: Sequence[Finding], step: int) -> None:
         """From `step` on, these are all findings of the run."""
-        self._record.add_findings(int(step), findings)
+        self._record.add_findings(step, findings)
         self.write_text(board.FINDINGS, text_of(findings, 80) or "None.", step)
         prefix = f"{self._name}_{board.FINDINGS}"
         self._write_numbers({f"{prefix}/{finding.kind}": 1.0 for finding in findings}, step)

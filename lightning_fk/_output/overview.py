@@ -222,7 +222,12 @@ def _norms(curves: Curves, is_alone: bool) -> list[_Line]:
 
 def _usefulness(curves: Curves, is_alone: bool) -> list[_Line]:
     layer = (curves.telling_layers(curves.main_source()) or [""])[0]
-    names = "linear_probe_accuracy", "linear_probe_r2", "knn_accuracy"
+    names = (
+        "linear_probe_accuracy",
+        "linear_probe_r2",
+        "linear_probe_average_precision",
+        "knn_accuracy",
+    )
     keys = [(source, layer, name) for name in names for source in ("val", "probe")]
     return _over_steps(curves, {tag(key[0], short_name(layer), key[2]): key for key in keys})
 

@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 
 from lightning_fk._shaping.batch import Batch, with_slope
 from lightning_fk._stats import blas
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE
 from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.spectrum import zero_noise
@@ -44,12 +45,12 @@ def rkhs_norm(batch: Batch) -> Tensor:
     batch = batch if batch.head.bias is None else batch.with_constant_feature()
     moment = batch.smaller_moment()
     ridge = DEFAULT_RELATIVE_RIDGE * _or_one(moment.diagonal().sum() / batch.width)
-    root, _ = torch.linalg.cholesky_ex(_shifted(moment, ridge))
+    root, _ = or_on_cpu(torch.linalg.cholesky_ex, _shifted(moment, ridge))
     if batch.is_wide:
         # The dual form: bᵀKb/n with b = (K + ρI)⁻¹Fw, where K = FFᵀ/n.
-        duals = (torch.cholesky_solve(batch.factor @ block.T, root) for block in blocks)
+        duals = (or_on_cpu(torch.cholesky_solve, batch.factor @ block.T, root) for block in blocks)
         return torch.stack([(b * (moment @ b)).sum() for b in duals]).sum() / batch.divisor
-    projection = torch.cholesky_solve(moment, root)
+    projection = or_on_cpu(torch.cholesky_solve, moment, root)
     # Applied from this side, the solver's error is orthogonal to ŵ and barely moves its norm.
     return torch.stack([(projection @ block.T).square().sum() for block in blocks]).sum()
 
@@ -66,8 +67,9 @@ def isotropy(batch: Batch) -> Tensor:
     moment = batch.smaller_moment()
     # Where a feature is so large that rounding swamps the floor, its own floor is that rounding.
     floor = (_ROUNDING * len(moment) * moment.detach().diagonal()).clamp(min=_ISOTROPY_FLOOR)
-    root, failure = torch.linalg.cholesky_ex(_shifted(moment.detach(), floor))
-    inverse = torch.cholesky_solve(torch.ones_like(floor).diag(), root).where(failure == 0, 0.0)
+    root, failure = or_on_cpu(torch.linalg.cholesky_ex, _shifted(moment.detach(), floor))
+    inverse = or_on_cpu(torch.cholesky_solve, torch.ones_like(floor).diag(), root)
+    inverse = inverse.where(failure == 0, 0.0)
     log_det = 2 * root.diagonal().log().sum().where(failure == 0, torch.nan)
     log_det = log_det + (batch.width - len(moment)) * math.log(_ISOTROPY_FLOOR)
     return (moment.diagonal().sum() - with_slope(log_det, moment, inverse)) / batch.width

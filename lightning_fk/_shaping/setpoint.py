@@ -27,6 +27,7 @@ from lightning_fk._shaping.rule import (
     if_sound,
 )
 from lightning_fk._stats import blas
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.leading import top_eigenvector
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.spectrum import effective_rank, zero_noise
@@ -310,7 +311,7 @@ def _cholesky_in_place(matrix: Tensor) -> Tensor:
     for start in range(0, len(matrix), size):
         done, strip = matrix[start:, :start], matrix[start:, start : start + size]
         strip.addmm_(done, done[:size].T, alpha=-1)
-        strip[:size] = root = torch.linalg.cholesky_ex(strip[:size]).L
+        strip[:size] = root = or_on_cpu(torch.linalg.cholesky_ex, strip[:size]).L
         strip[size:] = torch.linalg.solve_triangular(root.T, strip[size:], upper=True, left=False)
     return matrix
 

@@ -19,7 +19,7 @@ from lightning_fk._arguments import check_count, check_writer, kept_arguments
 from lightning_fk._features.host import host_of
 from lightning_fk._features.options import HeadName, MaskOption, Pool, Transforms
 from lightning_fk._messages import Warner
-from lightning_fk._output import board
+from lightning_fk._output.writers import flushing
 from lightning_fk._ranks import ProcessGroup
 from lightning_fk._shaping.formulas import as_loss
 from lightning_fk._shaping.measurement import as_floats
@@ -316,7 +316,7 @@ class Shaper:
             return
         with (
             self._warn.instead_of_failing("Writing to TensorBoard"),
-            board.flushing([self._writer]),
+            flushing([self._writer]),
         ):
             for name, value in self.latest.items():
                 self._writer.add_scalar(name, value, step)

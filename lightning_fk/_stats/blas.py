@@ -5,7 +5,6 @@ from contextlib import suppress
 import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
 # Up to this size a plain call of torch is quick enough.
 _SMALL = 64
@@ -40,7 +39,7 @@ def addmm(addend: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
 def eigvalsh(matrix: Tensor) -> Tensor:
     """The (d,) eigenvalues of a finite, symmetric `matrix`, ascending."""
     if not _suits_numpy(matrix):
-        with suppress(LinAlgError):
+        with suppress(RuntimeError):  # cuSOLVER's faults and a lack of memory are that too.
             # This is the lower triangle, in the layout that LAPACK is a tenth faster on.
             values: Tensor = torch.linalg.eigvalsh(matrix.T, UPLO="U")
             return values
@@ -57,7 +56,7 @@ def eigh(matrix: Tensor, *, spare_memory: bool = False) -> tuple[Tensor, Tensor]
         try:
             values, vectors = torch.linalg.eigh(matrix.T, UPLO="U")
             return values, vectors
-        except LinAlgError:
+        except RuntimeError:
             if spare_memory and matrix.is_cpu:
                 raise
     return eigh_by_numpy(matrix)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.head import Ridge
 from lightning_fk._stats.rows import Array, as_tensor
 from lightning_fk._stats.spectrum import signed, zero_noise
@@ -172,7 +173,7 @@ def _decompose(
     if (gram - gram.T).abs().max() > rounding**0.5 * gram.abs().max():
         raise ValueError("The kernel is not symmetric. A kernel must give K(a, b) = K(b, a).")
 
-    values, vectors = torch.linalg.eigh((gram + gram.T) / 2)
+    values, vectors = or_on_cpu(torch.linalg.eigh, (gram + gram.T) / 2)
     noise = rounding * values.abs().sum().item()
     if values[0] < -max(30 * noise, 1e-8 * values[-1].item()):
         raise ValueError(

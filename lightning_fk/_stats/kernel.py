@@ -14,6 +14,7 @@ from lightning_fk._figures import new_axes, plot_spectra
 from lightning_fk._messages import Warner
 from lightning_fk._stats import summaries
 from lightning_fk._stats.decomposition import Decomposition
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge
 from lightning_fk._stats.moments import Moments
 from lightning_fk._stats.norms import output_norms
@@ -170,7 +171,7 @@ class FeatureKernel:
     def output_norms(self) -> Tensor:
         """The (k,) RKHS norms of the projected head, one for each output (section 4.1.1)."""
         inside = self._decomposition
-        return output_norms(inside.sample, inside.required_head, inside.ridge)
+        return or_on_cpu(output_norms, inside.sample, inside.required_head, inside.ridge)
 
     def eigenfunctions(self, features: Array) -> Tensor:
         """Evaluate the eigenfunctions uⱼ(z) = vⱼᵀφ(z)/√λⱼ (eq. 4.16), one for each λⱼ > 0.

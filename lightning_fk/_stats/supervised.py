@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.moments import PIECE_SIZE, Moments
 from lightning_fk._stats.rows import as_rows, unit_length
 from lightning_fk._stats.spectrum import eigenpairs, ratio, zero_noise
@@ -104,7 +105,7 @@ def _principal_axes(points: Tensor) -> tuple[Tensor, Tensor]:
     rank = len(points) - 1 if is_wide else points.shape[1]
     squares, vectors = eigenpairs(points @ points.T if is_wide else points.T @ points)
     if not (rank and squares[0] < _MOST_CONDITION * squares[rank - 1]):
-        _, singular, axes = torch.linalg.svd(points, full_matrices=False)
+        _, singular, axes = or_on_cpu(torch.linalg.svd, points, full_matrices=False)
         return singular.square(), axes
     squares, axes = squares[:rank], vectors[:, :rank].T
     return squares, axes @ points / squares[:, None].sqrt() if is_wide else axes
@@ -133,7 +134,7 @@ def _ridged_root(paired: Paired, ridge: Tensor) -> Tensor:
     """The Cholesky factor of S + ρI, where S is the scatter."""
     matrix = paired.scatter.clone()
     matrix.diagonal().add_(ridge)
-    root: Tensor = torch.linalg.cholesky(matrix)
+    root: Tensor = or_on_cpu(torch.linalg.cholesky, matrix)
     return root
 
 
@@ -154,7 +155,7 @@ class LinearProbe(NamedTuple):
     @classmethod
     def fit(cls, paired: Paired) -> LinearProbe:
         ridge, scale = _chosen_ridge(paired), None
-        weight = torch.cholesky_solve(paired.cross.T, _ridged_root(paired, ridge)).T
+        weight = or_on_cpu(torch.cholesky_solve, paired.cross.T, _ridged_root(paired, ridge)).T
         if paired.is_multilabel:
             variances = (weight @ paired.scatter * weight).sum(dim=1) / paired.num_samples
             scale = torch.stack([paired.target_mean, variances.clamp(min=0).sqrt()])

@@ -157,7 +157,7 @@ class Tracker:
                 report failed during training, which gives a warning.
         """
         self._check_is_idle("report")
-        step = self._reports[source] if step is None else step
+        step = self._reports[source] if step is None else int(step)
         values = self._report_probe(step) if source == "probe" else self._report(source, step)
         self._reports[source] += 1
         return values

@@ -27,6 +27,9 @@ CALLS = {
     "excite": lambda to: analysis.excite(
         analysis.MercerFeatures(KERNEL), 0, to(X[:2]), (to(X[0] - 5), 9), steps=2
     ),
+    "margin_bound": lambda to: fk.guarantees.margin_bound(
+        to(X), to(Y > 0), to(W[:1]), to(W[0, :1]), margin=1, max_norm=9
+    ),
     "a kernel": lambda to: GAUSSIAN(to(X), to(W)),
     "mercer": lambda to: fk.mercer(GAUSSIAN, to(X)).eigenfunctions(to(W)),
     "ridge_regression": lambda to: kernels.ridge_regression(GAUSSIAN, to(X), to(Y), 0.1)(to(W)),

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_fk as fk
 from lightning_fk._stats.leading import top_eigenvector
+from tests.support.handwritten import NAMES, weights
+from tests.support.models import TRAIN, Net
 
 ERRORS = (  # as the solver, TORCH_CUSOLVER_CHECK and the allocator raise them
     torch.linalg.LinAlgError("The algorithm failed to converge."),
@@ -39,9 +41,27 @@ def results(device):
     rows, wide, weight = (torch.randn(*s).double().to(device) for s in [(40, 6), (9, 1030), (3, 6)])
     kernel = fk.FeatureKernel.from_features(rows, weight=weight)
     vector = top_eigenvector(wide.T @ wide)
-    tensors = kernel.eigenvalues, vector * vector[0].sign()
+    tensors = kernel.eigenvalues, kernel.output_norms, vector * vector[0].sign()
+    tensors += (fk.mercer(fk.kernels.Gaussian(), rows).eigenvalues[:5],)
     assert {tensor.device.type for tensor in tensors} == {device.type}
-    return [*torch.cat(tensors).tolist(), *kernel.summary().values()]
+    return [*torch.cat(tensors).tolist(), *kernel.summary().values(), *trained(device)]
+
+
+def trained(device):
+    """The weights after steps under each kind of shaping, and the linear probe's score."""
+    model, (inputs, labels) = Net().to(device), (part.to(device) for part in TRAIN.tensors)
+    controller = fk.Shaper(model, effective_rank=3)
+    shapers = [controller, *(fk.Shaper(model, name, weight=0.01, warmup=0) for name in NAMES)]
+    tracker, optimizer = fk.Tracker(model, alerts=False), torch.optim.SGD(model.parameters(), 0.1)
+    for shaper in shapers:
+        with shaper.watch(), tracker.watch("val", (inputs, labels)):
+            loss = torch.nn.functional.cross_entropy(model(inputs), labels)
+        (loss + shaper.loss()).backward()
+        optimizer.step()
+        shaper.close()
+    values = tracker.report("val")
+    tracker.close()
+    return [*weights(model).tolist(), *values.values()]
 
 
 def with_failing_solvers():

@@ -102,7 +102,7 @@ def test_training_goes_on_while_the_store_does_not_answer(store, kind):
 
     options = {"flush_logs_every_n_steps": 5} if kind is CSVLogger else {}
     logger, monitor = kind("far://logs", **options), fk.FeatureKernelMonitor(figures=False)
-    fit(Net(), stall := Stall(), monitor, logger=logger)
+    fit(Net(), stall := Stall(), monitor, fk.SpectralRegularizer("trace"), logger=logger)
     assert stall.waits == []
     if kind is CSVLogger:
         with fsspec.open(f"{logger.log_dir}/metrics.csv", "r") as file:
