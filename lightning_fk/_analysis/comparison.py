@@ -58,7 +58,7 @@ class Comparison:
         return pandas.DataFrame(rows, columns=["model", "layer", "name", "value"])
 
     def plot(self) -> Any:
-        """Draw rank and score by depth, above heat maps of the CKA. This needs matplotlib.
+        """Draw rank and score by depth, and heat maps of the CKA. This needs matplotlib.
 
         Up to three models get a map for each pair. More are each set against the first.
 
@@ -69,17 +69,22 @@ class Comparison:
         pairs = list(combinations(models, 2))[: max(3, len(others))] or [(first, first)]
         names, columns = [*self._among(_RANKS)[:1], *self._among(_SCORES)[:1]], min(len(pairs), 3)
         lines = -(-len(pairs) // columns)
-        figure = new_figure()
-        figure.set(size_inches=(11, 3.6 * (lines + 1)), layout_engine="constrained")
-        top, bottom = figure.subfigures(2, 1, height_ratios=(1, lines))  # type: ignore[misc]
+        figure: Any = new_figure()
+        figure.set_layout_engine("constrained")
+        if len(pairs) == 1:
+            figure.set_size_inches(14, 4.4)
+            by_depth, maps = figure.subfigures(1, 2, width_ratios=(1.8, 1))
+        else:
+            figure.set_size_inches(11, 3.6 * (lines + 1))
+            by_depth, maps = figure.subfigures(2, 1, height_ratios=(1, lines))
         for place, name in enumerate(names, start=1):
-            self._plot_by_depth(top.add_subplot(1, len(names), place), name)
+            self._plot_by_depth(by_depth.add_subplot(1, len(names), place), name)
         for place, (one, other) in enumerate(pairs, start=1):
-            axes = bottom.add_subplot(lines, columns, place)
+            axes = maps.add_subplot(lines, columns, place)
             image = axes.imshow(self.cka(one, other).numpy(), vmin=0, vmax=1, cmap="magma")
             _name_ticks(axes.yaxis, self.layers[one], one)
             _name_ticks(axes.xaxis, self.layers[other], other)
-        bottom.colorbar(image, ax=bottom.axes, label="CKA")
+        maps.colorbar(image, ax=maps.axes, label="CKA")
         return figure
 
     def __repr__(self) -> str:
