@@ -11,7 +11,7 @@ RIVALS_PYTHON ?= .venv-rivals/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: benchmark benchmark-rivals demo docs test test-all test-browser test-oldest pictures test-ecosystem test-pretrained lint setup
+.PHONY: benchmark benchmark-rivals demo docs test test-all test-browser test-gpu test-oldest pictures test-ecosystem test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
@@ -33,6 +33,15 @@ test-browser: .venv/.browser
 
 pictures: .venv/.browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.pictures
+
+# It installs and downloads nothing, so PYTHON must have a CUDA build of torch, torchvision and the
+# extra "test". Both parts run even if the first fails.
+test-gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())" > gpu-report.txt
+	status=0; \
+	timeout 300 $(PYTHON) -m pytest -q tests/device/test_cuda.py >> gpu-report.txt 2>&1 || status=1; \
+	timeout 170 $(PYTHON) -m benchmarks.performance --device cuda >> gpu-report.txt 2>&1 || status=1; \
+	cat gpu-report.txt; exit $$status
 
 test-pretrained: .venv-pretrained/.ready
 	.venv-pretrained/bin/python -m pytest -m pretrained

@@ -63,7 +63,15 @@ def rows(settings: Settings) -> Iterator[Row]:
         " against ".join(duration(median(seconds[str(count)])) for count in (many, few)),
     )
     few, many = settings.loaders
-    small, large = map(bytes_of_events, settings.loaders)
+    routes = {str(count): partial(bytes_of_events, count) for count in (few, many)}
+    seconds, sizes = race(routes, settings.least_repeats)
+    yield at_most(ALLOWANCE * many / few).row(
+        f"time to validate on {many} loaders",
+        f"{few} loaders",
+        ratios(seconds[str(many)], seconds[str(few)]),
+        " against ".join(duration(median(seconds[str(count)])) for count in (many, few)),
+    )
+    small, large = sizes[str(few)], sizes[str(many)]
     yield at_most(ALLOWANCE * many / few).row(
         f"size of the event file with {many} validation loaders",
         f"{few} loaders",

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import lightning_fk as fk
 from benchmarks.performance import memory, processes
@@ -17,7 +19,7 @@ from benchmarks.performance.own_work import Stopwatch
 from benchmarks.performance.scaling import ALLOWANCE
 from benchmarks.performance.settings import Settings
 from benchmarks.performance.table import Row, at_most, duration, mebibytes
-from benchmarks.performance.timing import in_turns, ratios
+from benchmarks.performance.timing import clock_for, in_turns, ratios
 from benchmarks.performance.training import Workload, ready_batches, seconds_to_fit
 
 CALLS_PER_TOKEN = 3
@@ -60,6 +62,22 @@ def fit_under(meter: AbstractContextManager[None], workload: Workload, is_monito
     seconds_to_fit(workload, Start(), *([monitor] if is_monitored else []), End())
     if is_monitored and "train" not in monitor.latest:
         raise RuntimeError("The monitor took no rows from the first step.")
+
+
+def accelerator_row(workload: Workload) -> Row:
+    """The first step's time, and on CUDA its peak of memory."""
+    one_step = replace(workload, train=DataLoader([next(iter(workload.train))], None), val=None)
+    seconds, peaks = [], []
+    for is_monitored in (True, False):
+        stopwatch = Stopwatch(clock_for(workload.device))
+        if workload.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        fit_under(stopwatch("step"), one_step, is_monitored)
+        seconds.append(stopwatch.seconds["step"])
+        peaks += [mebibytes(torch.cuda.max_memory_allocated())] if workload.device == "cuda" else []
+    detail = "; ".join(filter(None, map(" against ".join, (map(duration, seconds), peaks))))
+    work, ratio = f"first step, {workload.name}", f"{seconds[0] / seconds[1]:.2f}×"
+    return Row(work, "no callback", "", ratio, None, detail)
 
 
 def peak_rise(workload: str, shape: list[int], is_monitored: bool) -> int:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch.utils.data import DataLoader
 
 import lightning_fk as fk
+from benchmarks.performance import first_step
 from benchmarks.performance.own_work import Stopwatch, is_per_batch, metered
 from benchmarks.performance.table import Row, added_at_most, duration
 from benchmarks.performance.timing import clock_for, in_turns, ratios
@@ -94,3 +95,4 @@ def accelerator_rows(workload: Workload, pairs: int) -> Iterator[Row]:
     warm_up(workload)
     yield own_work_row(workload, 0.01)
     yield end_to_end_row(workload, 0.01, pairs)
+    yield first_step.accelerator_row(workload)

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     gpt_epoch: Epoch = Epoch(40, 8)
     shaping_resnet_steps: int = 8
     shaping_steps: int = 25
-    cuda_epoch: Epoch = Epoch(500, 50)
+    cuda_epoch: Epoch = Epoch(100, 10)
     llama_batches: tuple[tuple[int, int], ...] = ((8, 512), (16, 512))  # sequences and tokens
     resnet_batch: tuple[int, int] = (32, 224)  # images and pixels
     unrolled_tokens: tuple[int, ...] = (100, 1000, 10_000)

@@ -42,8 +42,10 @@ class TrainerOutputs(Outputs):
 
     def flush(self) -> None:
         waiting, self._waiting = self._waiting, []
+        # Lightning goes through all logged values each time that it is asked for one.
+        step = internals.users_step(self._trainer) if waiting else None
         for report, epoch in waiting:
-            step, self._epoch = internals.users_step(self._trainer), epoch
+            self._epoch = epoch
             is_moved = step is not None and not report.is_opening
             super().write(report._replace(step=step) if is_moved else report)  # type: ignore[arg-type]
         self._epoch = None

@@ -32,6 +32,10 @@ class WaitMeter(pl.Callback):
         self.waits += (COUNTS["waits"] - before) * (self.is_armed and is_per_batch(hook))
 
 
+def with_lengths(batch):
+    return batch | {"lengths": batch["attention_mask"].sum(dim=1)}
+
+
 def waits_within_batches(place):
     def count(make_batches, **options):
         meter, batches = WaitMeter(), loader(make_batches()[:10], None)
@@ -48,6 +52,7 @@ def waits_within_batches(place):
         "large batches": count(lambda: [(torch.randn(2100, 64), torch.arange(2100) % 3)] * 3),
         "mask": count(padded_tokens, max_rows=100),
         "pool": count(padded_tokens, pool="mean"),
+        "lengths": count(lambda: [with_lengths(x) for x in padded_tokens()], mask="lengths"),
         "a planted wait": count(
             labelled_rows, layers="body", transform=lambda x: x / x.max().item()
         ),

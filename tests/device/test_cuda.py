@@ -13,7 +13,7 @@ import torch
 import lightning_fk as fk
 from benchmarks.performance.own_work import is_per_batch, metered
 from tests.support import launched, sharded
-from tests.support.cuda_ranks import features_and_head, metric_values, pooled_values
+from tests.support.cuda_ranks import features_and_head, metric_values, plain_loop, pooled_values
 from tests.support.ddp_settings import floats
 from tests.support.handwritten import NAMES, assert_same_weights
 from tests.support.models import PROBE, Net, fit, loader, trained
@@ -195,7 +195,8 @@ def test_a_batch_never_waits_for_the_device(make_batches, options, rows_per_batc
 @needs_gpus(1)
 def test_the_guard_notices_a_wait():
     monitor = fk.FeatureKernelMonitor(layers=["body.0"], transform=lambda x: x / x.max().item())
-    with pytest.raises(RuntimeError, match="synchronizing"):
+    # Once training is under way, the monitor turns any error of its own into a warning.
+    with pytest.warns(UserWarning, match="synchronizing"):
         fit_under_guard(monitor, labelled_rows())
 
 
@@ -206,6 +207,7 @@ FIRST = "cuda:0" if DEVICE == "cuda" else DEVICE
     ("backend", "devices"),
     [
         pytest.param("gloo", [FIRST, FIRST], id="gloo, two ranks on one device"),
+        pytest.param("gloo", [FIRST], id="gloo, one rank"),
         pytest.param("nccl", ["cuda:0"], id="NCCL, one rank", marks=needs_gpus(1)),
         pytest.param("nccl", ["cuda:0", "cuda:1"], id="NCCL, two ranks", marks=needs_gpus(2)),
     ],
@@ -221,15 +223,16 @@ def test_ranks_give_what_one_process_does_on_the_cpu(backend, devices, tmp_path)
     run_python(
         "-m", "tests.support.cuda_ranks", backend, *devices, cwd=tmp_path, environments=environments
     )
-    runs = [torch.load(f"rank_{rank}.pt", map_location="cpu") for rank in ranks]
+    runs = [[torch.load(f"{kind}_{rank}.pt", "cpu") for kind in ("rank", "loop")] for rank in ranks]
 
     launched.train()
-    alone, values = torch.load("rank_0.pt"), pooled_values("cpu")
-    for rank, run in enumerate(runs):
+    alone, values = [torch.load("rank_0.pt"), plain_loop("cpu")], pooled_values("cpu")
+    for rank, own in enumerate(runs):
         assert_same_values(torch.load(f"pooled_{rank}.pt"), values)
-        torch.testing.assert_close(run["weights"], alone["weights"], rtol=1e-9, atol=1e-12)
-        assert run["logged"].keys() == alone["logged"].keys()
-        assert_matches(run["logged"], alone["logged"])
+        for run, expected in zip(own, alone, strict=True):
+            torch.testing.assert_close(run["weights"], expected["weights"], rtol=1e-9, atol=1e-12)
+            assert run["logged"].keys() == expected["logged"].keys()
+            assert_matches(run["logged"], expected["logged"])
 
 
 @needs_gpus(2)

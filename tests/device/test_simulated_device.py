@@ -76,7 +76,8 @@ def test_a_solver_that_fails_is_replaced_by_the_cpus(outcomes, mode):
 def test_the_monitor_does_not_wait_within_a_batch(outcomes, mode):
     ((waits, _),) = outcomes(mode, "waits")
     assert waits.pop("a planted wait") == 2 * 9
-    assert waits == dict.fromkeys(["labels", "layers", "probe", "large batches", "mask", "pool"], 0)
+    kinds = "labels", "layers", "probe", "large batches", "mask", "pool", "lengths"
+    assert waits == dict.fromkeys(kinds, 0)
 
 
 @in_modes("one rank")

@@ -60,7 +60,7 @@ def run_command(monkeypatch, capsys):
     [
         ("spectrum", 8, 8),
         ("report", 5, 5),
-        ("counts", 2, 2),
+        ("counts", 3, 3),
         ("thesis", 1, 1),
         ("mlp", 2, 2),
         ("first-step", 1, 1),
@@ -132,7 +132,7 @@ def test_a_run_that_cannot_finish_does_not_start(run_command, capsys, arguments,
 
 def test_the_rows_of_the_cuda_mode_run_on_the_cpu():
     rows = overhead.accelerator_rows(mlp.workload(Epoch(2, 1)), pairs=1)
-    assert [row.target for row in rows] == ["at most 1% more time"] * 2
+    assert [row.target for row in rows] == ["at most 1% more time"] * 2 + [""]
 
 
 def test_every_penalty_and_both_controllers_act_on_the_stand_in():
