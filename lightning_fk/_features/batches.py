@@ -300,7 +300,7 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, data: Any, options: CaptureOptions) -> Batch:
         targets = find_targets(data, options.targets, options.ignore_index)
-        labels = [value for _, value in _label_entries(data) if _are_tokens(value)]
+        labels = [x for _, x in _label_entries(data) if x.ndim == 2 and _are_tokens(x)]
         ignored = _IGNORED_LABEL if options.ignore_index is None else options.ignore_index
         scored = labels[-1] != ignored if labels and options.mask is None else None
         ids = positions = None

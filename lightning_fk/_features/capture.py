@@ -102,11 +102,11 @@ class Capture(Generic[T]):
 
     def paired(self, batches: list[tuple[Batch, Calls]], stage: Stage) -> Calls:
         """The rows of one step's `batches`, each with its mask and its target."""
-        found: Calls = {location: [] for location in self.taps}
-        orders, lines = self.finder.orders(stage), {}
-        is_announced = self._announced == list(self.taps)
-        for location, tap in self.taps.items():
-            pairing = self._pairing(tap, stage)
+        found: Calls = {}
+        taps, orders, lines = self.taps, self.finder.orders(stage), {}
+        is_announced = self._announced == list(taps)
+        for location, tap in taps.items():
+            pairing, found[location] = self._pairing(tap, stage), []
             if location in orders:
                 pairing.note_order(orders[location])
             for batch, calls in batches:

@@ -59,7 +59,7 @@ class Hook:
         hooks, with_kwargs = tables = hook_tables(module, before=before)
         hooks[self._key], with_kwargs[self._key] = self, True
         # Tensor parallelism's own hook would turn a DTensor into this rank's bare part.
-        if len(hooks) > 1 and (is_first or (not before and is_tensor_parallel(module))):
+        if is_first or (not before and max(hooks) >= 0 and is_tensor_parallel(module)):
             hooks.move_to_end(self._key, last=False)
         # Another callback may copy or save the model before the step is over.
         for table in tables:
@@ -74,7 +74,7 @@ class Hook:
             tables = self._tables.pop()
             for table in tables:
                 table.pop(self._key, None)
-            if not any(isinstance(hook, Hook) for hook in tables[0].values()):
+            if min(tables[0], default=0) >= 0:  # None of ours is left.
                 for table in tables:
                     vars(table).pop("__reduce_ex__", None)
 

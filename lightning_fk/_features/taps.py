@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,11 +38,12 @@ class _Calls:
         self.standing = standing
         self.is_from_graph = torch.compiler.is_compiling()
 
-    def last_first(self) -> Iterator[_Calls]:
-        call = self
+    def in_order(self) -> list[_Calls]:
+        calls, call = [], self
         while call.earlier is not None:
-            yield call
+            calls.append(call)
             call = call.earlier
+        return calls[::-1]
 
 
 class Tap(Hook):
@@ -139,7 +140,7 @@ class Tap(Hook):
     def take(self) -> list[Rows]:
         """Stop listening, and return the features (batch, ..., d) of each call since last time."""
         self.copy_from_graphs()
-        calls, error = list(self._calls.last_first())[::-1], self._error
+        calls, error = self._calls.in_order(), self._error
         self.discard()
         self.standings = [call.standing for call in calls]
         if error is not None:
@@ -148,7 +149,7 @@ class Tap(Hook):
 
     def copy_from_graphs(self) -> None:
         """A compiled graph may return a view of a larger tensor, or memory that it will reuse."""
-        for call in self._calls.last_first():
+        for call in self._calls.in_order():
             if call.is_from_graph:
                 call.features, call.is_from_graph = call.features.clone(), False
 
@@ -165,7 +166,9 @@ class Tap(Hook):
         """The tensor or PackedSequence that holds the features, or all that a transform gets."""
         name, key = self.location.name, self.place.key
         if self.reads_input:
-            return values.features_in(name, values.first_input(args, kwargs), key=key)
+            first = values.first_input(args, kwargs)
+            is_plain = isinstance(first, Tensor) and first.ndim and not key
+            return first if is_plain else values.features_in(name, first, key=key)
         if self.transform is not None and not key:
             return output
         return values.features_in(name, output, (*args, *kwargs.values()), key)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_fk._features.capture import Step
 from lightning_fk._features.hooks import Hook
+from lightning_fk._features.references import is_within_generate
 
 
 class ModelInputs(Hook):
@@ -29,11 +30,11 @@ class ModelInputs(Hook):
         """Whether the call that is running is on data, unlike one on generated tokens."""
         if torch.compiler.is_compiling() or not self._can_generate:
             return not self._is_generating
-        return not _is_within_generate()
+        return not is_within_generate()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._is_generating = self._can_generate and _is_within_generate()
+        self._is_generating = self._can_generate and is_within_generate()
         if self._is_generating or not self.is_listening:
             return
         names = inspect.signature(model.forward).parameters if args else ()
@@ -43,12 +44,3 @@ class ModelInputs(Hook):
         shared = [key for key in inputs if isinstance(of_step.get(key), Tensor)]
         is_steps = shared and all(inputs[key] is of_step[key] for key in shared)
         self._step.next_batch({**of_step, **inputs} if is_steps else inputs)
-
-
-def _is_within_generate() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "generate" and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
-        frame = frame.f_back
-    return False

@@ -69,6 +69,8 @@ class Snapshot:
         for weight in sorted(weights, key=Tensor.numel):
             room -= weight.numel() * weight.element_size()
             self._add_tensor(weight, copies=copies_weights or room >= 0)
+            if not (_is_plain(weight) or is_spread(weight)):
+                self._add_quantised(weight)
         metrics = (module for module in model.modules() if hasattr(module, "_defaults"))
         states = (value for metric in metrics for value in vars(metric).values())
         for tensor in chain(model.buffers(), states):
@@ -186,6 +188,12 @@ class Snapshot:
         else:
             entry = tensor, tensor.detach(), version_of(tensor)
             self._not_copied[storage_of(tensor)].append(entry)
+
+    def _add_quantised(self, weight: Tensor) -> None:
+        """Its layer may repack it, or take its scales from it, when that layer first runs."""
+        if type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            self._undo.append(partial(setattr, weight, "data", weight.data))
+        self.add([vars(weight)])
 
     def _add_array(self, array: NDArray[Any]) -> None:
         self._seen[id(array)] = array

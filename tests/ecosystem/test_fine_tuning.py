@@ -201,6 +201,7 @@ def test_a_head_of_bitsandbytes(bits):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), head.to("cpu"))
     norm = fk.feature_kernel(model, [rows], progress=False).summary()["rkhs_norm"]
     assert norm == pytest.approx(plain.weight.norm().item(), rel=0.03)
+    assert (head(rows) - plain(rows)).norm() < 0.15 * plain(rows).norm()  # It still works.
 
 
 @pytest.mark.parametrize(
