@@ -1,7 +1,6 @@
 import pytest
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
-TEXTS = [f"{a} {b} {' '.join([a] * n)}" for n, a in enumerate("abcd") for b in "efgh"]
+from tests.ecosystem.runs import WORDS
 
 
 @pytest.fixture

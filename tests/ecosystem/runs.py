@@ -10,6 +10,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from tests.support.models import loader, make_trainer
 
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+TEXTS = [f"{a} {b} {' '.join([a] * n)}" for n, a in enumerate("abcd") for b in "efgh"]
 QUIET = {
     "accelerator": "cpu",
     "logger": False,

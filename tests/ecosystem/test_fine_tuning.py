@@ -9,7 +9,7 @@ import transformers
 
 import lightning_fk as fk
 from lightning_fk.huggingface import FeatureKernelCallback
-from tests.ecosystem.conftest import TEXTS, WORDS
+from tests.ecosystem.runs import TEXTS, WORDS
 
 pytestmark = pytest.mark.ecosystem
 SETTINGS = {

@@ -8,7 +8,7 @@ import torch
 
 import lightning_fk as fk
 from tests.ecosystem.cases import CASES, ByHand
-from tests.ecosystem.conftest import TEXTS, WORDS
+from tests.ecosystem.runs import TEXTS, WORDS
 
 # Most runs validate on their training set.
 pytestmark = [pytest.mark.ecosystem, pytest.mark.filterwarnings("ignore:.*The probe holds")]

@@ -1,10 +1,14 @@
 """Shared, complex and dense models, and copies: each is right, or its remedy works."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import lightning_fk as fk
 from tests.support.language import inputs_of, outputs_of, tracked, twice
+from tests.support.models import Net, fit
 from tests.support.zoo import INPUTS, assert_kernel_of, mlp
 
 
@@ -125,3 +129,24 @@ def test_blocks_that_are_called_by_forward(caplog):
     assert "`layers=['1.forward']`" in caplog.text
     kernels, _ = tracked(model, INPUTS, step, layers=["1.forward"])
     assert_kernel_of(kernels["train/1.forward"], twice(model[:2](INPUTS)))
+
+
+def test_validation_that_runs_a_copy_of_the_model():
+    class Averaged(Net):
+        def __init__(self):
+            super().__init__()
+            self.ema = copy.deepcopy(nn.ModuleDict({"body": self.body, "head": self.head}))
+
+        def validation_step(self, batch, batch_idx):
+            self.ema.head(self.ema.body(batch[0]))
+
+    with pytest.warns(UserWarning, match="'ema.head' did run, and may be a copy.*second monitor"):
+        fit(Averaged(), own := fk.FeatureKernelMonitor())
+    assert list(own.latest) == ["train"]
+    second, seen = (
+        fk.FeatureKernelMonitor("ema.head", name="ema"),
+        inputs_of((model := Averaged()).ema.head),
+    )
+    with pytest.warns(UserWarning, match="run"):
+        fit(model, fk.FeatureKernelMonitor(), second, max_epochs=1, num_sanity_val_steps=0)
+    assert_kernel_of(second.latest["val"], seen)
