@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -93,50 +94,53 @@ class Pairing:
                 "The model calls it at several depths, whose features would be mixed. Name the "
                 "layers before it in `layers=`, and pass its function as `transform=`."
             )
-        if len(calls) == 1:
-            return [self._paired(calls[0], batch, (0, 1), 1)]
-        shapes = [call.features.shape for call in calls]
-        turns = ((shapes[:i].count(shape), shapes.count(shape)) for i, shape in enumerate(shapes))
-        return [
-            self._paired(x, batch, turn, len(calls)) for x, turn in zip(calls, turns, strict=True)
-        ]
+        shapes, found = [call.features.shape for call in calls], []
+        earlier, counts = dict.fromkeys(shapes, 0), Counter(shapes)
+        for call, shape in zip(calls, shapes, strict=True):
+            self._calls += 1
+            rows = self._real_rows(call, batch, (earlier[shape], counts[shape]))
+            earlier[shape] += 1
+            is_cut = call.keep is not None and rows.features.ndim > 2
+            found.append(self._with_targets(rows, batch, len(calls), is_cut=is_cut))
+        return found
 
-    def _paired(self, rows: Rows, batch: Batch, turn: Turn, calls: int) -> Rows:
-        was_packed, pool, self._calls = rows.keep is not None, self.options.pool, self._calls + 1
+    def _real_rows(self, rows: Rows, batch: Batch, turn: Turn) -> Rows:
+        """One call's `rows` with their mask, or pooled to one for each sequence."""
+        finds_mask, pool = self.options.mask is None and rows.keep is None, self.options.pool
         if self.traits.prompt_length:
             rows, batch = self._without_prompt(rows, batch)
         leading, mask = rows.features.shape[:-1], batch.mask
-        if self.options.mask is None and not was_packed and batch.declares_padding:
+        if finds_mask and batch.declares_padding:
             mask = self._declared_mask(leading, batch, turn)
         self._learn_order(rows.features, batch, mask)
         if mask is not None:
             rows, self.mask_name = self._masked(rows, mask), mask.name
-        if self.options.mask is None and not was_packed and (mask is None or mask.is_weak):
+        if finds_mask and (mask is None or mask.is_weak):
             self._look_for_padding(rows, batch)
         if not pool and len(leading) == 2 and self.tap.location.reads_input:
-            rows = self._scored(rows, batch, turn)
-        if pool and rows.features.ndim > 2:
-            if self.is_time_first:
-                features, keep, _ = rows
-                rows = Rows(
-                    features.transpose(0, 1), None if keep is None else keep.transpose(0, 1)
-                )
-            rows, was_packed = pooled(by_sequence(rows, batch.positions), pool), False
+            return self._scored(rows, batch, turn)
+        if not pool or rows.features.ndim == 2:
+            return rows
+        if self.is_time_first:
+            keep = None if rows.keep is None else rows.keep.transpose(0, 1)
+            rows = Rows(rows.features.transpose(0, 1), keep)
+        return pooled(by_sequence(rows, batch.positions), pool)
+
+    def _with_targets(self, rows: Rows, batch: Batch, calls: int, *, is_cut: bool) -> Rows:
+        """`is_cut` says that the rows were packed, and so end with their longest sequence."""
         if batch.targets is None:
             return rows
         targets = batch.targets.values
         if self._has_lengths_for_labels is None:
             is_automatic = self.options.targets is None
             self._has_lengths_for_labels = is_automatic and are_lengths(targets, batch.data)
-        if self._has_lengths_for_labels:
+        are_tokens = targets.ndim == 2 and not targets.is_floating_point()
+        predicted = self._predicted(targets, batch) if are_tokens else targets
+        if predicted is None or self._has_lengths_for_labels:
             return rows
-        if was_packed and targets.ndim > 1:
-            targets = targets[:, : rows.features.shape[1]]
-        if targets.ndim == 2 and not targets.is_floating_point():
-            if (predicted := self._predicted(targets, batch)) is None:
-                return rows
-            targets = predicted
-        return Rows(rows.features, rows.keep, self._targets_for(rows.features, targets, calls))
+        if is_cut and predicted.ndim > 1:
+            predicted = predicted[:, : rows.features.shape[1]]
+        return Rows(rows.features, rows.keep, self._targets_for(rows.features, predicted, calls))
 
     def _without_prompt(self, rows: Rows, batch: Batch) -> tuple[Rows, Batch]:
         """Less the tokens of a learned prompt, which are no data."""
@@ -227,6 +231,7 @@ class Pairing:
             problem = "the batch or model has several sequences, and no one `attention_mask`"
         elif is_automatic and is_flat and mask.ndim > 1 and self.traits.may_put_time_first:
             problem = "its tokens are flattened, and the model may have put time before batch"
+            features = rows.features  # In the mask's shape, they would be paired with its targets.
         elif not is_fitting:
             if self._may_wait:
                 self._has_misfit = is_flat and len(features) != int((mask > 0).sum())

@@ -343,7 +343,8 @@ class Trace(Hook):
         if frame.call is not None and frame.call.is_layer:
             frame.has_product = True
             return 0
-        lenders = [x for x in self.layers if weights == _trained_weights(x)]
+        holders = (x for x in self.layers if (-1, id(x._parameters.get("weight"))) in weights)
+        lenders = [layer for layer in holders if weights == _trained_weights(layer)]
         # A head and the embedding that it is tied to both hold the weight.
         lender = min(
             lenders, key=lambda x: (isinstance(x, nn.Embedding), self._paths[x]), default=None
