@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import pickle
+import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -16,6 +19,9 @@ from lightning_fk._torch import float64_device
 # As users give it: None for the world, if there is one, and False for this process alone.
 ProcessGroup: TypeAlias = "dist.ProcessGroup | Literal[False] | None"
 T = TypeVar("T")
+_SLOT_BYTES_OF_ALL, _LEAST_SLOT_BYTES = 2**16, 256
+_LENGTH = struct.Struct("q")  # begins a slot
+_FAILED = -1  # in place of a length
 
 
 class RankFailedError(RuntimeError):
@@ -70,40 +76,58 @@ class Ranks(NamedTuple):
         """The sum of every rank's `tensor`, which it may overwrite."""
         if self.is_alone:
             return tensor
-        self.check()
         # gloo writes from a thread of its own, where a tensor made in inference mode is read-only.
         with torch.inference_mode(False):
             total = tensor.to(self.device, copy=tensor.is_inference())
             total = total.contiguous()  # The ranks must agree on the order in memory.
+            self.check()  # Last, since a rank could run out of memory in any line above.
             dist.all_reduce(total, group=self.group)
         return total.to(tensor.device)
 
+    def sum_in_place(self, *tensors: Tensor) -> None:
+        """Overwrite each of `tensors`, which share a device, with its sum. One `sum` does all."""
+        if not self.is_alone:
+            total = self.sum(torch.cat([tensor.flatten() for tensor in tensors]))
+            for tensor, part in zip(
+                tensors, total.split([x.numel() for x in tensors]), strict=True
+            ):
+                tensor.copy_(part.view_as(tensor))
+
     def gather(self, *integers: int) -> list[list[int]]:
         """For each of `integers`, its value on every rank. One all-reduce."""
-        if self.is_alone or not integers:
-            return [[integer] for integer in integers]
+        if self.is_alone or self.is_checked:
+            return list(map(list, zip(*self.gather_objects(integers), strict=True)))
         table = torch.zeros(len(integers), self.size, dtype=torch.int64)
         table[:, self.rank] = torch.tensor(integers)
         return self.sum(table.to(self.device)).tolist()
 
-    def gather_rows(self, table: Tensor) -> tuple[Tensor, ...]:
-        """Each rank's `table`. They may differ in length. Two all-reduces."""
-        (counts,) = self.gather(len(table))
-        joined = table.new_zeros(sum(counts), *table.shape[1:])
-        torch.split(joined, counts)[self.rank].copy_(table)
-        return torch.split(self.sum(joined) if joined.numel() else joined, counts)
+    def gather_rows(self, table: Tensor) -> list[Tensor]:
+        """Each rank's `table`, on the CPU. They may differ in length."""
+        return self.gather_objects(table.cpu())
 
     def gather_objects(self, value: T) -> list[T]:
         """Each rank's `value`, which must be picklable.
 
-        Unlike `all_gather_object`, this pads none to the largest size, and keeps to `device`.
+        One all-reduce if each fits its rank's slot, and otherwise three, which pad none.
         """
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        return [pickle.loads(part.numpy().tobytes()) for part in self.gather_rows(own)]
+        if self.is_alone:
+            return [value]
+        data = pickle.dumps(value)
+        lengths, parts = zip(*self._exchange(len(data), data), strict=True)
+        if max(lengths) <= len(parts[0]):
+            return list(map(pickle.loads, parts))
+        try:
+            with Ranks(self.device, self.group).all_or_none(), torch.inference_mode(False):
+                joined = torch.zeros(sum(lengths), dtype=torch.uint8, device=self.device)
+                torch.split(joined, list(lengths))[self.rank].copy_(_as_tensor(data))
+        except RankFailedError as error:  # The peers, whose values may fit, have yet to hear of it.
+            raise MemoryError(str(error)) from None
+        dist.all_reduce(joined, group=self.group)
+        return [pickle.loads(x.numpy().data) for x in torch.split(joined.cpu(), list(lengths))]
 
     def any(self, condition: bool) -> bool:
         """Whether `condition` holds on any rank."""
-        return any(self.peers.gather(int(any(self.gather(int(condition))[0])))[0])
+        return any(self.peers.gather_objects(any(self.gather_objects(bool(condition)))))
 
     def from_first(self, value: T) -> T:
         """The `value` of the rank that `is_first`, which must be picklable."""
@@ -111,40 +135,64 @@ class Ranks(NamedTuple):
 
     def from_rank(self, rank: int, value: T) -> T:
         """The `value` of `rank`, which must be picklable."""
-        box = [value]
-        if self.group is not None:
-            self.check()
-            source = dist.get_global_rank(self.group, rank)
-            dist.broadcast_object_list(box, source, self.group, self.device)
-        return box[0]
+        (found,) = self.gather_objects([value] if rank == self.rank else [])[rank]
+        return value if rank == self.rank else found
 
     @contextmanager
     def all_or_none(self) -> Iterator[Ranks]:
         """Gives ranks on which an error on one becomes an error on all, and leaves none waiting.
 
-        Before each collective and at the end, each rank says whether it has failed. A rank that
-        fails says so at once, and so meets the others at the next of those points.
+        In each gather, before each sum and at the end, each rank says whether it has failed. A rank
+        that fails says so at once, and so meets the others at the next of those points.
         """
+        checked = self._replace(is_checked=True)
         try:
-            yield self._replace(is_checked=True)
+            yield checked
         except RankFailedError:
             raise
         except Exception as error:
-            self._first_failure(error)
+            with suppress(RankFailedError):
+                checked._exchange(
+                    _FAILED, f"{error!r} on rank {self.rank}".encode(errors="replace")
+                )
             raise
-        self._replace(is_checked=True).check()
+        checked.check()
 
     def check(self) -> None:
         """Within `all_or_none`, raise if a rank has failed. Call it before any other collective."""
-        if self.is_checked and (failure := self._first_failure(None)):
-            raise RankFailedError(failure)
+        if self.is_checked:
+            self._exchange(0, b"")
 
-    def _first_failure(self, own: Exception | None) -> str | None:
-        failure = None if own is None else f"{own!r} on rank {self.rank}"
-        for ranks in (self._replace(is_checked=False), self.peers):
-            (flags,) = ranks.gather(int(failure is not None))
-            failure = ranks.from_rank(flags.index(1), failure) if any(flags) else None
-        return failure
+    def _exchange(self, length: int, data: bytes) -> list[tuple[int, bytes]]:
+        """Each rank's `length`, and its `data` cut or padded to a slot. Checked ranks may raise.
+
+        The all-reduce always has the same size, so a rank that has failed can join any of them.
+        """
+        slots = [(length, data)]
+        if not self.is_alone:
+            table = _table_of_slots(self.device, self.size).zero_()
+            own = _as_tensor(_LENGTH.pack(length) + data[: table.shape[1] - _LENGTH.size])
+            table[self.rank, : len(own)].copy_(own)
+            dist.all_reduce(table, group=self.group)
+            rows = map(bytes, table.cpu().numpy())
+            slots = [(_LENGTH.unpack_from(row)[0], row[_LENGTH.size :]) for row in rows]
+        if self.is_checked:
+            for sign, text in self.peers._exchange(*min(slots, key=itemgetter(0))):
+                if sign == _FAILED:
+                    raise RankFailedError(text.rstrip(b"\0").decode(errors="ignore"))
+        return slots
+
+
+@cache
+def _table_of_slots(device: torch.device, ranks: int) -> Tensor:
+    """A row of bytes for each rank. It is kept, so that a rank with no memory left can say so."""
+    width = max(_SLOT_BYTES_OF_ALL // ranks, _LEAST_SLOT_BYTES)
+    with torch.inference_mode(False):
+        return torch.zeros(ranks, width, dtype=torch.uint8, device=device)
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 class WidthsDifferError(ValueError):

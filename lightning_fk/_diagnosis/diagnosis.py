@@ -137,15 +137,20 @@ class Diagnosis:
             share = self._signs.share(source)
             share = share if loss is None else share._replace(losses=[loss])
             share = share if has_same_weights else share._replace(recent={}, latest=None)
-        shares = [share] if self._ranks.is_alone else self._ranks.gather_objects(share)
+        shares: list[Share | None] = [None]
+        with self._warn.instead_of_failing(_DOING):
+            shares = self._ranks.gather_objects(share)
         final = self._evidence.final_findings
         if self._ranks.is_first and all(shares):
             with self._warn.instead_of_failing(_DOING):
                 extras = self._judged(source, modules, list(filter(None, shares)))
                 final = self._judge.final_findings()
         self.discard(source)
-        extras, findings, final = self._ranks.from_first((extras, self._judge.findings, final))
-        self._judge.findings, self._evidence.final_findings = findings, final
+        agreed = Extras({}, {}), self._evidence.findings, self._evidence.final_findings
+        with self._warn.instead_of_failing(_DOING):
+            agreed = self._ranks.from_first((extras, self._judge.findings, final))
+        extras, findings, self._evidence.final_findings = agreed
+        self._judge.findings = list(findings)
         self._say(findings, step, is_agreed=True)
         return extras
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_fk._ranks import Ranks
 from lightning_fk._stats.chunk import Chunk
 from lightning_fk._stats.labels import LabelAccumulator, Labelled
-from lightning_fk._stats.moments import Moments, Workspace, rows_per_chunk, rows_per_piece
+from lightning_fk._stats.moments import Centre, Moments, Workspace, rows_per_chunk, rows_per_piece
 from lightning_fk._stats.rows import Rows, unit_length
 from lightning_fk._stats.sample import KeptRows
 
@@ -33,6 +33,14 @@ class Totals(NamedTuple):
     were_fitted_on: bool = False  # whether the linear probes were fitted on these very samples
 
 
+class Outline(NamedTuple):
+    """The small part of one rank's sums for a module, which all ranks need before they pool."""
+
+    centre: Centre
+    label_counts: tuple[int, ...]
+    log_energy: float  # log Σ‖φᵢ‖⁴
+
+
 class Accumulator:
     """The moments of a stream of batches, and any sums for `labels`, `energy` and `magnitudes`.
 
@@ -50,6 +58,7 @@ class Accumulator:
     ) -> None:
         self.width, self._device = 0, torch.device("cpu")  # until the first batch
         self._without_targets = Moments.empty()  # `labels` has the moments of the other rows
+        self._all = Moments.empty()  # of both kinds of rows, from `outline` until `totals`
         self._raw = Moments.empty() if normalize and keeps_raw else None
         self._normalize, self._labels, self._energy = normalize, labels, energy
         self._magnitudes = magnitudes
@@ -78,17 +87,34 @@ class Accumulator:
             if rows.features.is_cpu:
                 self._add_chunks()
 
-    def totals(self, ranks: Ranks = _ALONE) -> Totals:
-        """Those of the rows so far on all `ranks`, each of which must call."""
+    def outline(self) -> Outline:
+        """Add the waiting rows, and give what `totals` needs to know of this rank."""
         self._close_chunk()
         self._add_chunks()
         labels, own = self._labels, self._without_targets
-        pooled = self._completed(own.merge(labels.features()) if labels else own).pooled(ranks)
-        labelled = labels.totals(pooled, ranks) if labels else None
+        self._all = self._completed(own.merge(labels.features()) if labels else own)
+        log_energy = float(self._energy.log_sum) if self._energy else 0.0
+        return Outline(self._all.centre(), labels.counts() if labels else (), log_energy)
+
+    def totals(self, ranks: Ranks = _ALONE, outlines: Sequence[Outline] = ()) -> Totals:
+        """Those of the rows so far on all `ranks`, each of which must call.
+
+        A caller that has just gathered each rank's `outline` passes those `outlines`.
+        """
+        outlines = outlines or ranks.gather_objects(self.outline())
+        centres, label_counts, log_energies = zip(*outlines, strict=True)
+        own, self._all = self._all, Moments.empty()
+        pooled = own if ranks.is_alone else own.part_of(centres, ranks.device)
+        if not pooled.width:
+            return Totals(pooled, pooled if self._normalize else None, None)
+        labelled = self._labels.totals(pooled, label_counts, ranks) if self._labels else None
+        by_class = labelled.classes[:3] if labelled and labelled.classes else ()
+        magnitudes = torch.zeros_like(pooled.mean) + (self._magnitudes or Magnitudes()).sums
+        ranks.sum_in_place(pooled.triangle, magnitudes, *by_class)
         sample = pooled if self._raw is None else self._completed(self._raw).pooled(ranks)
-        share = self._energy.effective_rows(pooled, ranks) if self._energy else None
-        dormant = self._magnitudes.dormant_units(pooled, ranks) if self._magnitudes else None
-        unit = pooled if self._normalize else None
+        has_rows, unit = bool(pooled.num_samples), pooled if self._normalize else None
+        share = _effective_rows(pooled, log_energies) if self._energy and has_rows else None
+        dormant = _dormant_units(magnitudes) if self._magnitudes and has_rows else None
         return Totals(sample, unit, labelled, share, dormant_units=dormant)
 
     def _close_chunk(self) -> None:
@@ -136,44 +162,33 @@ class RowEnergy:
     """Keeps log Σ‖φᵢ‖⁴, since the sum itself would overflow long before the moments do."""
 
     def __init__(self) -> None:
-        self._log_sum = torch.tensor(-torch.inf, dtype=torch.float64, device="cpu")
+        self.log_sum = torch.tensor(-torch.inf, dtype=torch.float64, device="cpu")
 
     def add(self, rows: Tensor) -> None:
         """Add finite float64 `rows` (n, d)."""
         log_sum = (4 * torch.linalg.vector_norm(rows, dim=1).log()).logsumexp(dim=0)
-        self._log_sum = log_sum.logaddexp(self._log_sum.to(rows.device, non_blocking=True))
+        self.log_sum = log_sum.logaddexp(self.log_sum.to(rows.device, non_blocking=True))
 
-    def effective_rows(self, pooled: Moments, ranks: Ranks) -> float | None:
-        """(Σ‖φᵢ‖²)²/(n·Σ‖φᵢ‖⁴), given the moments of all `ranks`, each of which must call.
 
-        It is 1 if all rows have one length, even 0, and None if there are none.
-        """
-        if not pooled.num_samples:
-            return None
-        logs = torch.zeros(ranks.size, dtype=torch.float64, device=ranks.device)
-        logs[ranks.rank] = self._log_sum.item()
-        log_sum = ranks.sum(logs).logsumexp(dim=0).item()
-        mean_square = pooled.mean_square()
-        log_ratio = 2 * mean_square.log() + pooled.num_samples.double().log() - log_sum
-        return log_ratio.exp().clamp(max=1).item() if mean_square else 1.0
+def _effective_rows(pooled: Moments, log_energies: Sequence[float]) -> float:
+    """(Σ‖φᵢ‖²)²/(n·Σ‖φᵢ‖⁴), given each rank's log Σ‖φᵢ‖⁴. It is 1 if all rows have one length."""
+    log_sum = torch.tensor(log_energies, dtype=torch.float64, device="cpu").logsumexp(dim=0).item()
+    mean_square = pooled.mean_square()
+    log_ratio = 2 * mean_square.log() + pooled.num_samples.double().log() - log_sum
+    return log_ratio.exp().clamp(max=1).item() if mean_square else 1.0
 
 
 class Magnitudes:
     """Keeps Σ|φᵢ| for each unit."""
 
     def __init__(self) -> None:
-        self._sums: Tensor | float = 0.0
+        self.sums: Tensor | float = 0.0
 
     def add(self, rows: Tensor) -> None:
         """Add finite float64 `rows` (n, d)."""
-        self._sums = self._sums + torch.linalg.vector_norm(rows, 1, dim=0)
+        self.sums = self.sums + torch.linalg.vector_norm(rows, 1, dim=0)
 
-    def dormant_units(self, pooled: Moments, ranks: Ranks) -> float | None:
-        """The share of units whose mean |φ| is at most a tenth of the mean over the units.
 
-        `pooled` has the moments of all `ranks`, each of which must call. None if there are no rows.
-        """
-        if not pooled.num_samples:
-            return None
-        sums = ranks.sum(torch.zeros_like(pooled.mean) + self._sums)
-        return float((sums <= _DORMANT * sums.mean()).double().mean())
+def _dormant_units(sums: Tensor) -> float:
+    """The share of units whose Σ|φᵢ|, in `sums`, is at most a tenth of the mean over the units."""
+    return float((sums <= _DORMANT * sums.mean()).double().mean())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,13 +68,12 @@ class ClassSums(NamedTuple):
             new[:kept] = old[:kept]
         return copy
 
-    def pooled(self, mean: Tensor, ranks: Ranks) -> ClassSums:
-        """Over all ranks, whose rows have this `mean` and whose sums have this size."""
+    def about(self, mean: Tensor) -> ClassSums:
+        """With `mean` as the origin, so that the sums of several ranks can be added."""
         counts, sums, squares, origin = (part.to(mean.device) for part in self[:4])
         sizes, shift = counts[:, 0].double(), origin - mean
         squares = squares + 2 * sums @ shift + sizes * (shift @ shift)
-        floats = ranks.sum(torch.cat([sums.addr(sizes, shift), squares[:, None], counts], dim=1))
-        return ClassSums(floats[:, -3:].long(), floats[:, :-4], floats[:, -4], mean, False)
+        return ClassSums(counts, sums.addr(sizes, shift), squares, mean, False)
 
 
 class Labelled(NamedTuple):
@@ -128,10 +128,19 @@ class LabelAccumulator:
         joint = self._joint
         return self._with_classes.merge(joint.of_first(self._width) if joint.width else joint)
 
-    def totals(self, pooled: Moments, ranks: Ranks) -> Labelled | None:
-        """Given everyone's moments of all rows, with or without targets. All `ranks` must call."""
-        own = self._labels_needed, int(self._with_classes.num_samples), self._joint.width
-        needed, with_classes, joint_widths, others = ranks.gather(*own, int(self._other_floats))
+    def counts(self) -> tuple[int, ...]:
+        """What `totals` needs to know of each rank."""
+        rows = int(self._with_classes.num_samples)
+        return self._labels_needed, rows, self._joint.width, int(self._other_floats)
+
+    def totals(
+        self, pooled: Moments, of_ranks: Sequence[tuple[int, ...]], ranks: Ranks
+    ) -> Labelled | None:
+        """Given the moments of all rows, and each rank's `counts`. All `ranks` must call.
+
+        The sums by class are this rank's part, which the caller adds to those of the others.
+        """
+        needed, with_classes, joint_widths, others = zip(*of_ranks, strict=True)
         if not (size := min(max(needed), self._max_classes)):
             if not any(joint_widths):
                 return None
@@ -142,7 +151,7 @@ class LabelAccumulator:
                 counts = ranks.sum(score_counts(empty, empty, scale) + self._score_counts)
             return Labelled(joint, pooled.width, None, not any(others), counts)
         classes = (self._classes or ClassSums.empty(0, pooled.mean)).resized(size)
-        classes = classes if ranks.is_alone else classes.pooled(pooled.mean, ranks)
+        classes = classes if ranks.is_alone else classes.about(pooled.mean)
         all_have_one = sum(with_classes) == pooled.num_samples
         rows = pooled if all_have_one else self._with_classes.pooled(ranks)
         return Labelled(rows, pooled.width, classes._replace(over_limit=max(needed) > size))

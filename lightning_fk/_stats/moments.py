@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -39,6 +40,14 @@ class Workspace:
             part.copy_(batch)
         # Float64 has room for the sum of millions of equal numbers of fewer bits.
         self.sums_constants_exactly = all(batch.element_size() < 8 for batch in batches)
+
+
+class Centre(NamedTuple):
+    """One rank's `Moments` without the scatter, as plain data for the other ranks."""
+
+    num_samples: int
+    nonfinite_rows: int
+    mean: np.ndarray[Any, Any]
 
 
 class Moments(NamedTuple):
@@ -128,19 +137,29 @@ class Moments(NamedTuple):
         return Moments(count, self.nonfinite_rows + other.nonfinite_rows, mean, triangle)
 
     def pooled(self, ranks: Ranks) -> Moments:
-        """The moments of the rows of all `ranks`, by four all-reduces, one of half of d×d."""
+        """The moments of the rows of all `ranks`, by a gather and a sum of half of d×d."""
         if ranks.is_alone:
             return self
-        widths, *counts = ranks.gather(self.width, int(self.num_samples), int(self.nonfinite_rows))
-        if not (width := common_width(widths)):
+        part = self.part_of(ranks.gather_objects(self.centre()), ranks.device)
+        return part._replace(triangle=ranks.sum(part.triangle)) if part.width else part
+
+    def centre(self) -> Centre:
+        return Centre(int(self.num_samples), int(self.nonfinite_rows), self.mean.cpu().numpy())
+
+    def part_of(self, centres: Sequence[Centre], device: torch.device) -> Moments:
+        """The count and mean of all `centres`, with a new scatter of these rows about that mean.
+
+        The sum of the ranks' scatters is then the scatter of all rows.
+        """
+        if not (width := common_width([len(centre.mean) for centre in centres])):
             return self
-        own = self.to(ranks.device) if self.width else Moments.empty(width, ranks.device)
-        count, nonfinite_rows = torch.tensor(counts, device=ranks.device).sum(dim=1)
-        mean = refined_mean(
-            lambda centre: ranks.sum(own.num_samples * (own.mean - centre)), count, own.mean
-        )
+        known = (centre for centre in centres if len(centre.mean))
+        counts, nonfinite, means = (torch.from_numpy(np.array(x)) for x in zip(*known, strict=True))
+        mean = refined_mean(lambda at: (counts[:, None] * (means - at)).sum(0), counts.sum(), means)
+        count, nonfinite_rows, mean = (x.to(device) for x in (counts.sum(), nonfinite.sum(), mean))
+        own = self.to(device) if self.width else Moments.empty(width, device)
         offset = own.num_samples.double().sqrt() * (own.mean - mean)
-        triangle = ranks.sum(triangles.plus_products(own.triangle, offset[None]))
+        triangle = triangles.plus_products(own.triangle, offset[None])
         return Moments(count, nonfinite_rows, mean, triangle)
 
     def decayed(self, factor: Tensor | float) -> Moments:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -53,22 +55,19 @@ class RowSampler:
                 indices = torch.full_like(lots, -1, dtype=torch.int64)
             self._parts.append(KeptRows(*(x[counts] for x in (features, targets, indices, lots))))
         if sum(len(part.lots) for part in self._parts) > 2 * MOST_KEPT_ROWS:
-            self._parts = [self._joined()]
+            self._parts = [_joined(self._parts)]
 
-    def of_all(self, ranks: Ranks, width: int, outputs: int) -> KeptRows:
+    def of_all(self, ranks: Ranks, outputs: int) -> KeptRows:
         """From all `ranks`, each of which must call. `outputs` is 0 for classes."""
         self._parts = [x for x in self._parts if x.targets.shape[1:] == (outputs,) * bool(outputs)]
-        own = self._joined() if self._parts else None
-        if ranks.is_alone and own is not None:
-            return own
-        lots = torch.zeros(0, dtype=torch.float64, device="cpu") if own is None else own.lots
-        highest = torch.cat(ranks.gather_rows(lots)).sort().values[:MOST_KEPT_ROWS][-1]
-        table = lots.new_zeros(0, width + max(outputs, 1) + 2)
-        if own is not None:
-            table = torch.column_stack([part.double() for part in own])[lots <= highest]
-        table = torch.cat(ranks.gather_rows(table))
-        targets = table[:, width:-2] if outputs else table[:, width].long()
-        return KeptRows(table[:, :width], targets, table[:, -2].long(), table[:, -1]).lowest()
+        own = [_joined(self._parts)] if self._parts else []
+        if ranks.is_alone:
+            return own[0]
+        lots = torch.cat([*chain(*ranks.gather_objects([rows.lots for rows in own]))])
+        highest = lots.sort().values[:MOST_KEPT_ROWS][-1]
+        own = [KeptRows(*(part[rows.lots <= highest] for part in rows)) for rows in own]
+        return _joined(chain(*ranks.gather_objects(own)))
 
-    def _joined(self) -> KeptRows:
-        return KeptRows(*map(torch.cat, zip(*self._parts, strict=True))).lowest()
+
+def _joined(parts: Iterable[KeptRows]) -> KeptRows:
+    return KeptRows(*map(torch.cat, zip(*parts, strict=True))).lowest()

@@ -1,6 +1,7 @@
 """A failure as data, which can travel between ranks and ends as one warning and a gap."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from lightning_fk._ranks import RankFailedError, Ranks
@@ -48,18 +49,20 @@ def shared_out(jobs: Mapping[K, Job], ranks: Ranks) -> dict[K, Any]:
         loads[owner] += job.cost
         if owner == ranks.rank:
             own[key] = _with_rank(attempt(job.doing, job.work), owner)
-    return {key: outcome for part in ranks.gather_objects(own) for key, outcome in part.items()}
+    parts = attempt("", partial(ranks.gather_objects, own))
+    if isinstance(parts, Failure):
+        return {key: parts._replace(doing=job.doing) for key, job in jobs.items()}
+    return {key: outcome for part in parts for key, outcome in part.items()}
 
 
 def failures_of_all(outcomes: Mapping[K, Any], ranks: Ranks) -> dict[K, Failure]:
     """The Failures among the `outcomes` of any rank or tensor-parallel peer. All must call."""
     failures = {key: outcome for key, outcome in outcomes.items() if isinstance(outcome, Failure)}
     for group in (ranks, ranks.peers):
-        if not group.is_alone and any(group.gather(len(failures))[0]):
-            gathered, failures = group.gather_objects(failures), {}
-            for rank, part in enumerate(gathered):
-                for key, failure in part.items():
-                    failures.setdefault(key, _with_rank(failure, rank) if rank else failure)
+        gathered, failures = group.gather_objects(failures), {}
+        for rank, part in enumerate(gathered):
+            for key, failure in part.items():
+                failures.setdefault(key, _with_rank(failure, rank) if rank else failure)
     return failures
 
 

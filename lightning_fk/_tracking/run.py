@@ -21,6 +21,7 @@ from lightning_fk._features.choice import Stage
 from lightning_fk._features.heads import snapshot_head
 from lightning_fk._features.host import Host
 from lightning_fk._features.repeats import Repeats
+from lightning_fk._features.sharding import is_sharded
 from lightning_fk._features.taps import Tap
 from lightning_fk._output.curves import Report, is_validation
 from lightning_fk._output.outputs import Outputs
@@ -458,5 +459,6 @@ class TrackedRun:
         return self._head
 
     def _shared_head(self) -> Head | None:
-        self._host.ranks.check()  # Sharded weights are gathered by a collective of their own.
+        if is_sharded(self._host.model):
+            self._host.ranks.check()  # The weights are gathered by a collective of their own.
         return share_head(self._copy_head(), self._host.ranks)

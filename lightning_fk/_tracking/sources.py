@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_fk._features.capture import Calls, Capture
@@ -124,25 +125,28 @@ class Source:
                 f"Rank {ranks.rank} chose other modules than the first did, so its rows are "
                 "missing from this report. Name them with `head=` and `layers=`."
             )
-        taps = self._capture.taps
-        optional = [location for location, tap in taps.items() if tap.is_optional]
-        failures = ranks.gather(*(taps[at].failure is not None for at in optional))
-        failed = {at for at, on_ranks in zip(optional, failures, strict=True) if any(on_ranks)}
+        taps, own = self._capture.taps, joined(self._fingerprints)
+        training = self.linear_probes.training_samples if self.linear_probes else None
+        accumulators = {
+            at: self._accumulators.get(at) or self._new(at, 0)
+            for at, tap in taps.items()
+            if not (tap.is_optional and tap.failure is not None)
+        }
+        outlines = [accumulators[at].outline() if at in accumulators else None for at in taps]
+        everyones = ranks.gather_objects((None if training is None else own, *outlines))
+        samples, *of_modules = zip(*everyones, strict=True)
         found = {}
-        for location in [at for at in taps if at not in failed]:
+        for (at, tap), of_ranks in zip(list(taps.items()), of_modules, strict=True):
+            if not all(of_ranks):
+                self._capture.give_up(at, ValueError("Another rank could not read it."))
+                continue
             try:
-                accumulator = self._accumulators.get(location) or self._new(location, 0)
-                found[location] = self._completed(location, accumulator.totals(ranks), ranks)
+                found[at] = self._completed(at, accumulators[at].totals(ranks, of_ranks), ranks)
             except WidthsDifferError as error:
-                if location not in optional:
+                if not tap.is_optional:
                     raise
-                self._capture.give_up(location, error)
-        for location in failed:
-            self._capture.give_up(location, ValueError("Another rank could not read it."))
-        own, training = joined(self._fingerprints), None
-        if self.linear_probes is not None:
-            training = self.linear_probes.training_samples
-        is_known = training is not None and overlaps_beyond_chance(gathered([own], ranks), training)
+                self._capture.give_up(at, error)
+        is_known = training is not None and overlaps_beyond_chance(torch.cat(samples), training)
         return {
             location: totals._replace(fingerprints=own, were_fitted_on=is_known)
             for location, totals in found.items()
@@ -161,7 +165,7 @@ class Source:
             totals = totals._replace(lidar=self._views[location].lidar(ranks))
         if self._keeps_rows and (labelled := totals.labelled):
             outputs = labelled.rows.width - labelled.width
-            kept = self._samplers[location].of_all(ranks, labelled.width, outputs)
+            kept = self._samplers[location].of_all(ranks, outputs)
             totals = totals._replace(kept=kept)
         return totals
 

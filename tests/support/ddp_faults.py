@@ -1,16 +1,18 @@
 """Scenarios in which one rank fails, or has other data than the rest. See ddp_scenarios.py."""
 
 import random
+import sys
 from contextlib import ExitStack
 from unittest.mock import patch
 
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import TensorBoardLogger
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 import lightning_fk as fk
-from lightning_fk import _figures
+from lightning_fk import _figures, _ranks
 from lightning_fk._stats import triangle
 from tests.support.handwritten import weights
 from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, ddp_trainer, first, loader
@@ -149,6 +151,46 @@ def _scenario(stage, seed):
     return run
 
 
+class FullAt(TorchFunctionMode):
+    """Runs out of memory at one of the calls that can make a tensor on a device, and counts them."""
+
+    MAKERS = ("to", "cat", "zeros", "zeros_like", "empty_like", "contiguous")
+
+    def __init__(self, number):
+        super().__init__()
+        self.number, self.calls = number, 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in self.MAKERS:
+            caller = sys._getframe(1).f_code.co_filename
+            self.calls += caller.endswith(("_ranks.py", "_stats/accumulator.py"))
+            if self.calls == self.number:
+                self.number = None
+                raise torch.OutOfMemoryError("planted")
+        return function(*args, **kwargs or {})
+
+
+def out_of_memory_while_pooling(rank, ranks):
+    """Each report's values. In all but the first and last, the last rank fails at another call.
+
+    The slots are as small as on very many ranks, so that most gathers need a table of their own.
+    """
+    tracker = fk.Tracker(model := Net(), metrics=["trace", "alignment"])
+
+    def report(number):
+        with tracker.watch("train", VAL.tensors):
+            model(VAL.tensors[0])
+        with torch.inference_mode(), FullAt(number if rank == ranks - 1 else None) as mode:
+            return tracker._run.report("train", 0).values, mode.calls
+
+    report(None)
+    with patch.object(_ranks, "_table_of_slots", lambda _, size: slots[:size]):
+        slots = torch.zeros(ranks, 128, dtype=torch.uint8)
+        sound, calls = report(None)
+        calls = _ranks.Ranks.of(None, torch.device("cpu")).from_rank(ranks - 1, calls)
+        return sound, [report(1 + number)[0] for number in range(calls)], report(None)[0]
+
+
 def with_no_monitor(rank, ranks):
     ddp_trainer(max_epochs=EPOCHS).fit(model := Net(noisy=True), loader(data(24)), loader(VAL))
     return weights(model)
@@ -157,5 +199,6 @@ def with_no_monitor(rank, ranks):
 SCENARIOS = [
     *(probe_that_communicates, metric_with_an_idle_rank, batch_norm_and_an_empty_shard),
     *(saving_on_all_ranks, probe_of_validation_rows, with_no_monitor, _scenario("nothing", 0)),
+    out_of_memory_while_pooling,
     *(_scenario(stage, seed) for stage in STAGES for seed in SEEDS),
 ]

@@ -5,7 +5,7 @@ import torch
 
 from tests.support import reference
 from tests.support.ddp_faults import RAGGED_PROBE, SEEDS, STAGES
-from tests.support.models import TRAIN, VAL, expected
+from tests.support.models import TRAIN, VAL, Net, expected
 from tests.support.reference import assert_matches, close
 
 
@@ -33,6 +33,17 @@ def test_an_overlap_is_found_across_ranks(launch):
     for outcome in outcomes:
         assert outcome["result"]["fk_probe/holdout_samples"] == 0
         assert "fk_val/linear_probe_accuracy" not in outcome["result"]
+
+
+def test_no_memory_on_one_rank_at_any_point_of_the_pooling_is_at_most_a_gap(launch):
+    outcomes = launch.outcomes("out_of_memory_while_pooling")
+    (sound, faulty, after), *others = (outcome["result"] for outcome in outcomes)
+    assert all(other == (sound, faulty, after) for other in others)
+    assert sound["fk_train/trace"] == close(expected(Net(), VAL)["trace"])
+    assert after == sound
+    assert faulty.count({}) > 5
+    assert all(values.items() <= sound.items() for values in faulty)
+    assert any("planted" in warning for warning in outcomes[0]["warnings"])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -63,9 +63,9 @@ def test_a_module_with_no_forward(launch):
 def test_batches_make_no_collective_and_reports_a_fixed_number(launch):
     epoch = [
         ("on_train_batch_start", 1),  # in the first batch only
-        ("on_validation_batch_start", 27),  # likewise
-        ("on_validation_epoch_end", 29),
-        ("on_train_epoch_end", 26),
+        ("on_validation_batch_start", 7),  # likewise
+        ("on_validation_epoch_end", 11),
+        ("on_train_epoch_end", 9),
     ]
     # The ranks agree on the run's length, and then on the head.
     start = [("on_train_start", 1), epoch[0], ("on_train_batch_end", 2)]
