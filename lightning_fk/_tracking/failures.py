@@ -1,8 +1,9 @@
 """A failure as data, which can travel between ranks and ends as one warning and a gap."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from lightning_fk._ranks import RankFailedError, Ranks
 
@@ -49,9 +50,10 @@ def shared_out(jobs: Mapping[K, Job], ranks: Ranks) -> dict[K, Any]:
         loads[owner] += job.cost
         if owner == ranks.rank:
             own[key] = _with_rank(attempt(job.doing, job.work), owner)
-    parts = attempt("", partial(ranks.gather_objects, own))
-    if isinstance(parts, Failure):
-        return {key: parts._replace(doing=job.doing) for key, job in jobs.items()}
+    try:
+        parts = ranks.gather_objects(own)
+    except (MemoryError, torch.cuda.OutOfMemoryError) as error:  # It comes on all ranks alike.
+        return {key: Failure(job.doing, repr(error)) for key, job in jobs.items()}
     return {key: outcome for part in parts for key, outcome in part.items()}
 
 

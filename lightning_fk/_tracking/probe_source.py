@@ -1,6 +1,7 @@
 """The probe over a run: where its samples come from, its passes, and its drift."""
 
 from contextlib import suppress
+from functools import partial
 from operator import index
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from lightning_fk._probe.probe import Probe
 from lightning_fk._probe.runner import Runner
 from lightning_fk._ranks import Ranks
 from lightning_fk._stats.decomposition import Location
+from lightning_fk._tracking.failures import EarlierError, Failure, Job, shared_out
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.sources import Found, Source
@@ -161,19 +163,31 @@ class ProbeSource:
         baseline, options, probe = self._memory.baseline, self._options, self._probe
         if baseline is None or probe is None or not options.drift:
             return {}
-        now, ranks, scalars = baseline.rows_now(probe), self._host.ranks, {}
-        for location, tap in self._capture.taps.items() if ranks.is_first else ():
-            is_matched = location.unlabelled not in probe.unmatched
+        now, unmatched = baseline.rows_now(probe), probe.unmatched
+
+        def compare(tap: Tap) -> float | NotComparableError | None:
+            is_matched = tap.location.unlabelled not in unmatched
             try:
-                value = baseline.similarity(
+                return baseline.similarity(
                     now, tap, options.pool, normalize=options.normalize, is_matched=is_matched
                 )
             except NotComparableError as reason:
-                self._warn(f"`cka_to_start` is left out{reason}.")
-                continue
-            if value is not None:
-                scalars[location.layer] = {"cka_to_start": value}
-        return ranks.from_first(scalars)
+                return reason
+
+        sizes = {at: rows.numel() for at, rows in now.features.items()}
+        jobs = {
+            at: Job("Comparing", sizes.get(at.unlabelled, 0), partial(compare, tap))
+            for at, tap in self._capture.taps.items()
+        }
+        outcomes, scalars = shared_out(jobs, self._host.ranks), {}
+        for at in jobs:
+            if isinstance(outcome := outcomes[at], Failure):
+                raise EarlierError(outcome.cause)
+            if isinstance(outcome, NotComparableError):
+                self._warn(f"`cka_to_start` is left out{outcome}.")
+            elif outcome is not None:
+                scalars[at.layer] = {"cka_to_start": outcome}
+        return scalars
 
     def _take(self, samples: Samples | None) -> None:
         if isinstance(self._options.probe, int):

@@ -8,6 +8,7 @@ from pytorch_lightning import Callback
 
 import lightning_fk as fk
 from lightning_fk._output.outputs import Outputs
+from lightning_fk._probe import drift
 from tests.support.ddp_settings import floats
 from tests.support.labelled import Frozen, OnViews, amounts, batches, classes, spoilt, tags, views
 from tests.support.models import PROBE, TRAIN, VAL, Net, ddp_trainer, fit, loader
@@ -46,6 +47,16 @@ def drifting(rank, ranks):
     monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), drift=True, max_drift_rows=9)
     logged = _fit(monitor, loader(TRAIN), loader(VAL), model := Net(lr=1))
     return {"logged": logged, "weights": model.state_dict()}
+
+
+def drift_of_several_layers(rank, ranks):
+    """The values, and how many of them this rank computed."""
+    options = {"layers": ["body.0", "body"], "probe": loader(PROBE), "drift": True}
+    tracker = fk.Tracker(model := Net(), **options, process_group=None if ranks > 1 else False)
+    with torch.no_grad(), mock.patch.object(drift, "linear_cka", wraps=drift.linear_cka) as spy:
+        model.body[0].weight[0] += 1
+        values = tracker.report("probe")
+    return {name: x for name, x in values.items() if "cka_to_start" in name}, spy.call_count
 
 
 def drawn_and_scored(rank, ranks):
@@ -116,3 +127,4 @@ def counted_collectives(rank, ranks):
 
 SCENARIOS = [padded_classes, padded_regression, unevenly_labelled, drifting, counted_collectives]
 SCENARIOS += [drawn_and_scored, multilabel, suspects, with_views, without_forward]
+SCENARIOS += [drift_of_several_layers]

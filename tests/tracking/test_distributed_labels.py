@@ -3,7 +3,14 @@
 import pytest
 from torch.utils.data import TensorDataset
 
-from tests.support.ddp_labels import AMOUNTS, CLASSES, drawn_and_scored, multilabel, suspects
+from tests.support.ddp_labels import (
+    AMOUNTS,
+    CLASSES,
+    drawn_and_scored,
+    drift_of_several_layers,
+    multilabel,
+    suspects,
+)
 from tests.support.drift import truth
 from tests.support.labelled import check, lidar, views
 from tests.support.models import TRAIN, expected
@@ -24,6 +31,15 @@ def test_label_values_are_those_of_all_rows(launch, scenario, sets):
 def test_drift_is_that_of_the_probes_first_rows(launch):
     logged, model = launch.logged_and_model("drifting")
     assert logged["fk_probe/cka_to_start"] == truth(model, rows=9)
+
+
+def test_the_ranks_share_the_layers_drift(launch):
+    alone, count = drift_of_several_layers(0, 1)
+    values, counts = zip(*launch.results("drift_of_several_layers"), strict=True)
+    assert len(alone) == count == sum(counts) == 3
+    assert max(alone.values()) < 0.999
+    assert all(own == pytest.approx(alone, rel=1e-12) for own in values)
+    assert min(counts) > 0
 
 
 def test_a_drawn_probe_and_its_scores_are_those_of_one_process(launch):
