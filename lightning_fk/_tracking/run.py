@@ -2,13 +2,13 @@
 
 A batch is watched in `step`, and `count` adds its rows to the sums of its source. A report has
 three phases. The sums are pooled over the ranks, each module is analysed, and the result is
-written. Warnings wait until the last phase is over.
+written. Warnings and signals wait until the last phase is over.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial, reduce
 from typing import Any, TypeVar
@@ -43,6 +43,7 @@ from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.probe_source import ProbePass, ProbeSource
 from lightning_fk._tracking.reporter import GAP, Pooled, Reporter
 from lightning_fk._tracking.schedule import Length, Schedule
+from lightning_fk._tracking.signals import signals_held_back
 from lightning_fk._tracking.sources import Found, Source, Weights
 
 T = TypeVar("T")
@@ -117,7 +118,7 @@ class TrackedRun:
         self.resume_diagnosis(length.steps_done if length else 0)
         if self._options.probe is None:
             return
-        with self._warn.held_back():
+        with self._undisturbed():
             self._probe.draw(loaders)
             self._on_all_ranks("Starting the probe", partial(self._probe.start_drift, updates))
             if self._sees_updates and not updates:
@@ -129,7 +130,7 @@ class TrackedRun:
 
     def begin_validation(self) -> None:
         """Fit the linear probes to score on the validation sources that begin from now on."""
-        with self._warn.held_back():
+        with self._undisturbed():
             fitted = self._on_all_ranks("Fitting the linear probe", self._fit_linear_probes)
             self._linear_probes = fitted or LinearProbes({}, why_missing=None)
             if self._options.probe is not None:
@@ -215,7 +216,7 @@ class TrackedRun:
             self._trained_weights.forget()
         before, self._updates = self._updates, updates
         if self._phase is Phase.FIRST_STEP:
-            with self._warn.held_back():
+            with self._undisturbed():
                 self._after_first_step()
         self._is_within_epoch = self._schedule.is_due_after(before, updates)
         if self._is_within_epoch or self._options.every_n_steps is None:
@@ -247,7 +248,7 @@ class TrackedRun:
         if source == "train":
             self._is_sliver = False
             self._schedule.note_report()
-        with self._warn.held_back():
+        with self._undisturbed():
             if source == "probe":
                 pooled = self._pool_probe()
             else:
@@ -261,7 +262,7 @@ class TrackedRun:
             if pooled.found:
                 pooled = pooled._replace(loss=loss, is_sliver=is_sliver)
             self._announce(is_overdue=True)
-            return self._reporter.publish(source, step, pooled)
+            return self._publish(source, step, pooled)
 
     def discard(self, source: str) -> None:
         """Start `source` afresh without a report."""
@@ -287,6 +288,21 @@ class TrackedRun:
             self._outputs.close()
 
     # How a failure is contained.
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Warnings, which may be errors, and on several ranks signals wait for the block's end."""
+        signals = nullcontext() if self._host.ranks.is_alone else signals_held_back()
+        with self._memory.warn.held_back(), signals:
+            yield
+
+    def _publish(
+        self, source: str, step: int, pooled: Pooled, *, is_opening: bool = False
+    ) -> Report:
+        """All wait for the rank that writes, so that they handle any signal at the same point."""
+        report = self._reporter.publish(source, step, pooled, is_opening=is_opening)
+        self._host.ranks.any(False)
+        return report
 
     def _attempt(self, doing: str, work: Callable[[], T]) -> T | Failure:
         """The result of `work()`. Once training is under way, its error is returned as data."""
@@ -348,7 +364,7 @@ class TrackedRun:
             self._remarks.on_missing_modules("probe", first_batch)
         if opening is not None:
             found = {at: x for at, x in opening.found.items() if at in self._capture.taps}
-            self._reporter.publish("probe", 0, opening._replace(found=found), is_opening=True)
+            self._publish("probe", 0, opening._replace(found=found), is_opening=True)
         if first_batch is not None:
             self._diagnosis.note_first_batch("probe", lambda: first_batch)
 

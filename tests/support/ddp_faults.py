@@ -1,19 +1,26 @@
 """Scenarios in which one rank fails, or has other data than the rest. See ddp_scenarios.py."""
 
 import random
+import signal
 import sys
+import warnings
 from contextlib import ExitStack
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
+import pytest
 import torch
+import torch.distributed as dist
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 import lightning_fk as fk
 from lightning_fk import _figures, _ranks
+from lightning_fk._output.outputs import Outputs
 from lightning_fk._stats import triangle
+from lightning_fk._tracking.sources import Source
 from tests.support.handwritten import weights
 from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, ddp_trainer, first, loader
 
@@ -152,7 +159,7 @@ def _scenario(stage, seed):
 
 
 class FullAt(TorchFunctionMode):
-    """Runs out of memory at one of the calls that can make a tensor on a device, and counts them."""
+    """Counts the calls that can make a tensor on a device, and runs out of memory at one."""
 
     MAKERS = ("to", "cat", "zeros", "zeros_like", "empty_like", "contiguous")
 
@@ -191,6 +198,64 @@ def out_of_memory_while_pooling(rank, ranks):
         return sound, [report(1 + number)[0] for number in range(calls)], report(None)[0]
 
 
+def preempted_within_a_report(rank, ranks):
+    """The emergency checkpoint's epoch, for SIGTERM at two pairs of moments in the second epoch.
+
+    The ranks get it before different all-reduces, or the first only when it writes the report.
+    """
+
+    def run(folder, is_late):
+        def terminate():
+            sent.append(True)
+            signal.raise_signal(signal.SIGTERM)
+
+        def all_reduce(*args, **kwargs):
+            reports = [call for call in totals.call_args_list if not call.args[1].is_alone]
+            calls.extend([None] if len(reports) == 2 else [])
+            if len(calls) == 1 + rank and not sent and (rank or not is_late):
+                terminate()
+            return real_reduce(*args, **kwargs)
+
+        def write(*args):
+            if trainer.current_epoch and not sent:
+                terminate()
+            return real_write(*args)
+
+        calls, sent, real_reduce, real_write = [], [], dist.all_reduce, Outputs.write
+        callbacks = fk.FeatureKernelMonitor(), OnExceptionCheckpoint(folder)
+        settings = {"max_epochs": 3, "limit_val_batches": 0, "enable_checkpointing": True}
+        trainer = ddp_trainer(*callbacks, **settings)
+        with (
+            patch.object(_ranks, "dist", Mock(wraps=dist, group=dist.group, all_reduce=all_reduce)),
+            patch.object(Outputs, "write", write),
+            patch.object(Source, "totals", autospec=True, side_effect=Source.totals) as totals,
+            pytest.raises(SystemExit),
+        ):
+            trainer.fit(Net(), loader(data(24)))
+        return torch.load(f"{folder}/on_exception.ckpt", weights_only=False)["epoch"]
+
+    return run("preempted", False), run("preempted late", True)
+
+
+def warnings_as_errors(rank, ranks):
+    """What each of two reports gave, of which the first warns of a summary that fails."""
+
+    def broken(kernel):
+        raise OSError("planted")
+
+    outcomes, tracker = [], fk.Tracker(model := Net(), metrics=["trace", broken])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "lightning_fk.*planted")
+        for _ in range(2):
+            with tracker.watch("train"):
+                model(VAL.tensors[0])
+            try:
+                outcomes.append(tracker.report("train")["fk_train/trace"])
+            except UserWarning:
+                outcomes.append("raised")
+    return outcomes
+
+
 def with_no_monitor(rank, ranks):
     ddp_trainer(max_epochs=EPOCHS).fit(model := Net(noisy=True), loader(data(24)), loader(VAL))
     return weights(model)
@@ -199,6 +264,6 @@ def with_no_monitor(rank, ranks):
 SCENARIOS = [
     *(probe_that_communicates, metric_with_an_idle_rank, batch_norm_and_an_empty_shard),
     *(saving_on_all_ranks, probe_of_validation_rows, with_no_monitor, _scenario("nothing", 0)),
-    out_of_memory_while_pooling,
+    *(out_of_memory_while_pooling, preempted_within_a_report, warnings_as_errors),
     *(_scenario(stage, seed) for stage in STAGES for seed in SEEDS),
 ]

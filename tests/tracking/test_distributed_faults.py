@@ -46,6 +46,19 @@ def test_no_memory_on_one_rank_at_any_point_of_the_pooling_is_at_most_a_gap(laun
     assert any("planted" in warning for warning in outcomes[0]["warnings"])
 
 
+def test_sigterm_within_a_report_ends_in_an_emergency_checkpoint(launch):
+    assert launch.results("preempted_within_a_report") == [(1, 1)] * len(launch.ranks)
+
+
+def test_a_warning_that_is_an_error_leaves_no_rank_waiting(launch):
+    trace, (first, *others) = (
+        close(expected(Net(), VAL)["trace"]),
+        launch.results("warnings_as_errors"),
+    )
+    assert first == ["raised", trace]
+    assert all(other == [trace, trace] for other in others)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_fault_on_one_rank(launch, stage, seed):
