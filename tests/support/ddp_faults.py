@@ -192,7 +192,7 @@ def out_of_memory_while_pooling(rank, ranks):
 
     report(None)
     with patch.object(_ranks, "_table_of_slots", lambda _, size: slots[:size]):
-        slots = torch.zeros(ranks, 128, dtype=torch.uint8)
+        slots = torch.zeros(ranks, 64, dtype=torch.uint8)
         sound, calls = report(None)
         calls = _ranks.Ranks.of(None, torch.device("cpu")).from_rank(ranks - 1, calls)
         return sound, [report(1 + number)[0] for number in range(calls)], report(None)[0]
