@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 import lightning_fk as fk
 from lightning_fk import _figures, _ranks
-from lightning_fk._output.outputs import Outputs
+from lightning_fk._lightning.outputs import TrainerOutputs
 from lightning_fk._stats import triangle
 from lightning_fk._tracking.sources import Source
 from tests.support.handwritten import weights
@@ -199,40 +199,41 @@ def out_of_memory_while_pooling(rank, ranks):
 
 
 def preempted_within_a_report(rank, ranks):
-    """The emergency checkpoint's epoch, for SIGTERM at two pairs of moments in the second epoch.
+    """For two runs: where SIGTERM came, and how many steps later the emergency checkpoint is.
 
     The ranks get it before different all-reduces, or the first only when it writes the report.
     """
 
     def run(folder, is_late):
-        def terminate():
-            sent.append(True)
-            signal.raise_signal(signal.SIGTERM)
+        def terminate(place):
+            if not sent:
+                sent.extend([place, trainer.global_step])
+                signal.raise_signal(signal.SIGTERM)
 
         def all_reduce(*args, **kwargs):
-            reports = [call for call in totals.call_args_list if not call.args[1].is_alone]
-            calls.extend([None] if len(reports) == 2 else [])
-            if len(calls) == 1 + rank and not sent and (rank or not is_late):
-                terminate()
+            if any(not call.args[1].is_alone for call in totals.call_args_list):
+                calls.append(None)
+                if len(calls) == 1 + rank and (rank or not is_late):
+                    terminate(len(calls))
             return real_reduce(*args, **kwargs)
 
         def write(*args):
-            if trainer.current_epoch and not sent:
-                terminate()
+            terminate("write")
             return real_write(*args)
 
-        calls, sent, real_reduce, real_write = [], [], dist.all_reduce, Outputs.write
+        calls, sent, real_reduce, real_write = [], [], dist.all_reduce, TrainerOutputs.write
         callbacks = fk.FeatureKernelMonitor(), OnExceptionCheckpoint(folder)
         settings = {"max_epochs": 3, "limit_val_batches": 0, "enable_checkpointing": True}
         trainer = ddp_trainer(*callbacks, **settings)
         with (
             patch.object(_ranks, "dist", Mock(wraps=dist, group=dist.group, all_reduce=all_reduce)),
-            patch.object(Outputs, "write", write),
+            patch.object(TrainerOutputs, "write", write),
             patch.object(Source, "totals", autospec=True, side_effect=Source.totals) as totals,
             pytest.raises(SystemExit),
         ):
             trainer.fit(Net(), loader(data(24)))
-        return torch.load(f"{folder}/on_exception.ckpt", weights_only=False)["epoch"]
+        checkpoint = torch.load(f"{folder}/on_exception.ckpt", weights_only=False)
+        return sent[0], checkpoint["global_step"] - sent[1]
 
     return run("preempted", False), run("preempted late", True)
 

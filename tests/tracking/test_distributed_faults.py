@@ -47,7 +47,8 @@ def test_no_memory_on_one_rank_at_any_point_of_the_pooling_is_at_most_a_gap(laun
 
 
 def test_sigterm_within_a_report_ends_in_an_emergency_checkpoint(launch):
-    assert launch.results("preempted_within_a_report") == [(1, 1)] * len(launch.ranks)
+    for rank, runs in enumerate(launch.results("preempted_within_a_report")):
+        assert runs == ((1 + rank, 0), (1 + rank if rank else "write", 0))
 
 
 def test_a_warning_that_is_an_error_leaves_no_rank_waiting(launch):
