@@ -146,7 +146,8 @@ class Finder(Generic[T]):
                 and self._look_again(trace, stage, batch)
             ):
                 self._learn_from_step(trace, stage)
-        if stage is Stage.TRAINING and self._has_to_choose and self._agreements < _MOST_TRACES:
+        is_open = self._has_to_choose and self._agreements < _MOST_TRACES
+        if stage is Stage.TRAINING and is_open and not self._host.is_joined:
             self._agree(unless_agreed=False)
             is_final = self._agreed_stage == Stage.TRAINING
             self._agreements = _MOST_TRACES if is_final else self._agreements + 1
@@ -157,7 +158,7 @@ class Finder(Generic[T]):
         Returns whether this rank now watches other modules.
         """
         before = list(self._watched.taps)
-        if self._has_to_choose and self._agreed_stage < Stage.UNCONFIRMED:
+        if self._has_to_choose and (self._agreed_stage < Stage.UNCONFIRMED or self._host.is_joined):
             self._agree(unless_agreed=True)
         return not self._watched.taps.keys() <= set(before)
 

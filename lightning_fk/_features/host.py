@@ -120,10 +120,14 @@ class Host:
         if searches and ddp.require_backward_grad_sync and not ddp.static_graph:
             ddp.reducer.prepare_for_backward(list(outputs))
 
-    def check_is_not_joined(self) -> None:
+    @property
+    def is_joined(self) -> bool:
         """Under DDP's Join, a rank with no more batches stands in only for DDP's own work."""
         join = getattr(self.wrapper, "_join_config", None)
-        if join is not None and join.enable and not self.ranks.is_alone:
+        return join is not None and join.enable and not self.ranks.is_alone
+
+    def check_is_not_joined(self) -> None:
+        if self.is_joined:
             raise RuntimeError(
                 "A term covers the rows of all ranks, so shaping cannot run under DDP's `Join`. "
                 "Give all ranks equally many batches, or pass `process_group=False` for a term on "

@@ -274,7 +274,7 @@ class FeatureKernelMonitor(Callback):
         self._current_run(trainer).end_evaluation()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._current_run(trainer).outputs.flush()
+        self._current_run(trainer).flush()
 
     on_train_epoch_start = on_test_end = on_validation_end
     on_test_epoch_start = on_validation_epoch_start

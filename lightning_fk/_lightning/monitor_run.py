@@ -116,8 +116,12 @@ class MonitorRun:
         self._run.end_epoch()
         self._report_what_is_due()
 
+    def flush(self) -> None:
+        if self.outputs.has_waiting_reports:
+            self._run.write_together(self.outputs.flush)
+
     def end_training(self) -> None:
-        self.outputs.flush()
+        self.flush()
         self._run.end_epoch(is_last=True)
         self._report_what_is_due()
 

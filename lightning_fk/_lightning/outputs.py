@@ -29,6 +29,10 @@ class TrainerOutputs(Outputs):
         self._epoch: int | None = None  # of the report that is being written
         self._excused: dict[Any, tuple[bool, int]] = {}  # each EarlyStopping's own two settings
 
+    @property
+    def has_waiting_reports(self) -> bool:
+        return bool(self._waiting)
+
     def write(self, report: Report) -> None:
         trainer = self._trainer
         # A checkpoint must not be ranked by the weights before training.

@@ -264,6 +264,12 @@ class TrackedRun:
             self._announce(is_overdue=True)
             return self._publish(source, step, pooled)
 
+    def write_together(self, write: Callable[[], None]) -> None:
+        """Write reports that an adapter has put off, as undisturbed as a report itself."""
+        with self._undisturbed():
+            write()
+            self._host.ranks.any(False)
+
     def discard(self, source: str) -> None:
         """Start `source` afresh without a report."""
         self._sources.pop(source, None)
@@ -341,7 +347,7 @@ class TrackedRun:
             self._phase, self._first_epoch = Phase.FIRST_STEP, epoch
             self._remarks.on_idle_modules()
             self._diagnosis.note_first_batch("train", partial(sums.totals, Ranks()))
-        if self._probe.is_filling:
+        if self._probe.is_filling and not self._host.is_joined:
             self._fill_probe(has_stream_ended=epoch != self._first_epoch)
 
     def _fill_probe(self, *, has_stream_ended: bool) -> None:
@@ -422,7 +428,8 @@ class TrackedRun:
 
     def _prepare_probe(self) -> bool:
         is_epochs_end = self._sees_updates and self._options.every_n_steps is None
-        self._probe.finish_filling(has_stream_ended=is_epochs_end and not self._is_within_epoch)
+        has_ended = (is_epochs_end and not self._is_within_epoch) or self._host.is_joined
+        self._probe.finish_filling(has_stream_ended=has_ended)
         is_ready = self._probe.is_ready()
         if is_ready and self._phase is not Phase.STARTING:
             self._probe.start_drift(self._updates)

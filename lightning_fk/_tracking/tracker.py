@@ -158,8 +158,9 @@ class Tracker:
         """
         self._check_is_idle("report")
         step = self._reports[source] if step is None else int(step)
-        values = self._report_probe(step) if source == "probe" else self._report(source, step)
-        self._reports[source] += 1
+        with self._memory.warn.held_back():
+            values = self._report_probe(step) if source == "probe" else self._report(source, step)
+            self._reports[source] += 1
         return values
 
     def state_dict(self) -> dict[str, Any]:
@@ -209,6 +210,7 @@ class Tracker:
     def _open(self, source: str) -> None:
         """Each source gets a fit of its own, since the user may change the weights between two."""
         if is_validation(source) and source not in self._batches:
+            self._batches[source] = 0  # Now, since a warning of the fit may be an error.
             self._run.begin_validation()
 
     def _repeats(self, source: str, loader: Any, batch_idx: int | None) -> Repeats | None:
@@ -236,7 +238,7 @@ class Tracker:
         _check_source(source)
         self._open(source)  # A rank with no batches joins the others only here.
         state = self._batches.pop(source, 0), source in self._have_run
-        was_watched, has_run = map(any, self._host.ranks.gather(*state))
+        was_watched, has_run = map(any, zip(*self._host.ranks.gather_objects(state), strict=True))
         self._have_run.discard(source)
         if has_run:
             return self._run.report(source, step).values

@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 import lightning_fk as fk
 from lightning_fk import _figures, _ranks
 from lightning_fk._lightning.outputs import TrainerOutputs
+from lightning_fk._output.outputs import Outputs
 from lightning_fk._stats import triangle
 from lightning_fk._tracking.sources import Source
 from tests.support.handwritten import weights
@@ -188,7 +189,7 @@ def out_of_memory_while_pooling(rank, ranks):
         with tracker.watch("train", VAL.tensors):
             model(VAL.tensors[0])
         with torch.inference_mode(), FullAt(number if rank == ranks - 1 else None) as mode:
-            return tracker._run.report("train", 0).values, mode.calls
+            return tracker.report("train"), mode.calls
 
     report(None)
     with patch.object(_ranks, "_table_of_slots", lambda _, size: slots[:size]):
@@ -238,6 +239,31 @@ def preempted_within_a_report(rank, ranks):
     return run("preempted", False), run("preempted late", True)
 
 
+def preempted_while_the_first_rank_writes(rank, ranks):
+    """The step of the emergency checkpoint. The others get SIGTERM in their next all-reduce."""
+
+    def terminate():
+        if flush.called and not sent:
+            sent.append(trainer.global_step)
+            signal.raise_signal(signal.SIGTERM)
+
+    def all_reduce(*args, **kwargs):
+        terminate()
+        return real_reduce(*args, **kwargs)
+
+    sent, real_reduce = [], dist.all_reduce
+    callbacks = fk.FeatureKernelMonitor(), OnExceptionCheckpoint("preempted in writing")
+    trainer = ddp_trainer(*callbacks, max_epochs=3, limit_val_batches=0, enable_checkpointing=True)
+    with (
+        patch.object(_ranks, "dist", Mock(wraps=dist, group=dist.group, all_reduce=all_reduce)),
+        patch.object(Outputs, "write", side_effect=lambda _: rank or terminate()) as flush,
+        pytest.raises(SystemExit),
+    ):
+        trainer.fit(Net(), loader(data(24)))
+    checkpoint = torch.load("preempted in writing/on_exception.ckpt", weights_only=False)
+    return checkpoint["global_step"] - sent[0]
+
+
 def warnings_as_errors(rank, ranks):
     """What each of two reports gave, of which the first warns of a summary that fails."""
 
@@ -268,3 +294,4 @@ SCENARIOS = [
     *(out_of_memory_while_pooling, preempted_within_a_report, warnings_as_errors),
     *(_scenario(stage, seed) for stage in STAGES for seed in SEEDS),
 ]
+SCENARIOS += [preempted_while_the_first_rank_writes]

@@ -12,7 +12,7 @@ import lightning_fk as fk
 from tests.support.ddp_shaping import JOINED, share
 from tests.support.handwritten import weights
 from tests.support.loops import sgd, shaped, tracked
-from tests.support.models import PROBE, TRAIN, VAL, Net, data, loader
+from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, loader
 
 RULES = {
     "penalty": {"penalty": "capacity", "weight": 0.3, "warmup": 2},
@@ -115,7 +115,20 @@ def shaper_under_join(rank, ranks):
     return train(process_group=False)
 
 
+def tracker_under_join(rank, ranks):
+    """Rank 0 has no batch, and the others each have all. The probe is the start of their stream."""
+    model = DistributedDataParallel(Net())
+    tracker = fk.Tracker(model, probe=len(TRAIN) * ranks, loader=loader(Stream(TRAIN)))
+    with Join([model]):
+        for batch in loader(TRAIN) if rank else ():
+            with tracker.watch("train", batch):
+                loss = model(batch[0]).sum()
+            loss.backward()
+    return tracker.report("train") | tracker.report("probe")
+
+
 SCENARIOS = [
+    tracker_under_join,
     shaper_under_join,
     tracker_with_repeats,
     tracker_with_batch_norm,

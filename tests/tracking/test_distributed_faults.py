@@ -82,3 +82,7 @@ def test_a_fault_on_one_rank(launch, stage, seed):
     may_differ = ("holdout_samples", "norm_", "gram_op_norm", "head_outside_span")
     kept = [name for name in epochs[1] if not any(f"probe/{part}" in name for part in may_differ)]
     assert {name: epochs[1][name] for name in kept} == {name: sound[1][name] for name in kept}
+
+
+def test_sigterm_while_an_epochs_logs_are_written_ends_the_run_within_a_step(launch):
+    assert set(launch.results("preempted_while_the_first_rank_writes")) <= {0, 1}

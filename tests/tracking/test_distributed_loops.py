@@ -9,7 +9,7 @@ from tests.support.ddp_shaping import JOINED
 from tests.support.handwritten import weights
 from tests.support.loops import shaped, tracked
 from tests.support.models import PROBE, TRAIN, VAL, Net, expected
-from tests.support.reference import assert_matches
+from tests.support.reference import assert_matches, close
 
 
 def test_the_tracker_leaves_out_repeats_and_gives_the_values_of_one_process(launch):
@@ -64,3 +64,10 @@ def test_a_branch_that_only_the_penalty_uses(launch):
 def test_under_join_a_shaper_is_refused_unless_it_takes_each_ranks_own_rows(launch):
     first, *others = launch.results("shaper_under_join")
     assert all(first.equal(other) for other in others)
+
+
+def test_under_join_a_tracker_waits_for_its_report(launch):
+    for values in launch.results("tracker_under_join"):
+        for source in ("train", "probe"):
+            assert values[f"fk_{source}/num_samples"] == len(TRAIN) * (len(launch.ranks) - 1)
+            assert values[f"fk_{source}/trace"] == close(expected(Net(), TRAIN)["trace"])
