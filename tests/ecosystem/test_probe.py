@@ -14,7 +14,7 @@ from tests.ecosystem.runs import TEXTS, WORDS
 pytestmark = [pytest.mark.ecosystem, pytest.mark.filterwarnings("ignore:.*The probe holds")]
 
 # Their steps or data sets draw random numbers even in eval mode, and a pass by hand draws others.
-RANDOM = "lightly_mae", "diffusion_model", "monai_model"
+RANDOM = "lightly_mae", "diffusion_model", "diffusion_transformer", "monai_model"
 
 
 class AfterTraining(ByHand):
