@@ -126,8 +126,10 @@ class Comparison:
         axes.set(ylabel=name, xlabel="relative depth")
         if are_alike:
             _name_ticks(axes.xaxis, first, "")
-        for text in axes.legend(axes.lines, list(map(str, self._values)), frameon=False).texts:
-            text.set(parse_math=False, usetex=False)
+        # An older matplotlib would drop a name that begins with an underscore.
+        legend = axes.legend(axes.lines, ["model"] * len(axes.lines), frameon=False)
+        for text, model in zip(legend.texts, self._values, strict=True):
+            text.set(text=str(model), parse_math=False, usetex=False)
 
 
 def _shown(layer: str) -> str:
