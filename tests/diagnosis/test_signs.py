@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, normalize
 import lightning_fk as fk
 from lightning_fk._diagnosis.blocks import main_blocks
 from tests.support.digits import TRAINING, VALIDATION, Task, diagnose
+from tests.support.language import built
 from tests.support.models import VAL, Net, fit
 
 
@@ -187,3 +188,27 @@ def test_the_verdict_leads_with_the_findings_and_says_what_it_could_not_check(in
         val=[torch.utils.data.DataLoader(VAL)],
     )
     assert "Findings" not in information[-1]
+
+
+@pytest.mark.filterwarnings("ignore:lightning_fk")
+def test_no_signal_in_a_language_model_whose_labels_are_found():
+    def batch():
+        ids = torch.randint(12, (32, 16))
+        # A few repeats lift the alignment above chance, though they teach next to nothing.
+        ids = ids.where(torch.rand(32, 16) > 0.06, ids.roll(1, dims=1))
+        return {"input_ids": ids, "labels": ids}
+
+    model = built("LlamaForCausalLM").train()
+    tracker, optimizer = fk.Tracker(model), torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(60):
+        with tracker.watch("train", inputs := batch()):
+            model(**inputs).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad(), tracker.watch("val", inputs := batch()):
+        model(**inputs)
+    assert "fk_train/alignment" in tracker.report("train")
+    tracker.report("val")
+    tracker.close()
+    assert tracker.findings[0].kind == "no_signal"
+    assert "all tokens get the same prediction" in tracker.findings[0].message
