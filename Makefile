@@ -3,6 +3,7 @@ OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+# Each `-m` replaces the one in pyproject.toml, so it must leave out the tests that .venv cannot run.
 ORDINARY := not pretrained and not browser and not ecosystem
 BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
 ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
@@ -11,13 +12,16 @@ RIVALS_PYTHON ?= .venv-rivals/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
 
-.PHONY: benchmark benchmark-rivals demo docs test test-all test-browser test-gpu test-oldest pictures test-ecosystem test-pretrained lint setup
+.PHONY: benchmark benchmark-rivals demo docs test test-slow test-all test-browser test-gpu test-oldest pictures test-ecosystem test-pretrained lint setup
 
 demo: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY)
 	$(PYTEST) -m "not slow and $(ORDINARY)" $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -m "slow and $(ORDINARY)" $(ARGS)
 
 test-all: $(READY)
 	$(PYTEST) $(ARGS)
