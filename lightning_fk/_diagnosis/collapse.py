@@ -112,7 +112,7 @@ class CollapseRule:
             return None
         # A language model first learns how frequent each token is, for which one direction does.
         head = self._capture.head
-        is_of_tokens = head is not None and len(head.shape or ()) == 3 and not self.trains_on_views
+        is_of_tokens = head is not None and head.has_tokens and not self.trains_on_views
         if is_of_tokens and not has_died and self._evidence.batches < _BATCHES_OF_A_PLATEAU:
             is_sure = False
         # A loss between views kills units on its way to a collapse.

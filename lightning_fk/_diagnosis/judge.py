@@ -257,7 +257,7 @@ class Judge:
             is_scored = bool(comparison.losses) or comparison.accuracy_gap is not None
             self._mark("overfitting", is_scored and len(evidence.validations) > 1)
         head = self._capture.head
-        may_be_tokens = module.labelled is None or (head is not None and len(head.shape or ()) == 3)
+        may_be_tokens = module.labelled is None or (head is not None and head.has_tokens)
         if may_be_tokens and comparison.scores and self._has_trained_enough:
             self._checked.add("no_signal")
             self._note("no_signal", source, no_signal_in_tokens(module, comparison.scores[0]))

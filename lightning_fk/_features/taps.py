@@ -80,6 +80,7 @@ class Tap(Hook):
         self.width = Width(location.name)
         self.layout = Layout(place.module, host.model)
         self.spatial_axes = spatial_axes_of_input(place.module) if location.reads_input else 0
+        self.has_tokens = False  # whether the last rows that were taken were (batch, tokens, d)
         # Of the tensor in the last uncompiled call:
         self.shape: torch.Size | None = None
         self.is_averaged = False
@@ -139,19 +140,19 @@ class Tap(Hook):
 
     def take(self) -> list[Rows]:
         """Stop listening, and return the features (batch, ..., d) of each call since last time."""
-        self.copy_from_graphs()
-        calls, error = self._calls.in_order(), self._error
+        calls, error = self.copy_from_graphs(), self._error
         self.discard()
         self.standings = [call.standing for call in calls]
         if error is not None:
             raise error
         return [self._rows_of(call.features, call.packing) for call in calls]
 
-    def copy_from_graphs(self) -> None:
-        """A compiled graph may return a view of a larger tensor, or memory that it will reuse."""
-        for call in self._calls.in_order():
+    def copy_from_graphs(self) -> list[_Calls]:
+        """The calls so far. A compiled graph may return a view, or memory that it will reuse."""
+        for call in (calls := self._calls.in_order()):
             if call.is_from_graph:
                 call.features, call.is_from_graph = call.features.clone(), False
+        return calls
 
     def discard(self) -> None:
         self._calls, self._error, self.is_listening = _Calls(), None, False
@@ -195,7 +196,9 @@ class Tap(Hook):
 
     def _rows_of(self, features: Tensor, packing: Packing) -> Rows:
         # A subclass of Tensor would spread to the sums, and from them to checkpoints.
-        return values.unpacked(self.width.checked(_plain(features)), packing)
+        rows = values.unpacked(self.width.checked(_plain(features)), packing)
+        self.has_tokens = rows.features.ndim == 3
+        return rows
 
 
 class DifferentiableTap(Tap):

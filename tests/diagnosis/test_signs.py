@@ -191,7 +191,8 @@ def test_the_verdict_leads_with_the_findings_and_says_what_it_could_not_check(in
 
 
 @pytest.mark.filterwarnings("ignore:lightning_fk")
-def test_no_signal_in_a_language_model_whose_labels_are_found():
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_signal_in_a_language_model_whose_labels_are_found(is_compiled):
     def batch():
         ids = torch.randint(12, (32, 16))
         # A few repeats lift the alignment above chance, though they teach next to nothing.
@@ -199,6 +200,7 @@ def test_no_signal_in_a_language_model_whose_labels_are_found():
         return {"input_ids": ids, "labels": ids}
 
     model = built("LlamaForCausalLM").train()
+    model = torch.compile(model, backend="eager") if is_compiled else model
     tracker, optimizer = fk.Tracker(model), torch.optim.Adam(model.parameters(), 1e-2)
     for _ in range(60):
         with tracker.watch("train", inputs := batch()):
