@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_fk._features.marks import Mark
-from lightning_fk._features.options import BatchFunction, CaptureOptions, MaskOption
+from lightning_fk._features.options import CaptureOptions, MaskOption
 from lightning_fk._torch import is_strided
 
 _MOST_DEPTH = 8  # A batch may hold itself, as the nodes of a tree do.
@@ -201,6 +201,7 @@ def _holds_integers(tensor: Tensor) -> bool:
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _TOKEN_KEYS = "input_ids", "position_ids"
 _IGNORED_LABEL = -100  # by the losses of torch
+_Entries = list[tuple[Any, Tensor]]  # of a batch, each with its key or index
 
 
 class Targets(NamedTuple):
@@ -208,10 +209,11 @@ class Targets(NamedTuple):
     name: str
 
 
-def find_targets(batch: Any, option: BatchFunction, ignore_index: int | None) -> Targets | None:
-    """The targets of `batch` that the monitor's `targets=` asks for."""
+def _find_targets(batch: Any, entries: _Entries, options: CaptureOptions) -> Targets | None:
+    """The targets that `targets=` asks for, given the `entries` of `batch` that may be labels."""
+    option, ignore_index = options.targets, options.ignore_index
     if option is None:
-        name, values = _plain_labels(batch)
+        name, values = _plain_labels(entries)
     else:
         name, values = "`targets=`", option(batch) if option else None
     if values is None:
@@ -261,19 +263,16 @@ def check_affordable_targets(count: int, max_width: int | None) -> None:
         )
 
 
-def _label_entries(batch: Any) -> list[tuple[Any, Tensor]]:
+def _label_entries(batch: Any) -> _Entries:
     """The tensors after the inputs, or under a usual key."""
-    found: list[tuple[Any, Any]] = []
     if isinstance(batch, list | tuple):
-        found = list(enumerate(batch))[1:]
-    elif isinstance(batch, Mapping):
-        found = [(key, batch[key]) for key in LABEL_KEYS if key in batch]
-    return [(key, value) for key, value in found if isinstance(value, Tensor)]
+        return [(key, x) for key, x in enumerate(batch) if key and isinstance(x, Tensor)]
+    keys = [key for key in LABEL_KEYS if key in batch] if isinstance(batch, Mapping) else ()
+    return [(key, batch[key]) for key in keys if isinstance(batch[key], Tensor)]
 
 
-def _plain_labels(batch: Any) -> tuple[str, Tensor | None]:
-    """The only vector among the labels, or else a matrix called "labels", if it is of integers."""
-    entries = _label_entries(batch)
+def _plain_labels(entries: _Entries) -> tuple[str, Tensor | None]:
+    """The only vector among `entries`, or else a matrix called "labels", if it is of integers."""
     found = [(key, x) for key, x in entries if x.ndim == 1]
     found = found or [(key, x) for key, x in entries if key == "labels" and _are_tokens(x)]
     if len(found) != 1 or found[0][1].is_floating_point() or found[0][1].is_sparse:
@@ -299,8 +298,9 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, data: Any, options: CaptureOptions) -> Batch:
-        targets = find_targets(data, options.targets, options.ignore_index)
-        labels = [x for _, x in _label_entries(data) if x.ndim == 2 and _are_tokens(x)]
+        entries = _label_entries(data)
+        targets = _find_targets(data, entries, options)
+        labels = [x for _, x in entries if x.ndim == 2 and _are_tokens(x)]
         ignored = _IGNORED_LABEL if options.ignore_index is None else options.ignore_index
         scored = labels[-1] != ignored if labels and options.mask is None else None
         ids = positions = None

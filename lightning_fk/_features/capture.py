@@ -93,6 +93,8 @@ class Capture(Generic[T]):
                     f"The model no longer has a module {location.name!r}, so nothing is watched or "
                     "shaped there. Name one that keeps its name when it is replaced."
                 )
+        if self.marks is not None and self.marks.is_outdated:
+            self.marks = MarkReader(self.host.model)
         if stage not in self._compiled_calls:  # A model can be compiled at any hook.
             methods = compiled_methods(self.host.outermost)
             # Lightning's steps are called once for a batch.
@@ -260,7 +262,7 @@ class Step:
         finder, keeps_graph = self._capture.finder, self._capture.keeps_graph
         try:
             self._trace = finder.before_step(self.stage, self.batch, with_graph=keeps_graph)
-            self.rehook()
+            self._attach()
             if self._trace is not None:
                 self._trace.start(is_users_step=True)
                 self._hooks += filter(None, [finder.entrance(self._trace, self.stage, self._retap)])
@@ -277,9 +279,8 @@ class Step:
         self.unhook()
         self._let_go_of_trace()
         self.batch, self._earlier_batches = Batch(), []
-        self._marked_batch()
-        for tap in self._taps:
-            tap.discard()
+        for reader in filter(None, (*self._taps, self._capture.marks)):
+            reader.discard()
 
     def attach_too(self, hook: Hook, attach: Callable[[], None]) -> None:
         """Have `attach` put `hook` on when the block begins, and take it off with the others."""
@@ -321,14 +322,7 @@ class Step:
     def rehook(self) -> None:
         """Put the taps on, as for a backward pass in which checkpointing repeats calls."""
         self.unhook()
-        self._is_hooked, self._taps = True, list(self._capture.taps.values())
-        for tap in self._taps:
-            tap.attach_at_place()
-        self._compiled.attach_for(self._copy_from_graphs)
-        self._hooks.append(self._compiled)
-        if self._capture.marks is not None:
-            self._capture.marks.attach_to_all()
-            self._hooks.append(self._capture.marks)
+        self._attach()
 
     def note_loss(self, loss: Tensor) -> None:
         """Call it before each backward pass whose loss is known."""
@@ -384,11 +378,22 @@ class Step:
             batches = [(batch, cut(calls)) for batch, calls in batches]
         return self._capture.paired(batches, self.stage)
 
+    def _attach(self) -> None:
+        self._is_hooked, self._taps = True, list(self._capture.taps.values())
+        for tap in self._taps:
+            tap.attach_at_place()
+        self._compiled.attach_for(self._copy_from_graphs)
+        self._hooks.append(self._compiled)
+        if self._capture.marks is not None:
+            self._capture.marks.attach_to_all()
+            self._hooks.append(self._capture.marks)
+
     def _take(self) -> Calls:
-        calls, watched = {}, self._capture.taps.values()
-        for tap in (tap for tap in self._taps if tap in watched):
-            taken = calls[tap.location] = self._capture.take(tap)
-            self._standings.setdefault(tap, []).extend(tap.standings[: len(taken)])
+        calls, watched = {}, self._capture.taps
+        for tap in self._taps:
+            if watched.get(tap.location) is tap:
+                taken = calls[tap.location] = self._capture.take(tap)
+                self._standings.setdefault(tap, []).extend(tap.standings[: len(taken)])
         return calls
 
     def _marked_batch(self) -> Batch:

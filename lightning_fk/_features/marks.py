@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lightning_fk._features.hooks import Hook
-from lightning_fk._features.modules import WHOLE_MODEL
+from lightning_fk._features.modules import WHOLE_MODEL, module_at
 from lightning_fk._features.references import Referee, Standing, are_own
 from lightning_fk._torch import is_in_backward, is_inside_transform
 
@@ -46,11 +46,14 @@ class Mark(NamedTuple):
 
 
 class MarkReader(Hook):
-    """A hook before each module of `model` that declares padding."""
+    """A hook before each module of `model` that declares padding.
+
+    An error in a call is raised only by `take`, so that it does not end the model's forward pass.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._referee = Referee(model)
+        self._model, self._referee = model, Referee(model)
         self._only_if: Callable[[], bool] | None = None
         # A token that also ends a text is real there, so it cannot mark the padding.
         configs = (vars(module).get("config") for module in model.modules())
@@ -66,10 +69,16 @@ class MarkReader(Hook):
         self._arguments = {x: _arguments_of(x) for x in self._paths}
         # Linked, since torch.compile would compile again for each length of a list.
         self._marks: tuple[Any, ...] = ()
+        self._error: Exception | None = None
 
     @property
     def is_needed(self) -> bool:
         return bool(self._paths)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether one of the modules has been replaced in the model."""
+        return any(module_at(self._model, path) is not x for x, path in self._paths.items())
 
     def attach_to_all(self) -> None:
         for module in self._paths:
@@ -80,7 +89,11 @@ class MarkReader(Hook):
 
     def take(self, *, is_training: bool) -> list[Mark]:
         """The marks since last time, in the order of the calls, less those of a reference."""
-        marks, self._marks = list(_unlinked(self._marks))[::-1], ()
+        linked, error = self._marks, self._error
+        self.discard()
+        if error is not None:
+            raise error
+        marks = list(_unlinked(linked))[::-1]
         verdicts = {
             path: iter(
                 are_own([x.standing for x in marks if x.path == path], is_training=is_training)
@@ -89,11 +102,20 @@ class MarkReader(Hook):
         }
         return [mark for mark in marks if next(verdicts[mark.path])]
 
+    def discard(self) -> None:
+        self._marks, self._error = (), None
+
     def __call__(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.is_listening or not (self._only_if is None or self._only_if()):
             return
         if is_inside_transform() or is_in_backward():
             return
+        try:
+            self._note(module, args, kwargs)
+        except Exception as error:
+            self._error = error
+
+    def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = dict(zip(self._arguments[module], args, strict=False)) | kwargs
         padding_idx = module.padding_idx if isinstance(module, nn.Embedding) else None
         names = _INPUTS if padding_idx is None else given

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -94,12 +96,10 @@ class Pairing:
                 "The model calls it at several depths, whose features would be mixed. Name the "
                 "layers before it in `layers=`, and pass its function as `transform=`."
             )
-        shapes, found = [call.features.shape for call in calls], []
-        earlier, counts = dict.fromkeys(shapes, 0), Counter(shapes)
-        for call, shape in zip(calls, shapes, strict=True):
+        found = []
+        for call, turn in zip(calls, _turns(calls), strict=True):
             self._calls += 1
-            rows = self._real_rows(call, batch, (earlier[shape], counts[shape]))
-            earlier[shape] += 1
+            rows = self._real_rows(call, batch, turn)
             is_cut = call.keep is not None and rows.features.ndim > 2
             found.append(self._with_targets(rows, batch, len(calls), is_cut=is_cut))
         return found
@@ -161,7 +161,13 @@ class Pairing:
     def _scored(self, rows: Rows, batch: Batch, turn: Turn) -> Rows:
         """Of a head's rows (batch, tokens, d), those whose outputs the model does not discard."""
         if (config := self.traits.classifiers.get(self.tap.module)) is not None:
-            mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
+            try:
+                mark = self._declared.call_of_stack(rows.features.shape[:-1], batch, turn)
+            except SeveralMasksError:
+                raise UnpairedError(
+                    "The model is given several masks of its shape, so the scored token of each "
+                    "sequence is not known. Pass `pool='last'`, with their mask as `mask=`."
+                ) from None
             keep = scored_tokens(mark, config)
             keep = None if keep is None else moved(keep, rows.features.device)
             if self.options.mask and rows.keep is not None:
@@ -335,3 +341,12 @@ class Pairing:
         self.warn(
             f"The model reorders the rows at {name!r}, as by sorting its batch. {consequence}."
         )
+
+
+def _turns(calls: list[Rows]) -> list[Turn]:
+    """For each of `calls`, its place among those of its shape, and how many those are."""
+    if len(calls) == 1:
+        return [(0, 1)]
+    shapes = [call.features.shape for call in calls]
+    counts, places = Counter(shapes), defaultdict[torch.Size, Iterator[int]](count)
+    return [(next(places[shape]), counts[shape]) for shape in shapes]

@@ -47,6 +47,9 @@ def whole(tensor: Any) -> Tensor:
 
 
 def own_part(tensor: Any) -> Tensor:
+    """What this rank holds of a tensor that may be spread."""
+    if type(tensor) is Tensor:
+        return tensor
     part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return tensor.ds_tensor if _is_partitioned(tensor) else part
 

@@ -195,7 +195,9 @@ class TrackedRun:
         self._diagnosis.count(source, rows, step.batch.data, logged_step, loss)
         if not (self._phase is Phase.FIRST_STEP and self._sees_updates):
             self._announce()
-        return isinstance(calls, Failure) or any(calls.values())
+        if isinstance(calls, Failure) or any(calls.values()):
+            return True
+        return any(tap.failure for tap in self._capture.taps.values())  # It ran, and was given up.
 
     def rehearse(self, step: Step, source: str, *, is_first: bool) -> None:
         """In place of `count`, for a batch of a sanity check. The rules start from the first."""

@@ -58,6 +58,33 @@ def test_padding_idx_of_the_targets_and_not_of_the_sources():
     assert_kernel_of(tracker.latest["train"], [rows[targets > 0] for rows in seen])
 
 
+def test_padding_idx_of_an_embedding_that_has_been_replaced():
+    seen = inputs_of((model := Recurrent(0)).head)
+    tracker = fk.Tracker(model, layers=(), alerts=False)
+    for _ in range(2):
+        model.embed = nn.Embedding(12, 4, padding_idx=0).double()
+        with tracker.watch("train", IDS):
+            model(IDS).sum().backward()
+    tracker.report("train")
+    assert_kernel_of(tracker.latest["train"], [rows[REAL] for rows in seen])
+
+
+def test_a_mask_that_cannot_be_read_does_not_end_the_forward_pass():
+    class Lenient(nn.TransformerEncoder):
+        def forward(self, src, src_key_padding_mask=None):
+            return super().forward(src, src_key_padding_mask=torch.as_tensor(src_key_padding_mask))
+
+    layer = nn.TransformerEncoderLayer(4, 1, 8, dropout=0, batch_first=True)
+    model = nn.ModuleDict({"body": Lenient(layer, 1, None, False), "head": nn.Linear(4, 2)})
+    tracker, x = fk.Tracker(model, head="head", layers=()), torch.randn(6, 8, 4)
+    for padding in (~REAL, (~REAL).tolist()):
+        with tracker.watch("train"):
+            output = model.head(model.body(x, padding))
+    torch.testing.assert_close(output, model.head(model.body(x, ~REAL)))
+    with pytest.warns(UserWarning, match="Collecting the rows of fk_train failed"):
+        assert tracker.report("train") == {}
+
+
 def test_two_embeddings_that_disagree_are_warned_of():
     model = Recurrent(0)
     model.tags = nn.Embedding(12, 4, padding_idx=0).double()
@@ -255,6 +282,20 @@ def test_a_classifier_on_a_decoder_counts_the_token_that_it_scores(source, side,
     torch.testing.assert_close(model.score(rows), model(**batch).logits)
     assert_kernel_of(kernels[source], twice(rows))
     assert values[f"fk_{source}/alignment"] == close(dense.with_labels(rows, classes)["alignment"])
+
+
+def test_a_classifier_whose_scored_token_is_in_doubt_is_left_out():
+    model = built("LlamaForSequenceClassification", pad_token_id=0)
+    batch = {"input_ids": IDS, "attention_mask": REAL.long()}
+
+    def step():
+        masks = REAL, REAL.flip(0)
+        first, second = (model.model(IDS, x.long()).last_hidden_state for x in masks)
+        return sum(model.score(x).sum() for x in (first, second, first + second))
+
+    with pytest.warns(UserWarning, match="scored token of each sequence is not known.*`pool="):
+        kernels, _ = tracked(model, batch, step, head="score")
+    assert not kernels
 
 
 @pytest.mark.parametrize("head", [None, "head"])
