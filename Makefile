@@ -6,8 +6,6 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist load
 # Each `-m` replaces the one in pyproject.toml, so it must leave out the tests that .venv cannot run.
 ORDINARY := not pretrained and not browser and not ecosystem
 BENCHMARK_PYTHON ?= .venv-pretrained/bin/python
-ALTERNATIVES_PYTHON ?= .venv-alternatives/bin/python
-RANKME_PYTHON ?= .venv-rankme/bin/python
 RIVALS_PYTHON ?= .venv-rivals/bin/python
 # The environment that holds an interpreter, if it is one that this file builds.
 environment_of = $(patsubst %/bin/python,%/.ready,$(filter .venv-%/bin/python,$(1)))
@@ -54,9 +52,8 @@ test-ecosystem: .venv-ecosystem/.ready
 	.venv-ecosystem/bin/python -m pytest -m ecosystem tests/ecosystem
 
 # For example: make benchmark ARGS="spectrum mlp", or ARGS="--device cuda"
-benchmark: $(call environment_of,$(BENCHMARK_PYTHON) $(ALTERNATIVES_PYTHON) $(RANKME_PYTHON))
-	$(BENCHMARK_PYTHON) -m benchmarks.performance --alternatives-python $(ALTERNATIVES_PYTHON) \
-		--rankme-python $(RANKME_PYTHON) $(ARGS)
+benchmark: $(call environment_of,$(BENCHMARK_PYTHON))
+	$(BENCHMARK_PYTHON) -m benchmarks.performance $(ARGS)
 
 # It needs Debian's dataset-fashion-mnist and fortunes. For example: make benchmark-rivals ARGS=labels
 benchmark-rivals: $(call environment_of,$(RIVALS_PYTHON))
@@ -93,20 +90,8 @@ $(READY): pyproject.toml constraints-dev.txt
 	.venv-ecosystem/bin/python -m pip install --quiet -e ".[test,ecosystem]"
 	touch $@
 
-.venv-rankme/.ready: pyproject.toml
-	$(PYTHON) -m venv .venv-rankme
-	.venv-rankme/bin/python -m pip install --quiet -e . stable-pretraining==0.1.8
-	touch $@
-
 .venv-rivals/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-rivals
 	.venv-rivals/bin/python -m pip install --quiet -e ".[pretrained]" \
 		"cleanlab[datalab]==2.9.0" pytorch-cka==1.1.3
-	touch $@
-
-# reptrix asks for torchvision, which it never imports and which would bring another torch.
-.venv-alternatives/.ready: pyproject.toml constraints-dev.txt
-	$(PYTHON) -m venv .venv-alternatives
-	.venv-alternatives/bin/python -m pip install --quiet -c constraints-dev.txt -e ".[examples]" pandas
-	.venv-alternatives/bin/python -m pip install --quiet --no-deps reptrix==0.1.0 delve==0.1.50
 	touch $@

@@ -4,7 +4,6 @@ import argparse
 import os
 from importlib import import_module
 from importlib.util import find_spec
-from shutil import which
 from typing import NamedTuple
 
 from benchmarks.performance import table
@@ -21,9 +20,6 @@ class Part(NamedTuple):
 PARTS = {
     "cpu": {
         "spectrum": Part("spectrum"),
-        "alternatives": Part("alternatives"),
-        "rankme": Part("alternatives", "rankme_rows"),
-        "thesis": Part("thesis"),
         "report": Part("reports"),
         "ranks": Part("ranks"),
         "counts": Part("counts"),
@@ -53,16 +49,6 @@ def argument_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--small", action="store_true", help="try the command at sizes too small to judge by"
     )
-    parser.add_argument(
-        "--alternatives-python",
-        default=Settings().alternatives_python,
-        help="an interpreter that has reptrix and delve (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--rankme-python",
-        default=Settings().rankme_python,
-        help="an interpreter that has stable-pretraining (default: %(default)s)",
-    )
     return parser
 
 
@@ -86,14 +72,9 @@ def main() -> None:
     for name in names:
         if missing := [package for package in available[name].needs if not find_spec(package)]:
             parser.error(f"{name!r} needs {missing[0]}; `make benchmark` installs it")
-    pythons = {key: value for key, value in vars(options).items() if key.endswith("_python")}
-    for python in (pythons.get(f"{name}_python") for name in names):
-        if python and not which(python):
-            parser.error(f"{python} is missing; `make benchmark` builds it")
 
     silence_lightning()
     settings = SMALL if options.small else Settings()
-    settings = settings._replace(**pythons)
     print(machine.describe(options.device), table.HEADER, sep="\n\n", flush=True)
     for name in names:
         module, function, _ = available[name]

@@ -20,6 +20,8 @@ from benchmarks.performance.table import Row, added_at_most, duration
 from benchmarks.performance.timing import in_turns, ratios
 from benchmarks.performance.training import Workload, seconds_to_fit
 
+LEAST_WORK: dict[str, Any] = {"alerts": False, "targets": False}
+
 
 def network() -> nn.Module:
     return nn.Sequential(
@@ -61,19 +63,23 @@ def rows(settings: Settings) -> Iterator[Row]:
         "monitor": lambda: seconds_to_fit(mlp, fk.FeatureKernelMonitor(figures=False)),
         "plain": lambda: seconds_to_fit(mlp),
         "hook": lambda: seconds_to_fit(mlp, SpectrumByHand()),
+        "least": lambda: seconds_to_fit(mlp, fk.FeatureKernelMonitor(figures=False, **LEAST_WORK)),
     }
     seconds = in_turns(measures, settings.mlp_pairs)
-    ours, by_hand = (
+    ours, by_hand, least = (
         [ratio - 1 for ratio in ratios(seconds[name], seconds["plain"])]
-        for name in ("monitor", "hook")
+        for name in ("monitor", "hook", "least")
     )
-    yield added_at_most(1.5 * median(by_hand)).row(
+    target = added_at_most(1.5 * median(by_hand))
+    against = f"no callback, where a hook by hand adds {median(by_hand):.1%}"
+    yield target.row(
         f"monitor without figures, {mlp.name}",
-        f"no callback, where a hook by hand adds {median(by_hand):.1%}",
+        against,
         ours,
         f"{duration(median(seconds['plain']))} for {mlp.epoch}; own work in one more run: "
         + split_up(own_work(mlp, figures=False), mlp),
     )
+    yield target.row("the same with no findings and no labels", against, least, "")
     calls = calls_in_a_steady_batch(mlp)
     yield Row(
         "calls within the package", "a steady batch", "at most 30", str(calls), calls <= 30, ""

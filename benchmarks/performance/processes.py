@@ -31,17 +31,12 @@ def silence_lightning() -> None:
     warnings.filterwarnings("error", f"lightning_fk: (?!{expected})")
 
 
-def call(
-    function: str,
-    *arguments: Any,
-    python: str = sys.executable,
-    environment: dict[str, str] | None = None,
-) -> Any:
+def call(function: str, *arguments: Any, environment: dict[str, str] | None = None) -> Any:
     """Call "MODULE.FUNCTION" of this package. Its arguments and result travel as JSON."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         subprocess.run(
-            [python, "-m", __name__, function, json.dumps(arguments), result],
+            [sys.executable, "-m", __name__, function, json.dumps(arguments), result],
             env=os.environ | ONE_THREAD | {"PYTHONPATH": str(ROOT)} | (environment or {}),
             stdout=subprocess.DEVNULL,
             timeout=TIMEOUT_SECONDS,

@@ -31,8 +31,6 @@ class Settings(NamedTuple):
     outputs: int = 1000
     classes: tuple[int, int] = (10_000, 100_000)
     loaders: tuple[int, int] = (10, 100)
-    alternatives_python: str = ".venv-alternatives/bin/python"
-    rankme_python: str = ".venv-rankme/bin/python"
 
 
 SMALL = Settings(

@@ -23,7 +23,6 @@ from benchmarks.performance import (
     ranks,
     shaping,
     spectrum,
-    thesis,
 )
 from benchmarks.performance.features import checked_error, our_spectrum, relu_features
 from benchmarks.performance.own_work import FORWARD_HOOKS, metered
@@ -61,8 +60,7 @@ def run_command(monkeypatch, capsys):
         ("spectrum", 8, 8),
         ("report", 5, 5),
         ("counts", 3, 3),
-        ("thesis", 1, 1),
-        ("mlp", 2, 2),
+        ("mlp", 3, 3),
         ("first-step", 1, 1),
         ("scaling", 4, 3),
         ("wide", 4, 1),
@@ -115,18 +113,11 @@ def test_the_cuda_mode_says_that_it_has_no_device(run_command, monkeypatch):
     assert "no CUDA device" in run_command("--device", "cuda")
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["spectrum", "nonsense"], "no part 'nonsense'"),
-        (["spectrum", "alternatives", "--alternatives-python", "nowhere"], "nowhere is missing"),
-    ],
-)
-def test_a_run_that_cannot_finish_does_not_start(run_command, capsys, arguments, message):
+def test_a_run_that_cannot_finish_does_not_start(run_command, capsys):
     with pytest.raises(SystemExit):
-        run_command(*arguments)
+        run_command("spectrum", "nonsense")
     printed = capsys.readouterr()
-    assert message in printed.err
+    assert "no part 'nonsense'" in printed.err
     assert not printed.out
 
 
@@ -146,13 +137,9 @@ def test_a_controller_that_rests_is_not_timed():
         shaping.seconds_a_step(stand_in, lambda: fk.SpectrumController(max_op_norm=1e9))
 
 
-def test_all_routes_give_the_values_of_the_thesis():
-    features, weight = relu_features(12, 4), torch.randn(3, 4)
-    truth = reference.spectrum(features) | reference.norms(features, weight)
-    for route in (thesis.gram_route, thesis.our_route):
-        found = route(features, weight)
-        assert found["eigenvalues"].tolist() == reference.close(truth["eigenvalues"])
-        reference.assert_matches(found, {name: truth[name] for name in ("rkhs_norm", "norm_bound")})
+def test_all_routes_give_the_dense_spectrum():
+    features = relu_features(12, 4)
+    truth = reference.spectrum(features)
     floors = [spectrum.floor(features.double().numpy(), name) for name in spectrum.EIGENSOLVERS]
     for found in (*floors, our_spectrum(features.split(5))):
         assert found.tolist() == reference.close(truth["eigenvalues"])
