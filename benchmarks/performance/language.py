@@ -72,7 +72,9 @@ def head_copy_row() -> Row:
 
 
 def distilgpt2_rows(settings: Settings) -> Iterator[Row]:
-    yield own_work_row(workload("distilgpt2", distilgpt2, (4, 128), settings.gpt_epoch), 0.01)
+    model = workload("distilgpt2", distilgpt2, (4, 128), settings.gpt_epoch)
+    for figures in (True, False):
+        yield own_work_row(model, 0.01, figures)
     yield head_copy_row()
 
 

@@ -51,11 +51,11 @@ def split_up(work: OwnWork, workload: Workload) -> str:
     )
 
 
-def own_work_row(workload: Workload, target: float) -> Row:
+def own_work_row(workload: Workload, target: float, figures: bool = True) -> Row:
     """For a difference that the noise between two runs would hide."""
-    work = own_work(workload)
+    work = own_work(workload, figures)
     return added_at_most(target).row(
-        f"default monitor, {workload.name}",
+        f"{'default monitor' if figures else 'monitor without figures'}, {workload.name}",
         "the rest of the same run",
         [work.total / work.all_else],
         f"{duration(work.total)} beside {duration(work.all_else)}, in {workload.epoch}: "
@@ -63,13 +63,13 @@ def own_work_row(workload: Workload, target: float) -> Row:
     )
 
 
-def end_to_end_row(workload: Workload, target: float, pairs: int, figures: bool = True) -> Row:
+def end_to_end_row(workload: Workload, target: float, pairs: int) -> Row:
     def with_monitor() -> float:
-        return seconds_to_fit(workload, fk.FeatureKernelMonitor(figures=figures))
+        return seconds_to_fit(workload, fk.FeatureKernelMonitor())
 
     seconds = in_turns({"with": with_monitor, "without": lambda: seconds_to_fit(workload)}, pairs)
     return added_at_most(target).row(
-        f"{'default monitor' if figures else 'monitor without figures'}, {workload.name}",
+        f"default monitor, {workload.name}",
         "no callback, end to end",
         [ratio - 1 for ratio in ratios(seconds["with"], seconds["without"])],
         f"{duration(median(seconds['with']))} against {duration(median(seconds['without']))}, "

@@ -31,7 +31,8 @@ def resnet(
 
 
 def resnet18_rows(settings: Settings) -> Iterator[Row]:
-    yield own_work_row(resnet(18, 64, settings.resnet_epoch), 0.01)
+    for figures in (True, False):
+        yield own_work_row(resnet(18, 64, settings.resnet_epoch), 0.01, figures)
 
 
 def resnet18_step(images: int, pixels: int) -> Workload:
