@@ -12,8 +12,9 @@ import lightning_fk as fk
 from lightning_fk._output.findings import KINDS
 from scripts import pages
 from scripts.pages import DOCS, README, ROOT, blocks, read
+from tests.project.test_examples import as_git_url
 from tests.support.manual import WITH_CODE, as_wheel, pip
-from tests.support.models import PROBE, TRAIN, VAL, Net, fit, loader
+from tests.support.models import PROBE, TRAIN, VAL, Net, fit, loader, read_events
 from tests.support.processes import run_python
 
 TUTORIAL, CONCEPTS = DOCS / "tutorial.md", DOCS / "concepts.md"
@@ -43,16 +44,17 @@ def test_the_code_runs(page):
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_the_readmes_example_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_the_installed_package_runs_the_readmes_example_outside_the_checkout(package, tmp_path):
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
     shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    pip("install", wheel := as_wheel(source), "--target", site)
-    assert wheel.name.startswith(f"lightning_fk-{fk.__version__}-")
+    pip("install", package(source), "--target", site)
+    assert (site / f"lightning_fk-{fk.__version__}.dist-info").is_dir()
 
     empty.mkdir()
-    script = "\n".join([*blocks(README), "print(fk.__file__)"])
+    script = "\n".join([blocks(README)[-1], "print(fk.__file__)"])
     output = run_python("-c", script, cwd=empty, environments=[{"PYTHONPATH": str(site)}])
     assert str(site / "lightning_fk") in output
     (shown,) = blocks(README, "text")
@@ -66,8 +68,24 @@ def wording(text):
 
 
 def mended_readme():
-    (script,) = blocks(README)
-    return script.replace(".detach()", "")
+    return blocks(README)[-1].replace(".detach()", "")
+
+
+@pytest.mark.slow
+def test_the_readmes_first_screen_logs_what_it_names_and_its_penalty_spreads_the_features():
+    tags, ranks = re.findall(r"`(fk_probe/\w+)`", read(README)), []
+    watching, shaping, _ = blocks(README)
+    untrained = mended_readme().partition("monitor = ")[0]
+    for script in (watching, watching + shaping):
+        exec(untrained + script, variables := {})
+        trainer = variables["trainer"]
+        trainer.fit_loop.max_epochs = 10
+        trainer.fit(*(variables[name] for name in ("model", "train_loader", "val_loader")))
+        events = read_events(trainer.log_dir)
+        assert tags
+        assert set(tags) <= {*events["scalars"], *events["histograms"]}
+        ranks.append(trainer.callback_metrics["fk_probe/rankme"])
+    assert ranks[0] < ranks[1]
 
 
 @pytest.mark.slow
@@ -97,7 +115,8 @@ def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
 
     printed = "\n".join([*information, capsys.readouterr().out])
     for shown in blocks(TUTORIAL, "text"):
-        assert wording(shown) in wording(printed)
+        assert all(wording(part) in wording(printed) for part in shown.split("  ...\n"))
+    assert not [line for line in information if line.startswith("lightning_fk:")]
     assert "Findings: none." in information[-1]
     (advice,) = re.findall(r"add (fk\..*)\.$", "\n".join(str(x.message) for x in caught), re.M)
     assert advice.replace("'", '"') in read(TUTORIAL)
@@ -120,9 +139,13 @@ def test_the_ranks_in_concepts_are_those_that_it_prints(capsys):
     assert printed == pytest.approx(shown, rel=0.01)
 
 
-def test_every_block_is_of_a_kind_that_is_checked():
-    fences = {kind for page in PAGES for kind in re.findall(r"```(\w*)\n", read(page))[::2]}
-    assert fences == {"python", "sh", "text"}
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_code_escapes_these_tests(page):
+    """Code could hide in a fence of another kind, in one for output, or by being indented."""
+    fenced = [block for kind in ("python", "sh", "text") for block in blocks(page, kind)]
+    assert len(re.findall("```|~~~", read(page))) == 2 * len(fenced)
+    prose = re.sub(r"```(python|sh)\n.*?```", "", read(page), flags=re.DOTALL)
+    assert not re.findall(r"^ *(?:import \w+|from \S+ import |\w+ = (?:fk|pl)\.).*", prose, re.M)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +159,8 @@ def test_a_shell_command_names_what_exists(line):
         case ["pip", "install", package]:
             extra = package.removeprefix(".[").removesuffix("]")
             assert f"\n{extra} = [" in PROJECT
+        case ["pip", "install", "git+URL", plotting]:
+            assert f'\nplot = ["{plotting}>=' in PROJECT
         case ["tensorboard", "--logdir", folder]:
             assert f'TensorBoardLogger("{folder}"' in read(TUTORIAL)
         case _:
