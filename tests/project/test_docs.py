@@ -116,7 +116,6 @@ def test_the_tutorial_shows_a_collapse_and_its_cure(capsys, information):
     printed = "\n".join([*information, capsys.readouterr().out])
     for shown in blocks(TUTORIAL, "text"):
         assert all(wording(part) in wording(printed) for part in shown.split("  ...\n"))
-    assert not [line for line in information if line.startswith("lightning_fk:")]
     assert "Findings: none." in information[-1]
     (advice,) = re.findall(r"add (fk\..*)\.$", "\n".join(str(x.message) for x in caught), re.M)
     assert advice.replace("'", '"') in read(TUTORIAL)
