@@ -1,7 +1,7 @@
 """One call of `train` or `evaluate` under the callback: whose batch it is, and what is due."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,26 @@ from lightning_fk._diagnosis.signs import Loss
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.inputs import ModelInputs
-from lightning_fk._huggingface.outputs import CallbackOutputs
 from lightning_fk._output.curves import Scalars, is_validation
+from lightning_fk._output.outputs import Outputs
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.run import TrackedRun
 from lightning_fk._tracking.schedule import Length
+
+
+class CallbackOutputs(Outputs):
+    """Also gives the numbers to the Trainer's other loggers. The rest is as for `Outputs`."""
+
+    def __init__(self, trainer: Trainer, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._trainer = trainer
+
+    def _write_numbers(self, values: Mapping[str, float], step: int) -> None:
+        super()._write_numbers(values, step)
+        for logger in internals.other_loggers(self._trainer) if values else ():
+            with self._warn.instead_of_failing(f"Writing to {type(logger).__name__}"):
+                internals.write_to_logger(self._trainer, logger, values, step)
 
 
 class CallbackRun:

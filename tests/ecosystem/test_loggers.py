@@ -8,7 +8,7 @@ from PIL import Image
 from pytorch_lightning import loggers
 
 import lightning_fk as fk
-from lightning_fk._huggingface.outputs import CallbackOutputs
+from lightning_fk._huggingface.run import CallbackOutputs
 from lightning_fk._lightning import outputs
 from lightning_fk.huggingface import FeatureKernelCallback
 from tests.support.models import Net, fit

@@ -7,7 +7,7 @@ import transformers
 from transformers.hyperparameter_search import ALL_HYPERPARAMETER_SEARCH_BACKENDS, OptunaBackend
 from transformers.integrations import INTEGRATION_TO_CALLBACK
 
-from lightning_fk._huggingface.outputs import CallbackOutputs
+from lightning_fk._huggingface.run import CallbackOutputs
 from lightning_fk.huggingface import FeatureKernelCallback
 from tests.support.models import read_events
 from tests.support.reports import CAUSE, SYMPTOM
