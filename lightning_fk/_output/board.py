@@ -12,7 +12,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from lightning_fk._output.curves import SOURCES, Report, tag, thinned
+from lightning_fk._output.curves import (
+    LINEAR_SCORES,
+    SOURCES,
+    Report,
+    evenly,
+    head_last,
+    tag,
+    thinned,
+)
 from lightning_fk._output.writers import flushing, folder_of, is_remote
 
 # The tag PREFIX/eigenvalues/LAYER also tells where a source's name ends and a layer's begins.
@@ -27,7 +35,6 @@ Layout = dict[str, dict[str, tuple[str, list[str]]]]
 
 _BINS_PER_DECADE = 4
 _MOST_LAYERS = 4
-_SCORES = "linear_probe_accuracy", "linear_probe_r2", "linear_probe_average_precision"
 _QUESTIONS = {
     "Is it collapsing?": ("effective_rank", "dead_units", "op_norm", "lidar"),
     "Are the features useful?": ("knn_accuracy", "alignment", "nc1"),
@@ -90,11 +97,6 @@ def write_scalars(writer: Any, values: Mapping[str, float], step: int) -> None:
         writer.add_scalar(name, value, step)
 
 
-def write_losses(writer: Any, report: Report) -> None:
-    for name, value in report.losses.items():
-        writer.add_scalar(loss_tag(report.name, name), value, report.step)
-
-
 def loss_tag(monitor: str, name: str) -> str:
     """The tag of a loss such as "val/loss". A card's title shows only a tag's last part."""
     return f"{monitor}_{DASHBOARD}/{LOSSES}/{name.replace('/', '_', 1)}"
@@ -140,21 +142,14 @@ def _trusted(logged: Collection[Line]) -> list[Line]:
     # A curve that has begun must go on, even once a more telling source has reported.
     first = next((source for source, *rest in logged if rest == [main, "rankme"]), SOURCES[0])
     ranks = [(source, main, "rankme") for source in SOURCES[: SOURCES.index(first) + 1]]
-    scores = [(source, main, name) for source in ("probe", "val") for name in _SCORES]
+    scores = [(source, main, name) for source in ("probe", "val") for name in LINEAR_SCORES]
     return [*scores, *ranks, ("probe", "", "steady_residual")]
 
 
 def _layers_and_main(logged: Collection[Line]) -> tuple[list[str], str]:
     """The watched layers with the head's last, and the one that most charts are about."""
-    watched = dict.fromkeys(layer for _, layer, name in logged if name == "num_samples")
-    layers = sorted(watched, key=lambda layer: not layer) or [""]
+    layers = head_last(layer for _, layer, name in logged if name == "num_samples") or [""]
     return layers, layers[0] if layers[1:] == [""] else layers[-1]
-
-
-def _few(layers: list[str]) -> list[str]:
-    """Evenly from the first to the last."""
-    places = np.linspace(0, len(layers) - 1, min(len(layers), _MOST_LAYERS))
-    return [layers[round(place)] for place in places]
 
 
 def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
@@ -174,23 +169,23 @@ def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
         return tags(*((source, layer, name) for source in SOURCES))[:1]
 
     def of_few(layers: list[str], name: str) -> list[str]:
-        return [line for layer in _few(layers) for line in best_of(layer, name)]
+        return [line for layer in evenly(layers, _MOST_LAYERS) for line in best_of(layer, name)]
 
     layers, main = _layers_and_main(logged)
     place = f" of {main}" if main else ""
     losses = [loss_tag(monitor, name) for source, _, name in logged if source == DASHBOARD]
     chart("At a glance", "loss", losses)
-    for name in _SCORES:
+    for name in LINEAR_SCORES:
         chart("At a glance", name + place, tags(("probe", main, name), ("val", main, name)))
     chart("At a glance", "rankme" + place, best_of(main, "rankme"))
     chart("At a glance", "steady_residual", best_of("", "steady_residual"))
     for name in ("trace", "weight_change", "feature_shift", "dormant_units"):
-        found = list(dict.fromkeys(layer for _, layer, other in logged if other == name))
-        chart("Is it broken?", name, of_few(sorted(found, key=lambda layer: not layer), name))
+        found = head_last(layer for _, layer, other in logged if other == name)
+        chart("Is it broken?", name, of_few(found, name))
     for question, names in _QUESTIONS.items():
         for name in names:
             chart(question, name + place, best_of(main, name))
-    for name in ("cka_to_start", *(("effective_rank", *_SCORES) if layers[1:] else ())):
+    for name in ("cka_to_start", *(("effective_rank", *LINEAR_SCORES) if layers[1:] else ())):
         chart("By layer", name, of_few(layers, name))
     for name in ("rkhs_norm", "steady_bound", "steady_gap"):
         chart("The head's norm and its bound", name, best_of("", name))

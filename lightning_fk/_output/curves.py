@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,12 +14,15 @@ from lightning_fk._stats.kernel import FeatureKernel
 
 K = TypeVar("K")
 V = TypeVar("V")
+Points = dict[K, list[tuple[int, V]]]  # for each curve, its steps and values
 Scalars = dict[str, float]
 Spectrum = NDArray[np.float64]  # (m, 2): the index of an eigenvalue, from 1, and its value
 
 _MOST_POINTS = 128
 # The probe has fixed rows and weights, and training has neither.
 SOURCES = "probe", "val", "train", "test"
+LINEAR_SCORES = "linear_probe_accuracy", "linear_probe_r2", "linear_probe_average_precision"
+SCORES = *LINEAR_SCORES, "knn_accuracy"
 
 
 class Report(NamedTuple):
@@ -61,6 +64,16 @@ def is_validation(source: str) -> bool:
 def tag(*parts: str) -> str:
     """A logged name, or its start, from a prefix, a layer and a name. Empty parts are left out."""
     return "/".join(filter(None, parts))
+
+
+def head_last(layers: Iterable[str]) -> list[str]:
+    """Each of these layers once and in their order, but with the head's "" at the end."""
+    return sorted(dict.fromkeys(layers), key=lambda layer: not layer)
+
+
+def evenly(items: list[V], most: int) -> list[V]:
+    """At `most` so many of `items`, evenly from the first to the last."""
+    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(len(items), most))]
 
 
 def thinned(eigenvalues: NDArray[np.float64]) -> Spectrum:
@@ -114,11 +127,19 @@ class Curves:
 
         An evaluation by a new trainer counts from 0, so it is moved behind the last step.
         """
-        earlier, least = self, 0
+        earlier, least, last = self, 0, max(self.steps("train"), default=-1)
         if not later.steps("train"):
-            least = max(self.steps("train"), default=-1) + 1
-        elif min(later.steps()) <= max(self.steps("train"), default=-1):
+            least = last + 1
+        # A Tracker's other sources may count in steps of their own.
+        elif min(later.steps("train") | later.steps("probe") & {0}) <= last:
             earlier = self.before(min(later.steps()))
+        else:
+            earlier = Curves(
+                _until(self.scalars, later.scalars),
+                _until(self.spectra, later.spectra),
+                _until(self.losses, later.losses),
+                self.findings,
+            )
         return Curves(
             _joined(earlier.scalars, later.scalars, least),
             _joined(earlier.spectra, later.spectra, least),
@@ -133,8 +154,7 @@ class Curves:
 
     def layers(self, source: str) -> list[str]:
         """From the first to the last, which is the head's "" if there is one."""
-        found = [layer for at, layer, name in self.scalars if (at, name) == (source, "num_samples")]
-        return sorted(found, key=lambda layer: not layer)
+        return head_last(key[1] for key in self.scalars if key[::2] == (source, "num_samples"))
 
     def telling_layers(self, source: str) -> list[str]:
         """A backbone and the head, if those are all that there are, and else the last layer."""
@@ -168,14 +188,20 @@ class Curves:
         return cls(_joined(data["scalars"], {}, 0), spectra, losses, findings)
 
 
-def _before(curves: dict[K, list[tuple[int, V]]], step: int) -> dict[K, list[tuple[int, V]]]:
+def _before(curves: Points[K, V], step: int) -> Points[K, V]:
     kept = {key: [point for point in points if point[0] < step] for key, points in curves.items()}
     return {key: points for key, points in kept.items() if points}
 
 
-def _joined(
-    earlier: dict[K, list[tuple[int, V]]], later: dict[K, list[tuple[int, V]]], least_step: int
-) -> dict[K, list[tuple[int, V]]]:
+def _until(earlier: Points[K, V], later: Points[K, V]) -> Points[K, V]:
+    """Each of the `earlier` curves, up to the step at which the `later` one takes over."""
+    return {
+        key: [point for point in points if key not in later or point[0] < later[key][0][0]]
+        for key, points in earlier.items()
+    }
+
+
+def _joined(earlier: Points[K, V], later: Points[K, V], least_step: int) -> Points[K, V]:
     return {
         key: earlier.get(key, []) + [(max(step, least_step), x) for step, x in later.get(key, [])]
         for key in earlier | later

@@ -27,9 +27,10 @@ class _Part(NamedTuple):
     run: str | None = None  # the identifier of the training run that starts here
     first_step: int | None = None  # From this step on, earlier parts do not count.
     origin: Log | None = None  # that of the checkpoint which the run starts from
+    follows_purge: bool = False  # A writer's `purge_step` says that the folder's run goes on.
 
 
-class Reader:
+class LogReader:
     """The logs of the monitor `name`. TensorBoard's `gfile` opens them, and a URL by fsspec."""
 
     def __init__(self, name: str) -> None:
@@ -99,7 +100,8 @@ class Reader:
         )
         if part.origin:
             return _of_runs(near, part.origin) or _of_runs(far, part.origin)
-        if part.run and any(other.run or other.curves.steps("train") for other in near):
+        is_new = part.run and not part.follows_purge
+        if is_new and any(other.run or other.curves.steps("train") for other in near):
             return []  # Another run has used this folder.
         return near or far
 
@@ -118,6 +120,8 @@ class Reader:
         starts: list[tuple[float, dict[str, Any], Values]] = []
         for event in LegacyEventFileLoader(path).Load():
             start = _start_in(event, folder, prefix)
+            if start.get("run") and starts and starts[-1][1].keys() == {"first_step"}:
+                start["follows_purge"] = True
             if start or not starts:
                 # A coarse clock must not make two parts of a file simultaneous.
                 time = max(event.wall_time, starts[-1][0] + 1e-6 if starts else 0)

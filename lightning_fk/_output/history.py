@@ -16,7 +16,7 @@ from lightning_fk._messages import Warner, listed
 from lightning_fk._output import overview
 from lightning_fk._output.board import Log
 from lightning_fk._output.curves import Curves, Report, tag
-from lightning_fk._output.events import Reader
+from lightning_fk._output.events import LogReader
 from lightning_fk._output.findings import Finding
 from lightning_fk._stored import check_format_version
 
@@ -70,7 +70,7 @@ class History:
         Returns:
             The history of that run.
         """
-        return cls(*Reader(name).read([os.fspath(folder) for folder in (log_dir, *more)]))
+        return cls(*LogReader(name).read([os.fspath(folder) for folder in (log_dir, *more)]))
 
     @property
     def findings(self) -> list[Finding]:
@@ -211,10 +211,11 @@ class Record:
         """Training starts at `step`, perhaps from the checkpoint of the run in `earlier`."""
         if earlier and self._log and earlier != self._log:
             self._earlier_runs = Curves()
-        if self._earlier_runs.steps("train"):
+        has_start = earlier and earlier == self._log
+        if has_start or self._earlier_runs.steps("train"):
             self._earlier_runs = self._earlier_runs.before(step)
-        if not self._earlier_runs.steps("train"):
-            self._unread_log = earlier and (earlier, step)
+        if not self._earlier_runs.steps(None if has_start else "train"):
+            self._unread_log = (earlier, step) if earlier and step else None
 
     def add(self, report: Report) -> None:
         self._this_run.add(report)
@@ -237,7 +238,7 @@ class Record:
         if self._unread_log is not None:
             (log, step), self._unread_log = self._unread_log, None
             try:
-                earlier = Reader(name).read_log(log).before(step)
+                earlier = LogReader(name).read_log(log).before(step)
                 self._earlier_runs = earlier.followed_by(self._earlier_runs)
             except Exception as error:  # Each file system has errors of its own.
                 warn(f"The history starts at step {step}, where the run was resumed. {error}")

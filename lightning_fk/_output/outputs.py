@@ -38,6 +38,11 @@ class Outputs:
         self._name, self._record, self._writers, self._warn = name, record, writers, warn
         self._pictures, self._gallery = pictures, Gallery()
 
+    @property
+    def has_waiting_reports(self) -> bool:
+        """Whether `write` has put reports off, as a framework's subclass may."""
+        return False
+
     def begin_training(self, step: int, earlier_log: str | None) -> None:
         """Training will log from `step` on, perhaps after a run that logged to `earlier_log`."""
         earlier = board.Log.parse(earlier_log) if earlier_log else None
@@ -51,7 +56,8 @@ class Outputs:
         self._record.add(report)
         with self._warn.instead_of_failing("Noting where the logs are"):
             self._record.note_log(report.source, board.log_dir_of(self._writers()))
-        self._to_writers("Writing the losses", board.write_losses, report)
+        losses = {board.loss_tag(report.name, name): x for name, x in report.losses.items()}
+        self._to_writers("Writing the losses", board.write_scalars, losses, report.step)
         self._to_writers("Writing the layout", board.write_layout, report)
         self._to_writers("Writing a spectrum", board.write_spectra, report)
         for title, text in report.texts.items():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from lightning_fk._figures import short_name, use_log_scale
-from lightning_fk._output.curves import Curves, tag
+from lightning_fk._output.curves import SCORES, Curves, evenly, tag
 from lightning_fk._output.findings import Finding
 
 if TYPE_CHECKING:
@@ -199,8 +199,7 @@ def _spectra(curves: Curves, is_alone: bool) -> list[_Line]:
     if not is_alone:
         ends = {"last report": spectra[-1:], "first report": spectra[:-1][:1]}
         return [_Line(label, *points.T) for label in ends for _, points in ends[label]]
-    places = np.linspace(0, len(spectra) - 1, min(len(spectra), _MOST_SPECTRA)).round().astype(int)
-    return [_Line(f"step {spectra[i][0]}", *spectra[i][1].T) for i in places]
+    return [_Line(f"step {step}", *points.T) for step, points in evenly(spectra, _MOST_SPECTRA)]
 
 
 def _telling(names: Sequence[str], curves: Curves, is_alone: bool) -> list[_Line]:
@@ -222,13 +221,7 @@ def _norms(curves: Curves, is_alone: bool) -> list[_Line]:
 
 def _usefulness(curves: Curves, is_alone: bool) -> list[_Line]:
     layer = (curves.telling_layers(curves.main_source()) or [""])[0]
-    names = (
-        "linear_probe_accuracy",
-        "linear_probe_r2",
-        "linear_probe_average_precision",
-        "knn_accuracy",
-    )
-    keys = [(source, layer, name) for name in names for source in ("val", "probe")]
+    keys = [(source, layer, name) for name in SCORES for source in ("val", "probe")]
     return _over_steps(curves, {tag(key[0], short_name(layer), key[2]): key for key in keys})
 
 

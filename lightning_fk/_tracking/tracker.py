@@ -15,10 +15,12 @@ from lightning_fk._features.host import host_of
 from lightning_fk._features.options import HeadName
 from lightning_fk._features.repeats import Repeats, find_repeats, is_prepared, repeats_in_last_batch
 from lightning_fk._messages import NEVER_RAN_REMEDY
+from lightning_fk._output.board import log_dir_of
 from lightning_fk._output.curves import is_validation
 from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
 from lightning_fk._output.outputs import Outputs
+from lightning_fk._output.writers import folder_of
 from lightning_fk._ranks import ProcessGroup
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._tracking.memory import DIAGNOSIS, Memory
@@ -83,7 +85,8 @@ class Tracker:
         writers = [writer] if writer is not None and self._host.ranks.is_first else []
         pictures = self._options.pictures(will_evaluate=False)
         name, memory = self._options.name, self._memory
-        outputs = Outputs(name, memory.record, writers.copy, pictures, memory.warn)
+        self._writers = writers
+        self._outputs = outputs = Outputs(name, memory.record, writers.copy, pictures, memory.warn)
         self._run = TrackedRun(
             "Tracker", self._host, self._options, memory, outputs, sees_updates=False
         )
@@ -91,6 +94,7 @@ class Tracker:
             on_failure.callback(self._run.end, with_verdict=False)
             self._run.begin(0, [loader])
             on_failure.pop_all()
+        outputs.begin_training(0, None)
         self._last_batches: dict[str, int] = {}  # the `batch_idx` that last had repeats
         self._batches: Counter[str] = Counter()  # of each source, since its last report
         self._have_run: set[str] = set()  # the sources with a call since then
@@ -159,7 +163,8 @@ class Tracker:
         self._check_is_idle("report")
         step = self._reports[source] if step is None else int(step)
         with self._memory.warn.held_back():
-            values = self._report_probe(step) if source == "probe" else self._report(source, step)
+            self._check_has_rows(source)
+            values = self._run.report(source, step).values
             self._reports[source] += 1
         return values
 
@@ -167,18 +172,27 @@ class Tracker:
         """The state to keep in your checkpoint.
 
         Returns:
-            Plain data with the findings, and what `weight_change` and drift are measured from.
+            Plain data with the findings, what `weight_change` and drift are measured from, and
+                where the run's logs are.
         """
-        return self._memory.state_dict()
+        step = max(self._memory.record.curves().steps(), default=-1) + 1
+        run = {"log": log_dir_of(self._writers), "step": step, "reports": dict(self._reports)}
+        return self._memory.state_dict() | {"run": run}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a checkpoint. Call it on every rank.
+        """Go on from a checkpoint, as the same run in the logs. Call it on every rank.
 
         Args:
             state_dict: What `state_dict()` returned.
         """
-        if state_dict and not state_dict.keys() & {"features", DIAGNOSIS}:
+        if state_dict and not state_dict.keys() & {"features", DIAGNOSIS, "run"}:
             raise ValueError("This is not a Tracker's state. Pass what its `state_dict` gave.")
+        if run := state_dict.get("run"):
+            self._reports = Counter(run["reports"])
+            self._memory.record.begin_run()
+            self._outputs.begin_training(run["step"], run["log"])
+        elif state_dict and self._writers:  # Release 0.2 kept no log, and its runs had no names.
+            self._outputs.begin_training(0, folder_of(self._writers[0]))
         if DIAGNOSIS in state_dict:
             self._memory.load_evidence(state_dict[DIAGNOSIS])
         self._run.resume_diagnosis(0)
@@ -234,14 +248,19 @@ class Tracker:
             self._last_batches[source] = batch_idx
         return repeats
 
-    def _report(self, source: str, step: int) -> dict[str, float]:
+    def _check_has_rows(self, source: str) -> None:
+        """Raise on all ranks if none has anything to report for `source`."""
+        if source == "probe":
+            if self._options.probe is None:
+                raise ValueError("This Tracker has no probe to report. Give it a `probe=`.")
+            return
         _check_source(source)
         self._open(source)  # A rank with no batches joins the others only here.
         state = self._batches.pop(source, 0), source in self._have_run
         was_watched, has_run = map(any, zip(*self._host.ranks.gather_objects(state), strict=True))
         self._have_run.discard(source)
         if has_run:
-            return self._run.report(source, step).values
+            return
         self._run.discard(source)
         cause = "none of the watched modules ran" if was_watched else "no batch was watched"
         raise RuntimeError(
@@ -249,11 +268,6 @@ class Tracker:
             f"`with tracker.watch({source!r}, batch):`, and run the model inside the block."
             + (f" {NEVER_RAN_REMEDY}{self._run.those_that_ran()}" if was_watched else "")
         )
-
-    def _report_probe(self, step: int) -> dict[str, float]:
-        if self._options.probe is None:
-            raise ValueError("This Tracker has no probe to report. Give it a `probe=`.")
-        return self._run.report("probe", step).values
 
     def _check_is_idle(self, method: str) -> None:
         if self._is_closed:

@@ -6,6 +6,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 import lightning_fk as fk
+from lightning_fk._output import board
 from lightning_fk._output.board import log_dir_of
 from tests.support.models import PROBE, TRAIN, VAL, Net, expected, fit, loader, make_trainer
 from tests.support.processes import ROOT
@@ -206,6 +208,57 @@ def test_purged_steps_are_gone_as_in_tensorboard(source, later):
                 tracker.report(source, step)
             tracker.close()
     assert fk.History.load("run").curve(source, "trace")[0].tolist() == [0, 10, 20, 30, 40, *later]
+
+
+def tracked(folder, scales, state=None, sources=("train", "val")):
+    """A closed Tracker, whose reports have a trace of scale², and its state after the second."""
+    model, states = torch.nn.Sequential(torch.nn.Identity()), []
+    with SummaryWriter(folder, filename_suffix=f".{scales}") as writer:
+        tracker = fk.Tracker(model, False, layers="0", writer=writer, figures=False, alerts=False)
+        if state is not None:
+            tracker.load_state_dict(state)
+        for scale in scales:
+            for source in sources:
+                with tracker.watch(source):
+                    model(scale * torch.eye(2))
+                tracker.report(source)
+            states.append(tracker.state_dict())
+        tracker.close()
+    return tracker, states[:2][-1]
+
+
+def scales(history):
+    return np.sqrt(history.curve("val", "trace", "0")[1]).tolist()
+
+
+# In the second, training is reported more often, so the two sources count other steps.
+@pytest.mark.parametrize("sources", [("val",), ("train", "train", "val")])
+@pytest.mark.parametrize("folder", ["shared", "later"])
+def test_trackers_that_share_a_folder_are_two_runs_and_a_resumed_one_goes_on(folder, sources):
+    _, state = tracked("shared", [1, 2], sources=sources)
+    tracked("shared", [7], sources=sources)
+    assert scales(fk.History.load("shared")) == [7]
+    resumed, _ = tracked(folder, [3, 4], state, sources)
+    for history in (resumed.history, fk.History.load(folder)):
+        assert scales(history) == [1, 2, 3, 4]
+        assert history.curve("val", "trace", "0")[0].tolist() == [0, 1, 2, 3]
+        assert len(history.curve(sources[0], "trace", "0")[0]) == 4 * sources.count(sources[0])
+
+
+@pytest.mark.parametrize("sources", [("val",), ("train", "val"), ("train", "train", "val")])
+def test_what_a_tracker_reported_after_its_checkpoint_is_gone_when_it_resumes(sources):
+    _, state = tracked("run", [1, 2, 9, 9], sources=sources)
+    resumed, _ = tracked("run", [3], state, sources)
+    assert scales(resumed.history) == scales(fk.History.load("run")) == [1, 2, 3]
+
+
+def test_a_tracker_goes_on_from_a_state_and_logs_with_no_identifier():
+    with mock.patch.object(board, "write_start"):
+        tracked("run", [1, 2], sources=["val"])
+    state = fk.Tracker(Net(), probe=loader(PROBE), drift=True).state_dict()
+    del state["run"]
+    tracked("run", [3], state, ["val"])
+    assert scales(fk.History.load("run")) == [1, 2, 3]
 
 
 def test_a_step_that_is_raised_in_place():
