@@ -14,6 +14,7 @@ if not logging.getLogger().hasHandlers():
     _LOG.addHandler(logging.StreamHandler())
     _LOG.propagate = False
 
+_TRUSTED_ROWS_PER_FEATURE = 4
 NEVER_RAN_REMEDY = (
     "Only calls of the module itself are seen, not `module.forward(x)` or a call under "
     "`torch.vmap`. Name a module that runs with `head=` or `layers=`. If the model was compiled "
@@ -24,6 +25,16 @@ NEVER_RAN_REMEDY = (
 def listed(names: list[str], most: int = 12) -> str:
     shown = ", ".join(map(repr, names[:most])) or "no submodules"
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def few_rows(rows: int, width: int, where: str) -> str:
+    """A sentence on `rows` that are too few to trust a rank of `width` features, or else ""."""
+    if not 0 < rows < (enough := _TRUSTED_ROWS_PER_FEATURE * width):
+        return ""
+    return (
+        f"{where} has {rows:,} for {width:,} features, so its ranks may read low. Use at least "
+        f"{enough:,} rows, or compare ranks only at the same `num_samples`."
+    )
 
 
 class Warner:

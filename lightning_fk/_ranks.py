@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from operator import itemgetter
@@ -38,7 +38,7 @@ class Ranks(NamedTuple):
 
     device: torch.device = torch.device("cpu")
     group: dist.ProcessGroup | None = None
-    is_checked: bool = False  # whether these are within `all_or_none`
+    notes: bytearray | None = None  # None unless these are within `all_or_none`
     peer_group: dist.ProcessGroup | None = None
 
     @classmethod
@@ -94,16 +94,12 @@ class Ranks(NamedTuple):
                 tensor.copy_(part.view_as(tensor))
 
     def gather(self, *integers: int) -> list[list[int]]:
-        """For each of `integers`, its value on every rank. One all-reduce."""
-        if self.is_alone or self.is_checked:
-            return list(map(list, zip(*self.gather_objects(integers), strict=True)))
+        """For each of `integers`, its value on every rank. One `sum`, small enough for any step."""
+        if self.is_alone:
+            return [[integer] for integer in integers]
         table = torch.zeros(len(integers), self.size, dtype=torch.int64)
         table[:, self.rank] = torch.tensor(integers)
-        return self.sum(table.to(self.device)).tolist()
-
-    def gather_rows(self, table: Tensor) -> list[Tensor]:
-        """Each rank's `table`, on the CPU. They may differ in length."""
-        return self.gather_objects(table.cpu())
+        return self.sum(table).tolist()
 
     def gather_objects(self, value: T) -> list[T]:
         """Each rank's `value`, which must be picklable.
@@ -116,14 +112,24 @@ class Ranks(NamedTuple):
         lengths, parts = zip(*self._exchange(len(data), data), strict=True)
         if max(lengths) <= len(parts[0]):
             return list(map(pickle.loads, parts))
-        try:
-            with Ranks(self.device, self.group).all_or_none(), torch.inference_mode(False):
-                joined = torch.zeros(sum(lengths), dtype=torch.uint8, device=self.device)
-                torch.split(joined, list(lengths))[self.rank].copy_(_as_tensor(data))
-        except RankFailedError as error:  # The peers, whose values may fit, have yet to hear of it.
-            raise MemoryError(str(error)) from None
+
+        def with_own_part() -> Tensor:
+            joined = torch.zeros(sum(lengths), dtype=torch.uint8, device=self.device)
+            torch.split(joined, list(lengths))[self.rank].copy_(_as_tensor(data))
+            return joined
+
+        # Without the peers, whose values may fit.
+        joined = Ranks(self.device, self.group).allocated(with_own_part)
         dist.all_reduce(joined, group=self.group)
         return [pickle.loads(x.numpy().data) for x in torch.split(joined.cpu(), list(lengths))]
+
+    def allocated(self, make: Callable[[], Tensor]) -> Tensor:
+        """The tensor that `make()` gives for a collective, or a MemoryError on all these ranks."""
+        try:
+            with self.all_or_none(), torch.inference_mode(False):
+                return make()
+        except RankFailedError as error:  # Any further ranks have yet to hear of it.
+            raise MemoryError(str(error)) from None
 
     def any(self, condition: bool) -> bool:
         """Whether `condition` holds on any rank."""
@@ -143,9 +149,10 @@ class Ranks(NamedTuple):
         """Gives ranks on which an error on one becomes an error on all, and leaves none waiting.
 
         In each gather, before each sum and at the end, each rank says whether it has failed. A rank
-        that fails says so at once, and so meets the others at the next of those points.
+        that fails says so at once, and so meets the others at the next of those points. The last
+        also gathers the few bytes that the block has put in `notes`, which then holds everyone's.
         """
-        checked = self._replace(is_checked=True)
+        checked = self._replace(notes=(notes := bytearray()))
         try:
             yield checked
         except RankFailedError:
@@ -156,11 +163,12 @@ class Ranks(NamedTuple):
                     _FAILED, f"{error!r} on rank {self.rank}".encode(errors="replace")
                 )
             raise
-        checked.check()
+        slots = checked._exchange(len(notes), bytes(notes))
+        notes[:] = b"".join(data[:length] for length, data in slots)
 
     def check(self) -> None:
         """Within `all_or_none`, raise if a rank has failed. Call it before any other collective."""
-        if self.is_checked:
+        if self.notes is not None:
             self._exchange(0, b"")
 
     def _exchange(self, length: int, data: bytes) -> list[tuple[int, bytes]]:
@@ -176,7 +184,7 @@ class Ranks(NamedTuple):
             dist.all_reduce(table, group=self.group)
             rows = map(bytes, table.cpu().numpy())
             slots = [(_LENGTH.unpack_from(row)[0], row[_LENGTH.size :]) for row in rows]
-        if self.is_checked:
+        if self.notes is not None:
             for sign, text in self.peers._exchange(*min(slots, key=itemgetter(0))):
                 if sign == _FAILED:
                     raise RankFailedError(text.rstrip(b"\0").decode(errors="ignore"))

@@ -5,16 +5,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from lightning_fk._output.curves import Curves, tag
+from lightning_fk._messages import few_rows
+from lightning_fk._output.curves import SCORES, Curves, tag
 from lightning_fk._output.findings import KINDS, Finding, number, text_of
 
 _MOST_MOVERS, _UNMOVED_CKA, _UNMOVED_RANK = 3, 0.995, 0.001
-_SCORES = (
-    "linear_probe_accuracy",
-    "linear_probe_r2",
-    "linear_probe_average_precision",
-    "knn_accuracy",
-)
 
 
 def verdict(
@@ -23,12 +18,13 @@ def verdict(
     unchecked: Mapping[str, str] | None,
     worst_classes: Mapping[tuple[str, str], tuple[int, int, float]],
     by_statistics: Collection[str],
+    widths: Mapping[str, int],
 ) -> str:
     """The verdict's text, which is empty if nothing was reported or found.
 
     `unchecked` has what each kind of finding lacked, and is None if findings are turned off.
     `worst_classes` has a label, size and recall by source and layer. `by_statistics` are the
-    layers that only running statistics can have changed.
+    layers that only running statistics can have changed. `widths` are by names such as "val/body".
     """
     source = curves.main_source()
     layers, steps = curves.telling_layers(source), curves.steps(source)
@@ -37,9 +33,11 @@ def verdict(
     if not layers:
         return "\n".join(["The run has no report.", "  Findings:", *found]) if findings else ""
     ranks = [(source, layer, name) for layer in layers for name in ("effective_rank", "rankme")]
+    rank = _changes(curves, ranks)
     lines |= {
         "Usefulness": _usefulness(curves, layers[0]),
-        "Rank": _changes(curves, ranks),
+        "Rank": rank,
+        "Few rows": rank and _few_rows(curves, source, widths),
         "Norm": _changes(curves, [(source, "", "rkhs_norm"), (source, "", "steady_bound")]),
         "Layers": _movers(curves, source, by_statistics),
         "Worst class": _worst_class(worst_classes, layers[0]),
@@ -83,10 +81,24 @@ def _changes(curves: Curves, keys: list[tuple[str, str, str]], *, with_source: b
     return "; ".join(parts) + "." if parts else ""
 
 
+def _few_rows(curves: Curves, source: str, widths: Mapping[str, int]) -> str:
+    """Of the layers whose ranks read low, the one that needs most rows."""
+    layers = (at for at in curves.layers(source) if tag(source, at) in widths)
+    for layer in sorted(layers, key=lambda at: -widths[tag(source, at)]):
+        rows = int(max(count for _, count in curves.scalars[source, layer, "num_samples"]))
+        if text := few_rows(rows, widths[tag(source, layer)], _label(layer)):
+            return text
+    return ""
+
+
+def _label(layer: str) -> str:
+    return repr(layer) if layer else "the head's input"
+
+
 def _usefulness(curves: Curves, layer: str) -> str:
-    keys = [(source, layer, name) for name in _SCORES for source in ("probe", "val")]
+    keys = [(source, layer, name) for name in SCORES for source in ("probe", "val")]
     text = _changes(curves, keys, with_source=True)
-    for name in _SCORES[:2]:
+    for name in SCORES[:2]:
         pair = [curves.scalars.get((source, layer, name), [])[-1:] for source in ("probe", "val")]
         if all(pair):
             gap = pair[0][0][1] - pair[1][0][1]
@@ -99,16 +111,13 @@ def _movers(curves: Curves, source: str, by_statistics: Collection[str]) -> str:
         found = {at: curves.scalars.get((source, at, name), []) for at in curves.layers(source)}
         return {at: [value for _, value in x] for at, x in found.items() if len(x) > 1}
 
-    def label(layer: str) -> str:
-        return repr(layer) if layer else "the head's input"
-
     if drifts := {at: values[-1] for at, values in logged("cka_to_start").items()}:
         moved = sorted((at for at in drifts if drifts[at] < _UNMOVED_CKA), key=drifts.__getitem__)
         if not moved:
             return "cka_to_start is 1.00 wherever it is known, so the features have not changed."
-        parts = [f"{label(at)} ({drifts[at]:.2f})" for at in moved[:_MOST_MOVERS]]
+        parts = [f"{_label(at)} ({drifts[at]:.2f})" for at in moved[:_MOST_MOVERS]]
         text = f"the lowest cka_to_start, and so the most change, is at {', then '.join(parts)}."
-        if alone := [label(at) for at in moved if at in by_statistics][:_MOST_MOVERS]:
+        if alone := [_label(at) for at in moved if at in by_statistics][:_MOST_MOVERS]:
             text += (
                 f" At {' and '.join(alone)} it comes from BatchNorm's running statistics alone, "
                 "since no weight before it has moved. To keep those too, put it in eval mode."
@@ -117,7 +126,7 @@ def _movers(curves: Curves, source: str, by_statistics: Collection[str]) -> str:
     ends = {at: (x[0], x[-1]) for at, x in logged("effective_rank").items() if x[0] > 0}
     sizes = {at: abs(math.log(max(last, 1e-9) / first)) for at, (first, last) in ends.items()}
     moved = sorted((at for at in sizes if sizes[at] > _UNMOVED_RANK), key=lambda at: -sizes[at])
-    parts = [f"{label(at)} ({' to '.join(map(number, ends[at]))})" for at in moved[:_MOST_MOVERS]]
+    parts = [f"{_label(at)} ({' to '.join(map(number, ends[at]))})" for at in moved[:_MOST_MOVERS]]
     return (
         f"effective_rank changed most at {', then '.join(parts)}."
         if parts and len(ends) > 1

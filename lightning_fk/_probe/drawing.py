@@ -237,8 +237,7 @@ def _batches_of(loader: Iterable[Any], indices: list[Any] | None) -> Iterator[An
 
 
 def _of_all_ranks(batches: list[Any], ranks: Ranks) -> list[Any]:
-    shares = [batches] if ranks.is_alone else ranks.gather_objects(batches)
-    return [batch for share in shares for batch in share]
+    return [batch for share in ranks.gather_objects(batches) for batch in share]
 
 
 def _dealt(

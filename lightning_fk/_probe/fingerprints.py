@@ -29,7 +29,7 @@ def fingerprints(batch: Any) -> Tensor:
     inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
     if isinstance(inputs, Mapping):
         inputs = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
-    plain = {name: x for name, x in named_tensors(inputs).items() if _is_plain(x)}
+    plain = {name: x for name, x in named_tensors(inputs).items() if _holds_own_numbers(x)}
     tensors = [x for x in plain.values() if x.ndim > 1 and x.numel()]
     mask = next((x for name, x in plain.items() if name.endswith("attention_mask")), None)
     hashes = [_hash(x, mask) for x in tensors if len(x) == len(tensors[0])]
@@ -40,7 +40,7 @@ def fingerprints(batch: Any) -> Tensor:
 
 def gathered(own: list[Tensor], ranks: Ranks) -> Tensor:
     """The fingerprints of all `ranks`, on the CPU."""
-    return torch.cat(ranks.gather_rows(joined(own)))
+    return torch.cat(ranks.gather_objects(joined(own)))
 
 
 def overlap(samples: Tensor, others: Tensor) -> int:
@@ -98,7 +98,7 @@ def joined(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts).cpu() if parts else torch.zeros(0, dtype=torch.int64, device="cpu")
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _holds_own_numbers(tensor: Tensor) -> bool:
     """Whether `tensor` holds its own numbers, unlike a sparse, a quantised or a sharded one."""
     wraps_others = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     is_own = type(tensor) in PLAIN_TYPES or not wraps_others

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_fk._features.batches import (
     Batch,
@@ -21,7 +22,7 @@ from lightning_fk._features.batches import (
 )
 from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.choice import Stage
-from lightning_fk._features.host import Forward, ModelCall
+from lightning_fk._features.host import Forward, Host, ModelCall
 from lightning_fk._features.inputs import Form, form_of
 from lightning_fk._features.layers import has_lazy_weights
 from lightning_fk._features.modules import WHOLE_MODEL
@@ -289,12 +290,12 @@ class Probe:
         error = no_safe_call(problem, _ARGUMENT, batch)
         if self.samples.are_training_batches:
             raise error
-        self._warn(f"{error} Ignore this only if the probe's batches are prepared already.")
+        self._warn(f"{error} For batches that are prepared already, pass that very function.")
 
     @contextmanager
     def _isolated(self, call: ModelCall | None) -> Iterator[None]:
         with self._runner.isolated(call, self.samples.state):
-            self._host.share_buffers()
+            _share_buffers(self._host)
             yield
 
     def _first_batch(self, samples: Samples) -> Any:
@@ -310,6 +311,20 @@ class Probe:
         assert self.call is not None
         self._host.ranks.check()  # A rank that could not read its batch will not join a collective.
         return self._runner.run(self._capture, self.call, batch)
+
+
+def _share_buffers(host: Host) -> None:
+    """Give all ranks the buffers of the first, as DDP does before validation. All must call.
+
+    DDP's own broadcast allocates as it goes, so a rank with no memory would leave the rest waiting.
+    """
+    ddp = host.wrapper
+    if isinstance(ddp, DistributedDataParallel) and ddp.broadcast_buffers and ddp.modules_buffers:
+        ignored = ddp.parameters_to_ignore
+        own = [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
+        first = host.ranks.from_rank(0, [x.detach().cpu() for x in own if not host.ranks.rank])
+        for buffer, values in zip(own, first, strict=True):
+            buffer.data.copy_(values)
 
 
 def _has_rows_of(batch: Any, features: Tensor) -> bool:

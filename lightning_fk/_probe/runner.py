@@ -272,7 +272,7 @@ class _InLockstep(Hook):
 
     def __init__(self, host: Host) -> None:
         super().__init__()
-        self._ranks, self.depth = host.ranks._replace(is_checked=False), 0
+        self._ranks, self.depth = host.ranks._replace(notes=None), 0
         self._must_tell = is_sharded(host.model)
         for module in host.model.modules() if self._must_tell else ():
             if not isinstance(module, torch.jit.ScriptModule):

@@ -148,11 +148,12 @@ class Remarks:
         options, asked_for = self._options, self._selection.asked_for
         if not (reason := why_unusable(module.totals.labelled, options)):
             return
-        is_backbone = options.layers is None and location.layer
-        # With a probe, the scores need no labels on the training rows.
+        # With a probe, the training rows need labels only for what was asked of them.
         only_scores = asked_for(Need.LABELS) == asked_for(Need.CLASSIFIER) and not options.targets
-        is_spared = source == "train" and only_scores and options.probe is not None
-        say = self._warn.inform if is_backbone or is_spared else self._say_of_labels
+        if source == "train" and only_scores and options.probe is not None:
+            return
+        is_backbone = options.layers is None and location.layer
+        say = self._warn.inform if is_backbone else self._say_of_labels
         left_out = f"Alignment, NC1 and the linear probe are left out of {module.prefix}"
         say(f"{left_out}: {reason}.", topic="labels")
 

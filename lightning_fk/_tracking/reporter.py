@@ -17,6 +17,7 @@ from lightning_fk._stats.decomposition import Decomposition, Location
 from lightning_fk._stats.head import Head
 from lightning_fk._stats.kernel import FeatureKernel
 from lightning_fk._stats.moments import Moments
+from lightning_fk._stats.summaries import CURVES
 from lightning_fk._tracking.analysis import Analysis, PooledModule, analyse
 from lightning_fk._tracking.labels import LinearProbes
 from lightning_fk._tracking.memory import Memory
@@ -36,7 +37,8 @@ class Pooled(NamedTuple):
     has_gap: bool = False
     loss: float | None = None  # of the whole pass on this rank, if the loop has one
     is_sliver: bool = False  # whether these are the few rows after the last whole interval
-    has_training_weights: bool = True  # as opposed to an average of them
+    were_swapped: bool = False  # whether the weights were others than training's, as an average is
+    is_opening: bool = False  # whether no step has changed the weights yet
 
 
 GAP = Pooled({}, has_gap=True)  # what is left of a source that could not be pooled
@@ -62,12 +64,11 @@ class Reporter:
         # The label, size and recall of the class that is recognised least, by source and layer.
         self._worst_classes: dict[tuple[str, str], tuple[int, int, float]] = {}
 
-    def publish(
-        self, source: str, step: int, pooled: Pooled, *, is_opening: bool = False
-    ) -> Report:
-        """Analyse `pooled` and write its report, which `is_opening` if no step has changed it."""
+    def publish(self, source: str, step: int, pooled: Pooled) -> Report:
+        """Analyse `pooled` and write its report."""
         report = Report(self._options.name, self._logged_name(source), step, {}, {}, {})
-        if pooled is not GAP and not is_opening:
+        is_opening = pooled.is_opening
+        if (pooled.found or not pooled.has_gap) and not is_opening:
             self.remarks.on_missing_modules(source, pooled.found)
         if not (pooled.found or pooled.has_gap):
             return report
@@ -100,8 +101,9 @@ class Reporter:
         by_statistics = [
             at.layer for at in self._capture.taps if diagnosis.moves_by_statistics_alone(at)
         ]
-        findings = self._memory.evidence.findings
-        if text := verdict(curves, findings, unchecked, self._worst_classes, by_statistics):
+        findings, worst = self._memory.evidence.findings, self._worst_classes
+        widths = {name: kernel.num_features for name, kernel in self._memory.latest.items()}
+        if text := verdict(curves, findings, unchecked, worst, by_statistics, widths):
             name = "" if self._options.name == "fk" else f" {self._options.name!r}"
             self._warn.announce(f"{owner}{name}: t{text[1:]}")
             self._outputs.write_text("verdict", text, max(curves.steps(), default=0))
@@ -122,7 +124,7 @@ class Reporter:
             if analyses[at].kernel is not None:
                 measured.append(Measured(at, prefix, report.step, kernel, *of_labels, fit))
         scalars, losses = self.diagnosis.report(
-            source, report.step, measured, pooled.loss, has_same_weights=pooled.has_training_weights
+            source, report.step, measured, pooled.loss, has_same_weights=not pooled.were_swapped
         )
         return report._replace(signs=scalars, losses=losses)
 
@@ -133,9 +135,11 @@ class Reporter:
         if self.diagnosis.suspects_a_fault:
             return
         self.remarks.on_dominant_rows(module.totals.effective_rows, module.prefix)
-        if not (self._host.is_trial or pooled.is_sliver):
-            size = kernel.num_samples, kernel.num_features
-            self._options.selection.warn_of_few_rows(*size, module.prefix, self._warn)
+        # A small data set is no fault, so unless a rank was asked for, the verdict speaks of it.
+        selection, size = self._options.selection, (kernel.num_samples, kernel.num_features)
+        is_asked = any(CURVES[name].is_rank for name in selection.spelled_out)
+        if is_asked and not (self._host.is_trial or pooled.is_sliver):
+            selection.warn_of_few_rows(*size, module.prefix, self._warn)
 
     def _module_of(self, pooled: Pooled, location: Location, prefix: str) -> PooledModule:
         options, totals = self._options, pooled.found[location]

@@ -112,13 +112,13 @@ class TrackedRun:
     def begin(self, updates: int, loaders: list[Any], length: Length | None = None) -> None:
         """Begin training on `loaders`, after `updates` optimiser steps of an earlier run."""
         self._updates = updates
-        if length is not None:  # Loaders of different lengths must not lead to different reports.
-            length = self._host.ranks.from_first(length)
-            self._schedule = Schedule(self._options.every_n_steps, length)
-        self.resume_diagnosis(length.steps_done if length else 0)
-        if self._options.probe is None:
-            return
         with self._undisturbed():
+            if length is not None:  # Loaders of different lengths must not lead to other reports.
+                length = self._host.ranks.from_first(length)
+                self._schedule = Schedule(self._options.every_n_steps, length)
+            self.resume_diagnosis(length.steps_done if length else 0)
+            if self._options.probe is None:
+                return
             self._probe.draw(loaders)
             self._on_all_ranks("Starting the probe", partial(self._probe.start_drift, updates))
             if self._sees_updates and not updates:
@@ -249,26 +249,25 @@ class TrackedRun:
             self._is_sliver = False
             self._schedule.note_report()
         with self._undisturbed():
-            if source == "probe":
-                pooled = self._pool_probe()
-            else:
-                doing = f"Collecting the rows of {self._options.name}_{source}"
-                sums = self._sources.pop(source, None) or self._new_source(source)
-                pooled = self._on_all_ranks(doing, partial(self._pool_source, source, sums)) or GAP
+            pooled = self._pool_probe() if source == "probe" else self._pool_source(source)
             if pooled is None:
                 return Report(self._options.name, source, step, {}, {}, {})
             if pooled.found and is_partial is not None:
                 pooled = pooled._replace(extras={"": {"partial": float(is_partial or is_sliver)}})
-            if pooled.found:
-                pooled = pooled._replace(loss=loss, is_sliver=is_sliver)
+            pooled = pooled._replace(loss=loss, is_sliver=is_sliver)
             self._announce(is_overdue=True)
-            return self._publish(source, step, pooled)
+            return self.write_together(partial(self._reporter.publish, source, step, pooled))
 
-    def write_together(self, write: Callable[[], None]) -> None:
-        """Write reports that an adapter has put off, as undisturbed as a report itself."""
+    def write_together(self, write: Callable[[], T]) -> T:
+        """The result of `write()`, which writes reports, or leaves them to a later such call.
+
+        All wait for the rank that writes, so that they handle any signal at the same point.
+        """
         with self._undisturbed():
-            write()
-            self._host.ranks.any(False)
+            result = write()
+            if not self._outputs.has_waiting_reports:
+                self._host.ranks.any(False)
+            return result
 
     def discard(self, source: str) -> None:
         """Start `source` afresh without a report."""
@@ -301,14 +300,6 @@ class TrackedRun:
         signals = nullcontext() if self._host.ranks.is_alone else signals_held_back()
         with self._memory.warn.held_back(), signals:
             yield
-
-    def _publish(
-        self, source: str, step: int, pooled: Pooled, *, is_opening: bool = False
-    ) -> Report:
-        """All wait for the rank that writes, so that they handle any signal at the same point."""
-        report = self._reporter.publish(source, step, pooled, is_opening=is_opening)
-        self._host.ranks.any(False)
-        return report
 
     def _attempt(self, doing: str, work: Callable[[], T]) -> T | Failure:
         """The result of `work()`. Once training is under way, its error is returned as data."""
@@ -348,11 +339,9 @@ class TrackedRun:
             self._remarks.on_idle_modules()
             self._diagnosis.note_first_batch("train", partial(sums.totals, Ranks()))
         if self._probe.is_filling and not self._host.is_joined:
-            self._fill_probe(has_stream_ended=epoch != self._first_epoch)
-
-    def _fill_probe(self, *, has_stream_ended: bool) -> None:
-        fill = partial(self._probe.finish_filling, has_stream_ended=has_stream_ended)
-        self._on_all_ranks("Keeping the probe's batches", fill)
+            fill = partial(self._probe.finish_filling, has_stream_ended=epoch != self._first_epoch)
+            with self._undisturbed():
+                self._on_all_ranks("Keeping the probe's batches", fill)
 
     def _after_first_step(self) -> None:
         """The step has shown what to watch, and how to run the probe, whose errors come now."""
@@ -370,7 +359,8 @@ class TrackedRun:
             self._remarks.on_missing_modules("probe", first_batch)
         if opening is not None:
             found = {at: x for at, x in opening.found.items() if at in self._capture.taps}
-            self._publish("probe", 0, opening._replace(found=found), is_opening=True)
+            opening = opening._replace(found=found, is_opening=True)
+            self.write_together(partial(self._reporter.publish, "probe", 0, opening))
         if first_batch is not None:
             self._diagnosis.note_first_batch("probe", lambda: first_batch)
 
@@ -388,12 +378,31 @@ class TrackedRun:
 
     # The first phase of a report: pooling over the ranks.
 
-    def _pool_source(self, source: str, sums: Source) -> Pooled:
+    def _pool_source(self, source: str) -> Pooled:
+        """The rows of `source` on all ranks. The last check also finds a rank that has no head."""
+        doing = f"Collecting the rows of {self._options.name}_{source}"
+        sums = self._sources.pop(source, None) or self._new_source(source)
+
+        def pool() -> tuple[Pooled, bytearray]:
+            pooled, notes = self._pool_sums(source, sums), self._host.ranks.notes
+            assert notes is not None
+            notes.append(pooled.head is not None)
+            return pooled, notes
+
+        def with_shared_head() -> Pooled:
+            return pooled._replace(head=share_head(pooled.head, self._host.ranks))
+
+        pooled, have_heads = self._on_all_ranks(doing, pool) or (GAP, bytearray())
+        if len(set(have_heads)) > 1:
+            return self._on_all_ranks(doing, with_shared_head) or GAP
+        return pooled
+
+    def _pool_sums(self, source: str, sums: Source) -> Pooled:
         ranks, linear_probes = self._host.ranks, sums.linear_probes
         found = sums.totals(ranks)
         if source == "train":
             self._reported_training_rows = found
-            return Pooled(found, self._shared_head())
+            return Pooled(found, self._copy_head())
         head, checksum, were_swapped = sums.weights or (None, None, False)
         if shared := sums.overlap_with_probe(ranks):
             self._remarks.on_overlap(source, shared)
@@ -402,8 +411,7 @@ class TrackedRun:
             for location in filter(lambda location: location.reads_input, found):
                 self._holdouts[source] = found[location].sample, checksum
         has_gap = linear_probes is not None and linear_probes.why_missing is None
-        pooled = Pooled(found, share_head(head, ranks), linear_probes, has_gap=has_gap)
-        return pooled._replace(has_training_weights=not were_swapped)
+        return Pooled(found, head, linear_probes, has_gap=has_gap, were_swapped=were_swapped)
 
     def _pool_opening(self) -> Pooled | None:
         if self._probe.is_ready():
@@ -451,7 +459,8 @@ class TrackedRun:
         return Pooled(done.found, head, holdout=reduce(Moments.merge, valid, Moments.empty()))
 
     def _run_probe(self, *, with_checksum: bool) -> tuple[ProbePass, Head | None]:
-        return self._probe.run(with_checksum=with_checksum), self._shared_head()
+        done = self._probe.run(with_checksum=with_checksum)
+        return done, share_head(self._copy_head(), self._host.ranks)
 
     def _fit_linear_probes(self) -> LinearProbes:
         """Fit on the probe if it has labels, and otherwise on the latest training rows."""
@@ -476,12 +485,9 @@ class TrackedRun:
 
     def _copy_head(self) -> Head | None:
         """Sources that see the same head share one copy, since it can be a whole vocabulary's."""
+        if is_sharded(self._host.model):
+            self._host.ranks.check()  # The weights are gathered by collectives of their own.
         head = snapshot_head(self._capture.head, self._remarks.on_head_without_norms)
         if not (head and self._head and head.equals(self._head)):
             self._head = head
         return self._head
-
-    def _shared_head(self) -> Head | None:
-        if is_sharded(self._host.model):
-            self._host.ranks.check()  # The weights are gathered by a collective of their own.
-        return share_head(self._copy_head(), self._host.ranks)

@@ -87,6 +87,13 @@ def test_a_fault_on_one_rank_is_a_gap_on_both(launched, sharding, name):
     assert any("OSError('planted') on rank 1" in warning for warning in first["warnings"])
 
 
+@each("with_no_memory_for_the_head")
+def test_no_memory_for_a_sharded_head_on_one_rank_is_a_gap_on_both(launched, sharding, name):
+    first, second = launched(sharding).outcomes(name)
+    assert first["result"] == second["result"] == [7]
+    assert any("planted" in warning for warning in first["warnings"])
+
+
 @pytest.mark.ecosystem
 def test_stage_3_refuses_a_penalty_on_the_weights_of_a_head_that_trains(launched):
     for outcome in launched("zero3").outcomes("with_the_heads_weights"):

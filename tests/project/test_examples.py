@@ -35,6 +35,8 @@ def test_the_installed_package_runs_the_digits_example(package, tmp_path):
     output = run_python("-c", script, cwd=tmp_path, environments=[{"PYTHONPATH": str(site)}])
     assert str(site / "lightning_fk") in output
     assert "tensorboard --logdir lightning_logs" in output
+    assert "Findings: none." in output
+    assert "lightning_fk:" not in output  # as each of our warnings and remarks starts
     assert re.search(r"num_samples +1438 +359 +1024", output)
 
     curve = read_events(tmp_path / "lightning_logs" / "version_0")["scalars"]["fk_val/rkhs_norm"]
@@ -91,6 +93,7 @@ def test_the_plain_loop_holds_its_rank_and_counts_each_row_once(ranks, tmp_path)
     port = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", *port) if ranks > 1 else ()
     output = run_python(*launcher, ROOT / "examples" / "plain_loop.py", cwd=tmp_path)
+    assert "lightning_fk:" not in output
     rank = float(re.search(r"epoch 9: 397 rows, effective rank (\S+),", output)[1])
     curve = read_events(tmp_path / "runs" / "plain_loop")["scalars"]["fk_val/effective_rank"]
     assert curve[-1].value == pytest.approx(rank, abs=0.005)

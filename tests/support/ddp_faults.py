@@ -3,8 +3,9 @@
 import random
 import signal
 import sys
+import traceback
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from unittest.mock import Mock, patch
 
 import pytest
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
@@ -23,6 +25,7 @@ from lightning_fk._output.outputs import Outputs
 from lightning_fk._stats import triangle
 from lightning_fk._tracking.sources import Source
 from tests.support.handwritten import weights
+from tests.support.memory import NoRoomFor
 from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, ddp_trainer, first, loader
 
 EPOCHS = 3
@@ -264,6 +267,50 @@ def preempted_while_the_first_rank_writes(rank, ranks):
     return checkpoint["global_step"] - sent[0]
 
 
+def preempted_outside_a_report(rank, ranks):
+    """The step of the emergency checkpoint, by where SIGTERM came and which ranks got it.
+
+    The first rank gets it just before one of our all-reduces, in which the others wait already.
+    """
+
+    def run(callback, function, is_for_all):
+        def all_reduce(*args, **kwargs):
+            is_due = not sent and function in (frame.name for frame in traceback.extract_stack())
+            sent.extend([trainer.global_step] * is_due)
+            if is_due and not rank:
+                signal.raise_signal(signal.SIGTERM)
+            real_reduce(*args, **kwargs)
+            if is_due and rank and is_for_all:
+                signal.raise_signal(signal.SIGTERM)
+
+        sent, real_reduce, folder = [], dist.all_reduce, f"{function} {is_for_all}"
+        settings = {"max_epochs": 3, "limit_val_batches": 0, "enable_checkpointing": True}
+        trainer = ddp_trainer(callback, OnExceptionCheckpoint(folder), **settings)
+        with (
+            patch.object(_ranks, "dist", Mock(wraps=dist, group=dist.group, all_reduce=all_reduce)),
+            pytest.raises(SystemExit),
+        ):
+            trainer.fit(Net(), loader(data(48)))
+        return torch.load(f"{folder}/on_exception.ckpt", weights_only=False)["global_step"]
+
+    places = ["_set_up_and_compare", "on_train_start", "on_train_batch_start", "_agree"]
+    steps = {at: [run(fk.FeatureKernelMonitor(), at, x) for x in (True, False)] for at in places}
+    return steps | {"sum": [run(fk.SpectralRegularizer("trace", 1), "sum", True)]}
+
+
+def no_memory_for_the_first_ranks_buffers(rank, ranks):
+    """The probe's trace in three reports. In the second, the last rank cannot take the buffers."""
+    model, traces = Net(noisy=True), []
+    model.register_buffer("queue", torch.zeros(2**15))  # It is too long for a slot.
+    tracker = fk.Tracker(DistributedDataParallel(model), probe=loader(PROBE), metrics=["trace"])
+    with tracker.watch("train"), torch.no_grad():
+        model(TRAIN.tensors[0][rank::ranks])  # Now the ranks' running statistics differ.
+    for is_full in (False, rank == ranks - 1, False):
+        with NoRoomFor(model.queue.nbytes) if is_full else nullcontext():
+            traces.append(tracker.report("probe").get("fk_probe/trace"))
+    return traces, model.state_dict()
+
+
 def warnings_as_errors(rank, ranks):
     """What each of two reports gave, of which the first warns of a summary that fails."""
 
@@ -294,4 +341,5 @@ SCENARIOS = [
     *(out_of_memory_while_pooling, preempted_within_a_report, warnings_as_errors),
     *(_scenario(stage, seed) for stage in STAGES for seed in SEEDS),
 ]
-SCENARIOS += [preempted_while_the_first_rank_writes]
+SCENARIOS += [preempted_while_the_first_rank_writes, preempted_outside_a_report]
+SCENARIOS += [no_memory_for_the_first_ranks_buffers]

@@ -7,7 +7,7 @@ lifted here, and the rest of their code runs as it is.
 import os
 import sys
 import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -25,9 +25,11 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import lightning_fk as fk
+from lightning_fk._features import heads
 from lightning_fk.huggingface import FeatureKernelCallback, ShaperCallback
 from tests.support.ddp_scenarios import run_on_this_rank
 from tests.support.launches import Launch
+from tests.support.memory import NoRoomFor
 from tests.support.models import make_trainer
 from tests.support.processes import free_port
 from tests.support.three_ways import CAN_RESUME, bert, hf_trainer, last_metrics, sentences
@@ -368,6 +370,20 @@ def with_a_fault_on_one_rank(sharding):
     return monitor.history.curve("val", "num_samples")[0].tolist()
 
 
+def with_no_memory_for_the_head(sharding):
+    """The steps with a validation report. In the first epoch, one rank has no room for the head."""
+
+    def snapshot_head(*arguments):
+        is_full = (trainer.global_rank, trainer.current_epoch) == (1, 0)
+        with NoRoomFor(arguments[0].module.weight.nbytes or 1) if is_full else nullcontext():
+            return heads.snapshot_head(*arguments)
+
+    trainer = lightning_trainer(sharding, monitor := fk.FeatureKernelMonitor(figures=False))
+    with mock.patch("lightning_fk._tracking.run.snapshot_head", snapshot_head):
+        trainer.fit(Module(), dealt(TRAIN, sharding), dealt(VAL, sharding))
+    return monitor.history.curve("val", "rkhs_norm")[0].tolist()
+
+
 class Learner(pl.LightningModule):
     """Its first layer has a `first_rate` of its own. Weights that `look_trained` have a spike."""
 
@@ -460,6 +476,7 @@ def scenarios(sharding):
     others += [evaluation_alone, with_trl] if sharding == "zero3" else []
     if sharding in ("fsdp2", "zero3"):
         others += [classifier, with_a_step_that_differs_on_one_rank, with_a_fault_on_one_rank]
+        others += [with_no_memory_for_the_head]
         others += [resumed] if CAN_RESUME else []
     others += [with_tensor_parallelism] if sharding == "zero1" else []
     return named | {scenario.__name__: scenario for scenario in others}

@@ -5,7 +5,7 @@ import torch
 
 from tests.support import reference
 from tests.support.ddp_faults import RAGGED_PROBE, SEEDS, STAGES
-from tests.support.models import TRAIN, VAL, Net, expected
+from tests.support.models import PROBE, TRAIN, VAL, Net, expected
 from tests.support.reference import assert_matches, close
 
 
@@ -67,8 +67,7 @@ def test_a_fault_on_one_rank(launch, stage, seed):
     assert not [outcome["error"] for outcome in outcomes if "error" in outcome]
     results = [outcome["result"] for outcome in outcomes]
     assert sum(result["has_fired"] for result in results) == 1
-    said = [text for outcome in outcomes for text in outcome["warnings"] if "lightning_fk" in text]
-    (warning,) = [text for text in said if "Too few rows" not in text]
+    (warning,) = [text for x in outcomes for text in x["warnings"] if "lightning_fk" in text]
     assert "planted" in warning
 
     sound, epochs = launch.results("fault in nothing, seed 0")[0]["logged"], results[0]["logged"]
@@ -86,3 +85,17 @@ def test_a_fault_on_one_rank(launch, stage, seed):
 
 def test_sigterm_while_an_epochs_logs_are_written_ends_the_run_within_a_step(launch):
     assert set(launch.results("preempted_while_the_first_rank_writes")) <= {0, 1}
+
+
+def test_sigterm_just_before_any_other_collective_ends_in_an_emergency_checkpoint(launch):
+    steps = {"_set_up_and_compare": [0, 0], "on_train_start": [0, 0]}
+    steps |= {"on_train_batch_start": [1, 1], "_agree": [1, 1], "sum": [1]}
+    assert all(found == steps for found in launch.results("preempted_outside_a_report"))
+
+
+def test_no_memory_for_the_first_ranks_buffers_is_a_gap_in_the_probe(launch):
+    outcomes = launch.outcomes("no_memory_for_the_first_ranks_buffers")
+    (model := Net(noisy=True)).load_state_dict(outcomes[0]["result"][1], strict=False)
+    trace = close(expected(model, PROBE)["trace"])
+    assert all(outcome["result"][0] == [trace, None, trace] for outcome in outcomes)
+    assert any("planted" in warning for warning in outcomes[0]["warnings"])

@@ -80,9 +80,9 @@ def test_batches_make_no_collective_and_reports_a_fixed_number(launch):
     epoch = [
         ("on_train_batch_start", 1),  # in the first batch only
         ("on_validation_batch_start", 7),  # likewise
-        ("on_validation_epoch_end", 12),
+        ("on_validation_epoch_end", 10),
         ("on_validation_end", 1),
-        ("on_train_epoch_end", 10),
+        ("on_train_epoch_end", 8),
     ]
     # The ranks agree on the run's length, and then on the head.
     start = [("on_train_start", 1), epoch[0], ("on_train_batch_end", 2)]

@@ -88,7 +88,7 @@ def test_no_alert_compares_validation_with_a_batch_under_dropout():
 
 
 def test_a_monitor_forgets_another_model_but_not_its_own():
-    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), drift=True)
+    monitor = fk.FeatureKernelMonitor(probe=loader(PROBE), drift=True, metrics=["rankme"])
     with pytest.warns(UserWarning, match="Too few rows"):
         fit(model := Net(), monitor)
     (again,) = make_trainer(monitor).validate(model, loader(VAL), verbose=False)

@@ -193,6 +193,18 @@ def test_a_collapse_is_found():
     assert b"collapsed" in read_tensors("run", "fk_findings/text_summary")[0]
 
 
+def test_a_loop_that_scales_its_batches_is_asked_how_to_run_a_given_probe():
+    def report(**options):
+        tracker = fk.Tracker(model := Net(), probe=loader(PROBE), **options)
+        with tracker.watch("train", batch := next(iter(loader(TRAIN)))):
+            model(batch[0] / 255)
+        return tracker.report("probe")["fk_probe/trace"]
+
+    with pytest.warns(UserWarning, match="changes a batch.*probe_forward=.*that very function"):
+        trace = report()
+    assert report(probe_forward=lambda module, batch: module(batch[0])) == trace
+
+
 def test_drift_goes_on_from_a_saved_state():
     def make(model):
         return fk.Tracker(model, probe=loader(PROBE), drift=True)

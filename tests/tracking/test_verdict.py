@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import recall_score
 
@@ -59,6 +60,27 @@ def test_it_names_the_worst_class(information):
     worst = np.unique(truth)[recalls.argmin()]
     words = f"{worst}, of whose {sum(truth == worst)} val rows the linear probe gets"
     assert f"Worst class: {words} {recalls.min():.0%}." in verdict(information)
+
+
+@pytest.mark.filterwarnings("error:lightning_fk. Too few rows")
+def test_few_rows_are_a_line_of_the_verdict_and_no_warning(information):
+    fit(Net(), fk.FeatureKernelMonitor())
+    assert "Few rows: the head's input has 13 for 5 features" in verdict(information)
+    information.clear()
+    fit(Frozen(), fk.FeatureKernelMonitor(), val=batches(classes(20, 1)))
+    assert "Few rows" not in verdict(information)
+
+
+@pytest.mark.parametrize("probe", [None, 40])
+def test_training_rows_with_no_labels_get_a_line_only_if_there_is_no_probe(information, probe):
+    class TwoViews(Frozen):
+        def training_step(self, batch, batch_idx):
+            return (self(batch[0]) - self(batch[0] + 0.1)).square().sum()
+
+    monitor = fk.FeatureKernelMonitor(probe=probe)
+    trainer = fit(TwoViews(), monitor, train=batches(classes(40, 1)), limit_val_batches=0)
+    assert ("fk_probe/alignment" in trainer.callback_metrics) == bool(probe)
+    assert any("left out of fk_train" in line for line in information) == (not probe)
 
 
 def test_a_trial_has_none(information):
