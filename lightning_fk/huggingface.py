@@ -104,14 +104,12 @@ class FeatureKernelCallback(TrainerCallback):
         self._check_best_metric(args)
         self._writers = internals.SharedWriter(caller["self"])
         with self._ending_on_error():
-            run = self._current_run(is_training=True)
+            run, memory = self._current_run(is_training=True), self._memory
             earlier_log, folder = None, caller.get("resume_from_checkpoint")
             if folder and Path(folder, _LOG_DIR).exists():
                 earlier_log = Path(folder, _LOG_DIR).read_text("utf-8", "replace") or None
-            memory, name = self._memory, self._options.name
-            memory.load_state_dict(
-                checkpoints.saved_state(folder, name, run.host.ranks, memory.warn)
-            )
+            saved = checkpoints.saved_state(folder, self._options.name, run.host.ranks, memory.warn)
+            memory.load_state_dict(saved)
             run.start_training(earlier_log)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -68,7 +68,7 @@ class TrainerHost(Host):
         plain, wrapped = host_of(trainer.model, group), host_of(trainer.model_wrapped, group)
         super().__init__(plain.model, group, wrapped.wrapper, plain.outermost)
         self._trainer, kind = trainer, type(trainer)
-        self._evaluation_loader: Any = None
+        self.evaluation_loader: Any = None  # Without training, only it shows what a batch is like.
         is_custom = kind.compute_loss is not Trainer.compute_loss
         self._calls = {
             False: ModelCall("prediction_step", self._predict, kind.prediction_step),
@@ -86,11 +86,7 @@ class TrainerHost(Host):
         loader = self._trainer.callback_handler.train_dataloader
         if loader is not None:
             return [_unsharded(loader, self._trainer._train_batch_size)]
-        return [_unsharded(self._evaluation_loader, self._trainer.args.eval_batch_size)]
-
-    def note_evaluation_loader(self, loader: Any) -> None:
-        """Without training, only this loader shows what a batch is like."""
-        self._evaluation_loader = loader
+        return [_unsharded(self.evaluation_loader, self._trainer.args.eval_batch_size)]
 
     def parameter_groups(self) -> list[dict[str, Any]] | None:
         groups: list[dict[str, Any]] = getattr(self._trainer.optimizer, "param_groups", [])

@@ -88,9 +88,8 @@ class CallbackRun:
     def end_epoch(self, *, evaluation_follows: bool) -> None:
         loader, self._train_loader = self._train_loader, None
         is_stopping = self._trainer.control.should_training_stop
-        self._is_partial |= (
-            self._run.is_due("train") and is_stopping and not internals.has_ended(loader)
-        )
+        is_cut_short = is_stopping and not internals.has_ended(loader)
+        self._is_partial |= is_cut_short and self._run.is_due("train")
         self._run.end_epoch(is_last=is_stopping)
         self._report_what_is_due(evaluation_follows=evaluation_follows)
 
@@ -98,7 +97,7 @@ class CallbackRun:
         self, loop: Callable[[], Any], source: str, prefix: str, loader: Any, is_last: bool
     ) -> tuple[Any, Scalars]:
         """Run the `loop` over one data set, and return its output and our values."""
-        self.host.note_evaluation_loader(loader)
+        self.host.evaluation_loader = loader
         self._evaluation, self._evaluation_batches = (source, loader), 0
         try:
             output = loop()
@@ -176,11 +175,9 @@ class CallbackRun:
             with hook:
                 hook.feed(step)
                 output = call()
-            trainer = self._trainer
-            loss = (
-                Loss(output, internals.batches_of_update(trainer)) if source == "train" else Loss()
-            )
-            self._run.count(step, source, place, repeats, trainer.state.global_step + 1, loss)
+            parts = internals.batches_of_update(self._trainer)
+            loss = Loss(output, parts) if source == "train" else Loss()
+            self._run.count(step, source, place, repeats, self._trainer.state.global_step + 1, loss)
         return output
 
     def _report_what_is_due(self, *, evaluation_follows: bool) -> None:

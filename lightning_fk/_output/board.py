@@ -82,7 +82,7 @@ def write_start(writer: Any, monitor: str, step: int, earlier: Log | None) -> No
         is_near = is_remote(earlier.folder) == is_remote(folder)
         path = os.path.relpath(earlier.folder, folder) if is_near else earlier.folder
         start["resumed_from"] = path.replace(os.sep, "/"), earlier.runs
-    with flushing([writer]):
+    with flushing(writer):
         write_text(writer, f"{monitor}_{RUN}", json.dumps(start, ensure_ascii=False), step)
     runs[monitor] = start["id"]
 

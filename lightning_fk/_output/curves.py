@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -115,12 +117,7 @@ class Curves:
         return {step for points in curves for step, _ in points}
 
     def before(self, step: int) -> Curves:
-        return Curves(
-            _before(self.scalars, step),
-            _before(self.spectra, step),
-            _before(self.losses, step),
-            [point for point in self.findings if point[0] < step],
-        )
+        return self._cut(lambda _: step, [point for point in self.findings if point[0] < step])
 
     def followed_by(self, later: Curves) -> Curves:
         """Both as one run. Steps that were trained twice have the later values.
@@ -134,12 +131,8 @@ class Curves:
         elif min(later.steps("train") | later.steps("probe") & {0}) <= last:
             earlier = self.before(min(later.steps()))
         else:
-            earlier = Curves(
-                _until(self.scalars, later.scalars),
-                _until(self.spectra, later.spectra),
-                _until(self.losses, later.losses),
-                self.findings,
-            )
+            curves = ChainMap[Any, Any](later.scalars, later.spectra, later.losses)
+            earlier = self._cut(lambda x: curves[x][0][0] if x in curves else inf, self.findings)
         return Curves(
             _joined(earlier.scalars, later.scalars, least),
             _joined(earlier.spectra, later.spectra, least),
@@ -187,18 +180,14 @@ class Curves:
         ]
         return cls(_joined(data["scalars"], {}, 0), spectra, losses, findings)
 
+    def _cut(self, end_of: Callable[[Any], float], findings: Any) -> Curves:
+        """With these `findings`, and each curve only before the step `end_of(its key)`."""
 
-def _before(curves: Points[K, V], step: int) -> Points[K, V]:
-    kept = {key: [point for point in points if point[0] < step] for key, points in curves.items()}
-    return {key: points for key, points in kept.items() if points}
+        def cut(curves: Points[K, V]) -> Points[K, V]:
+            kept = {key: [x for x in curves[key] if x[0] < end_of(key)] for key in curves}
+            return {key: points for key, points in kept.items() if points}
 
-
-def _until(earlier: Points[K, V], later: Points[K, V]) -> Points[K, V]:
-    """Each of the `earlier` curves, up to the step at which the `later` one takes over."""
-    return {
-        key: [point for point in points if key not in later or point[0] < later[key][0][0]]
-        for key, points in earlier.items()
-    }
+        return Curves(cut(self.scalars), cut(self.spectra), cut(self.losses), findings)
 
 
 def _joined(earlier: Points[K, V], later: Points[K, V], least_step: int) -> Points[K, V]:

@@ -57,9 +57,8 @@ class LogReader:
             )
         if self._has_run(top):
             return top
-        runs = sorted(
-            chain[-1].folder for chain in self._chains(filter(self._has_run, folders), [])
-        )
+        chains = self._chains(filter(self._has_run, folders), [])
+        runs = sorted(chain[-1].folder for chain in chains)
         if len(runs) > 1:
             raise ValueError(
                 f"{root} holds {len(runs)} runs. Load one at a time: {', '.join(runs)}."

@@ -15,7 +15,7 @@ from lightning_fk import _figures as figures
 from lightning_fk._messages import Warner, listed
 from lightning_fk._output import overview
 from lightning_fk._output.board import Log
-from lightning_fk._output.curves import Curves, Report, tag
+from lightning_fk._output.curves import Curves, tag
 from lightning_fk._output.events import LogReader
 from lightning_fk._output.findings import Finding
 from lightning_fk._stored import check_format_version
@@ -148,9 +148,7 @@ class History:
         if any(run._curves == Curves() for run in runs):
             raise ValueError(f"There is nothing to draw. {_IF_EMPTY}")
         figure = figures.new_figure()
-        overview.draw(
-            figure, [(label, run._curves) for label, run in zip(labels, runs, strict=True)]
-        )
+        overview.draw(figure, [*zip(labels, (run._curves for run in runs), strict=True)])
         return figure
 
     def __getstate__(self) -> dict[str, Any]:
@@ -199,13 +197,13 @@ class Record:
 
     def __init__(self, earlier_runs: Curves | None = None) -> None:
         self._earlier_runs = earlier_runs or Curves()
-        self._this_run = Curves()
+        self.this_run = Curves()
         self._log: Log | None = None  # of these reports
         # The log of a run that was resumed, and the step to read it up to.
         self._unread_log: tuple[Log, int] | None = None
 
     def begin_run(self) -> None:
-        self._earlier_runs, self._this_run = self.curves(), Curves()
+        self._earlier_runs, self.this_run = self.curves(), Curves()
 
     def begin_training(self, step: int, earlier: Log | None) -> None:
         """Training starts at `step`, perhaps from the checkpoint of the run in `earlier`."""
@@ -217,21 +215,14 @@ class Record:
         if not self._earlier_runs.steps(None if has_start else "train"):
             self._unread_log = (earlier, step) if earlier and step else None
 
-    def add(self, report: Report) -> None:
-        self._this_run.add(report)
-
     def note_log(self, source: str, log: str | None) -> None:
         """A report on `source` went to `log`. An evaluation elsewhere does not move the run."""
         if source == "train" or self._log is None:
             self._log = Log.parse(log) if log else None
 
-    def add_findings(self, step: int, findings: Sequence[Finding]) -> None:
-        """From `step` on, these are all findings of the run."""
-        self._this_run.findings.append((step, tuple(findings)))
-
     def curves(self) -> Curves:
         """The curves so far, without those of a log that has not been read."""
-        return self._earlier_runs.followed_by(self._this_run)
+        return self._earlier_runs.followed_by(self.this_run)
 
     def history(self, name: str, warn: Warner) -> History:
         """All curves. The log of a resumed run is slow to read, so it is read only now."""

@@ -53,7 +53,7 @@ class Outputs:
 
     def write(self, report: Report) -> None:
         self._write_numbers(report.values, report.step)
-        self._record.add(report)
+        self._record.this_run.add(report)
         with self._warn.instead_of_failing("Noting where the logs are"):
             self._record.note_log(report.source, board.log_dir_of(self._writers()))
         losses = {board.loss_tag(report.name, name): x for name, x in report.losses.items()}
@@ -68,7 +68,7 @@ class Outputs:
 
     def write_findings(self, findings: Sequence[Finding], step: int) -> None:
         """From `step` on, these are all findings of the run."""
-        self._record.add_findings(step, findings)
+        self._record.this_run.findings.append((step, tuple(findings)))
         self.write_text(board.FINDINGS, text_of(findings, 80) or "None.", step)
         prefix = f"{self._name}_{board.FINDINGS}"
         self._write_numbers({f"{prefix}/{finding.kind}": 1.0 for finding in findings}, step)
@@ -96,9 +96,10 @@ class Outputs:
         return False
 
     def _to_writers(self, doing: str, write: Callable[..., None], *args: Any) -> None:
-        with self._warn.instead_of_failing(doing), flushing(writers := self._writers()):
-            for writer in writers:
-                write(writer, *args)
+        with self._warn.instead_of_failing(doing):
+            for writer in self._writers():
+                with flushing(writer):
+                    write(writer, *args)
 
     def _add_pictures(self, report: Report, pictures: PictureOptions) -> None:
         if not figures.can_draw():
@@ -129,5 +130,5 @@ class Outputs:
 
 
 def _add_image(writer: Any, name: str, pixels: Any, step: int) -> None:
-    with flushing([writer]):
+    with flushing(writer):
         writer.add_image(name, pixels, step, dataformats="HWC")

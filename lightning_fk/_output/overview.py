@@ -100,6 +100,7 @@ def _title(finding: Finding) -> str:
 
 def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
     from matplotlib import colormaps
+    from matplotlib.lines import Line2D
 
     is_alone, keys = len(runs) == 1, {}
     found = [panel.lines(curves, is_alone) for curves in runs]
@@ -126,7 +127,7 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
                 look = {"color": f"C{run}", "linestyle": _DASHES[place % len(_DASHES)]}
             elif panel.lines is _spectra:
                 look = {"color": colormaps["Blues"](0.3 + 0.7 * (place + 1) / len(labels))}
-            keys[label] = _key(**look if is_alone else look | {"color": "gray"})
+            keys[label] = look if is_alone else look | {"color": "gray"}
             keys |= _plot(axes, _Line(label, x, y), look, is_log)
         for cause in _causes(runs[run])[: _MOST_CAUSES if is_alone else 1]:
             if panel.xlabel == "step":
@@ -142,7 +143,8 @@ def _draw_panel(axes: Axes, panel: _Panel, runs: list[Curves]) -> None:
         axes.locator_params("x", nbins=5, integer=True)
     axes.set_xlabel(panel.xlabel)
     axes.grid(alpha=0.25)
-    for text in axes.legend(keys.values(), keys.keys(), fontsize=8, framealpha=0.7).get_texts():
+    handles = [Line2D([], [], **look) for look in keys.values()]
+    for text in axes.legend(handles, keys.keys(), fontsize=8, framealpha=0.7).get_texts():
         text.set(**_PLAIN)
 
 
@@ -159,7 +161,7 @@ def _merged(orders: list[list[str]]) -> list[str]:
 
 
 def _plot(axes: Axes, line: _Line, look: dict[str, Any], is_log: bool) -> dict[str, Any]:
-    """What the axis has no place for is marked on its edge. Returns the keys to those marks."""
+    """What the axis has no place for is marked on its edge. Returns the looks of those marks."""
     (label, x, y), keys = line, {}
     is_huge, is_zero = ~(abs(y) < _LARGEST), (y == 0) & is_log
     marker = "." if len(y) <= _MOST_MARKED_POINTS or (is_huge | is_zero).any() else ""
@@ -168,14 +170,8 @@ def _plot(axes: Axes, line: _Line, look: dict[str, Any], is_log: bool) -> dict[s
         if len(at):
             on_edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             axes.plot(at, [edge] * len(at), marker, color=look["color"], label=name, **on_edge)
-            keys[name] = _key(marker=marker, linestyle="", color="gray")
+            keys[name] = {"marker": marker, "linestyle": "", "color": "gray"}
     return keys
-
-
-def _key(**look: Any) -> Any:
-    from matplotlib.lines import Line2D
-
-    return Line2D([], [], **look)
 
 
 def _name_layers(axes: Axes, layers: list[str]) -> None:

@@ -99,10 +99,9 @@ def _usefulness(curves: Curves, layer: str) -> str:
     keys = [(source, layer, name) for name in SCORES for source in ("probe", "val")]
     text = _changes(curves, keys, with_source=True)
     for name in SCORES[:2]:
-        pair = [curves.scalars.get((source, layer, name), [])[-1:] for source in ("probe", "val")]
-        if all(pair):
-            gap = pair[0][0][1] - pair[1][0][1]
-            text += f" The linear probe's gap, probe less val, is {gap:.3f}."
+        probe, val = (curves.scalars.get((source, layer, name)) for source in ("probe", "val"))
+        if probe and val:
+            text += f" The linear probe's gap, probe less val, is {probe[-1][1] - val[-1][1]:.3f}."
     return text
 
 
@@ -127,11 +126,8 @@ def _movers(curves: Curves, source: str, by_statistics: Collection[str]) -> str:
     sizes = {at: abs(math.log(max(last, 1e-9) / first)) for at, (first, last) in ends.items()}
     moved = sorted((at for at in sizes if sizes[at] > _UNMOVED_RANK), key=lambda at: -sizes[at])
     parts = [f"{_label(at)} ({' to '.join(map(number, ends[at]))})" for at in moved[:_MOST_MOVERS]]
-    return (
-        f"effective_rank changed most at {', then '.join(parts)}."
-        if parts and len(ends) > 1
-        else ""
-    )
+    is_telling = parts and len(ends) > 1
+    return f"effective_rank changed most at {', then '.join(parts)}." if is_telling else ""
 
 
 def _worst_class(worst: Mapping[tuple[str, str], tuple[int, int, float]], layer: str) -> str:

@@ -7,9 +7,9 @@ import tempfile
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,17 +32,13 @@ def folder_of(writer: Any) -> str | None:
     return None if folder is None else normal_form(folder)
 
 
-@contextmanager
-def flushing(writers: Sequence[Any]) -> Iterator[None]:
-    """Deliver the block's writes to these SummaryWriters, so that no error of ours reaches theirs.
+def flushing(writer: Any) -> AbstractContextManager[None]:
+    """Deliver the block's writes to a SummaryWriter, so that no error of ours reaches its user.
 
     An error of a local folder is raised by this block, and one of a remote folder by a later one.
     """
-    with ExitStack() as stack:
-        for writer in writers:
-            folder = folder_of(writer)
-            stack.enter_context((_diverted if is_remote(folder) else _flushed)(writer, folder))
-        yield
+    folder = folder_of(writer)
+    return (_diverted if is_remote(folder) else _flushed)(writer, folder)
 
 
 def finish_uploads() -> None:

@@ -16,10 +16,6 @@ from lightning_fk._stored import check_format_version
 _FORMAT_VERSION = 2  # Version 1 has no `recipes`.
 
 
-class NotComparableError(ValueError):
-    """Says why features cannot be compared with those at the start, and what to do."""
-
-
 class DriftBaseline(NamedTuple):
     """The features of the probe's first rows as they were at `step`."""
 
@@ -64,10 +60,11 @@ class DriftBaseline(NamedTuple):
         return probe.first_rows(count, self.rows.batches)
 
     def similarity(
-        self, now: FirstRows, tap: Tap, pool: str | None, *, normalize: bool, is_matched: bool
-    ) -> float | None:
+        self, now: FirstRows, tap: Tap, pool: str | None, normalize: bool, is_matched: bool
+    ) -> float | str | None:
         """The linear CKA between the features at `tap` then and `now`, or None if it never ran.
 
+        A string ends a sentence on why they cannot be compared, and says what to do.
         The rows are paired by their place, for which they must be `is_matched` with the batch.
         """
         location, name = tap.location.unlabelled, tap.location.name
@@ -75,29 +72,29 @@ class DriftBaseline(NamedTuple):
         if first is None and last is None:
             return None
         if first is None and tap.is_optional:
-            raise NotComparableError(
+            return (
                 f" for {name!r}, which was chosen only after the start. To have it in a new run, "
                 "name it in `head=` or `layers=`"
             )
         if now.inputs_checksum != self.rows.inputs_checksum:
-            raise NotComparableError(
+            return (
                 ": the probe's batches are not those that it gave at the start. Use a loader with "
                 "the same data, order and batch size each time, and no random augmentation"
             )
         is_made_alike = self.recipes.get(location) in (None, _recipe_of(tap, pool))
         if first is None or last is None or first.shape != last.shape or not is_made_alike:
-            raise NotComparableError(
+            return (
                 f": {name!r} does not give the rows that were kept at the start. Keep the modules, "
                 "`transform`, `pool` and `mask` the same when you resume"
             )
         if not is_matched and tap.transform is None:
-            raise NotComparableError(
+            return (
                 f" for {name!r}, whose rows are not the probe's samples or tokens. The model may "
                 "choose and order them anew, as a detector does. Name an earlier module in "
                 "`layers=`, or if the rows are fixed, give it a `transform=` that returns them"
             )
         if len(first) < LEAST_POINTS:
-            raise NotComparableError(
+            return (
                 f": it needs {LEAST_POINTS} rows, and {name!r} has {len(first)}. Use a larger "
                 "probe and `max_drift_rows`"
             )

@@ -78,9 +78,8 @@ class Snapshot:
                 self._add_tensor(tensor, copies=True)
         self.add(model.modules(), with_tensors=True)
         for table in self._tables:
-            for key, value in list(
-                dict.items(table) if isinstance(table, dict) else enumerate(table)
-            ):
+            entries = dict.items(table) if isinstance(table, dict) else enumerate(table)
+            for key, value in list(entries):
                 if isinstance(value, Iterator):
                     table[key] = _OutOfReach()
 
@@ -154,7 +153,7 @@ class Snapshot:
 
     def _add_function(self, function: Any) -> Iterator[object]:
         """Note the variables that a function shares with the code around it."""
-        if str(function.__module__).partition(".")[0] in _MACHINERY:
+        if _is_machinery(function):
             yield getattr(function, "__wrapped__", None)
             return
         for cell in function.__closure__ or ():
@@ -165,12 +164,9 @@ class Snapshot:
         yield from (value for value in named if isinstance(value, (list, Tensor, *_GENERATORS)))
 
     def _add_container(self, container: Any) -> None:
-        if isinstance(container, dict) and len(container) <= _MOST_ITEMS:
-            self._undo.append(partial(_restore_dict, container, list(dict.items(container))))
-            self._tables.append(container)
-        elif len(container) <= _MOST_ITEMS:
-            self._undo.append(partial(_restore_items, container, list(container)))
-            self._tables += [container] if isinstance(container, list) else []
+        if len(container) <= _MOST_ITEMS:
+            self._undo.append(partial(_restore_items, container, _items_of(container)))
+            self._tables += [container] if isinstance(container, dict | list) else []
         elif not isinstance(container, set):
             self._undo.append(partial(_shorten, container, len(container)))
 
@@ -250,7 +246,7 @@ def _restore_array(array: NDArray[Any], saved: NDArray[Any]) -> None:
 
 @contextmanager
 def left_untouched(
-    model: nn.Module, snapshot: Snapshot, device: torch.device, *, copies_weights: bool = False
+    model: nn.Module, snapshot: Snapshot, device: torch.device, copies_weights: bool
 ) -> Iterator[None]:
     """Run `model` in eval mode with fixed random numbers, unseen by whoever else watches it.
 
@@ -314,14 +310,16 @@ def _is_plain(tensor: Tensor) -> bool:
     return is_dense and not (tensor.is_meta or tensor.is_quantized or is_spread(tensor))
 
 
+def _is_machinery(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] in _MACHINERY
+
+
 def _holds_state(value: object) -> bool:
     """Whether the attributes of `value` are the user's state, which no other thread changes."""
     if isinstance(value, nn.Module | SimpleNamespace | Namespace | torch.utils.data.Dataset):
         return True
     home = str(type(value).__module__)
-    is_machinery = home.partition(".")[0] in _MACHINERY and not home.startswith(
-        "lightning_fk._stats"
-    )
+    is_machinery = _is_machinery(type(value)) and not home.startswith("lightning_fk._stats")
     # A subclass of a Trainer or a logger is machinery too.
     is_machinery |= any(kind.__name__ in ("Trainer", "Logger") for kind in type(value).__mro__)
     if is_machinery or not isinstance(getattr(value, "__dict__", None), dict):
@@ -332,7 +330,7 @@ def _holds_state(value: object) -> bool:
 def _generators_of_class(kind: type) -> Iterator[object]:
     """The random generators that a class has as attributes, or that its modules have as globals."""
     for base in kind.__mro__:
-        if str(base.__module__).partition(".")[0] not in _MACHINERY:
+        if not _is_machinery(base):
             around = getattr(sys.modules.get(base.__module__), "__dict__", {})
             for value in (*vars(base).values(), *around.values()):
                 if issubclass(type(value), _GENERATORS):
@@ -365,22 +363,20 @@ def _restore_device_generator(device: torch.device, state: Tensor) -> None:
         backend.set_rng_state(state, device)
 
 
-def _restore_dict(container: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    now = list(chain(*dict.items(container)))
-    if not _are_same(now, list(chain(*items))):
-        container.clear()
-        for key, value in items:
-            container[key] = value
+def _items_of(container: Any) -> list[Any]:
+    """For a dict, each key and then its value."""
+    return list(chain(*dict.items(container)) if isinstance(container, dict) else container)
 
 
 def _restore_items(container: Any, items: list[Any]) -> None:
-    if not _are_same(list(container), items):
-        container.clear()
+    if list(map(id, _items_of(container))) == list(map(id, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    else:
         (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def _are_same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
 
 
 def _shorten(container: Any, length: int) -> None:

@@ -64,9 +64,7 @@ class _Kind(NamedTuple):
     def matches(self, other: _Kind | None) -> bool:
         if other is None or other.form != self.form:
             return False
-        ratios = (
-            self.scales[n] / other.scales[n] for n in self.scales.keys() & other.scales.keys()
-        )
+        ratios = (x / other.scales[name] for name, x in self.scales.items() if name in other.scales)
         return all(1 / _MOST_SCALE_RATIO < ratio < _MOST_SCALE_RATIO for ratio in ratios)
 
 
@@ -140,10 +138,8 @@ class Probe:
                 if number is not None:
                     on_batch(calls, number)
                     own.append(fingerprints(batch))
-        before, self._fingerprints = (
-            self._fingerprints,
-            gathered(own, self._host.ranks).sort().values,
-        )
+        before = self._fingerprints
+        self._fingerprints = gathered(own, self._host.ranks).sort().values
         if before is not None and not torch.equal(before, self._fingerprints):
             self._warn(
                 "The probe's samples are not those of its last pass, so its curves no longer "
@@ -175,20 +171,17 @@ class Probe:
                 counts = [_count(kept) for kept in parts.values() if kept]
                 if batches is None and min(counts, default=0) == max_rows:
                     break
-        return FirstRows(
-            done, checksum, {at: torch.cat(kept) for at, kept in parts.items() if kept}
-        )
+        features = {at: torch.cat(kept) for at, kept in parts.items() if kept}
+        return FirstRows(done, checksum, features)
 
     def fingerprints(self) -> Tensor:
         """A hash of each of the probe's samples, on the CPU."""
-        if self._fingerprints is None:
-            with self._isolated(None):
-                share = (
-                    x for x, number in self.samples.share(self._host.ranks) if number is not None
-                )
-                own = [fingerprints(self._on_device(batch, self.samples)) for batch in share]
-            return gathered(own, self._host.ranks)
-        return self._fingerprints
+        if self._fingerprints is not None:
+            return self._fingerprints
+        with self._isolated(None):
+            share = (x for x, number in self.samples.share(self._host.ranks) if number is not None)
+            own = [fingerprints(self._on_device(batch, self.samples)) for batch in share]
+        return gathered(own, self._host.ranks)
 
     def weights_checksum(self) -> int:
         """The checksum of the weights that a pass runs on, which has the first rank's buffers."""
@@ -197,10 +190,8 @@ class Probe:
 
     def _situation(self) -> object:
         plan = self._capture.finder.plan
-        return list(self._capture.taps.values()), plan and (
-            plan.direct_call,
-            plan.stage > Stage.PROBE,
-        )
+        choice = plan and (plan.direct_call, plan.stage > Stage.PROBE)
+        return list(self._capture.taps.values()), choice
 
     def _calls_for(self, batch: Any) -> list[ModelCall]:
         """The calls that are known to suit `batch`, the best first."""
@@ -212,10 +203,8 @@ class Probe:
         if evaluation and self.call in (None, evaluation) and self._is_like(kind, False):
             calls.append(evaluation)
         if plan and plan.direct_call and plan.form == kind.form:
-            path = plan.direct_call.path
-            calls.append(
-                ModelCall("forward" if path == WHOLE_MODEL else path, plan.direct_call.run)
-            )
+            name = "forward" if plan.direct_call.path == WHOLE_MODEL else plan.direct_call.path
+            calls.append(ModelCall(name, plan.direct_call.run))
         if training is None or not self._is_like(kind, True):
             return calls or [call_on_inputs(_ARGUMENT)]
         if not training.may_change_weights or is_cheap_to_copy(host.model):
@@ -276,12 +265,8 @@ class Probe:
     def _check_inputs_are_unchanged(self, batch: Any) -> None:
         """In a plain loop, see whether the model is given batches of this form as they come."""
         plan = self._capture.finder.plan
-        if (
-            plan is None
-            or plan.stage <= Stage.PROBE
-            or plan.direct_call
-            or plan.form != form_of(batch)
-        ):
+        is_seen = plan and plan.stage > Stage.PROBE and plan.form == form_of(batch)
+        if not (plan and is_seen) or plan.direct_call:
             return
         problem = (
             "The loop changes a batch before it runs the model, as by scaling it, and the probe "

@@ -39,6 +39,7 @@ from lightning_fk._torch import (
 # After one of these, a step may write a prediction to a file.
 _LEAVING_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__int__"}
 _LEAVING_TORCH |= {"__repr__", "__format__", "__reduce_ex__"}
+_MISSING_FORWARDS = "_forward_unimplemented", "LightningModule.forward"
 
 
 class NoSafeCallError(TypeError):
@@ -75,10 +76,7 @@ class Runner:
         host, snapshot = self._host, Snapshot(restores_containers=not keeps_lists)
         copies_weights = call is not None and call.may_change_weights
         with ExitStack() as stack:
-            untouched = left_untouched(
-                host.model, snapshot, host.device, copies_weights=copies_weights
-            )
-            stack.enter_context(untouched)
+            stack.enter_context(left_untouched(host.model, snapshot, host.device, copies_weights))
             snapshot.add([*data, *host.batch_preparers()])
             snapshot.add(host.state_of_loop(), with_objects=False)
             if call is not None and call.step is not None:
@@ -173,11 +171,6 @@ def call_on_inputs(argument: str) -> ModelCall:
     return ModelCall("forward", partial(_forward_on_inputs, argument=argument))
 
 
-def has_forward(model: nn.Module) -> bool:
-    stand_ins = "_forward_unimplemented", "LightningModule.forward"
-    return getattr(model.forward, "__qualname__", "") not in stand_ins
-
-
 def no_safe_call(problem: str, argument: str, batch: Any) -> NoSafeCallError:
     """An error that shows how to say what the model is to be run on."""
     inputs = "batch[0]" if isinstance(batch, list | tuple) else "batch"
@@ -191,10 +184,9 @@ def no_safe_call(problem: str, argument: str, batch: Any) -> NoSafeCallError:
 def _forward_on_inputs(model: nn.Module, batch: Any, argument: str) -> Any:
     """Call `model` on a tensor, on the first item of a sequence, or on the keys that it names."""
     name, inputs = type(model).__name__, batch[0] if isinstance(batch, list | tuple) else batch
-    if not has_forward(model):
-        raise no_safe_call(
-            f"To be run, {name} needs a `forward`, and it has none.", argument, batch
-        )
+    if getattr(model.forward, "__qualname__", "") in _MISSING_FORWARDS:
+        problem = f"To be run, {name} needs a `forward`, and it has none."
+        raise no_safe_call(problem, argument, batch)
     named = {}
     if isinstance(inputs, Mapping):
         parameters = inspect.signature(model.forward).parameters
@@ -319,13 +311,10 @@ class _EarlyEnd(Hook):
             first = next(iter(tensors_in((args, kwargs))), None)
             self._first_view.note_input(first)
             if first is not None and (entry := self._entry_that_holds(first)) is not None:
-                end = (first.storage_offset() - entry.storage_offset()) // entry.stride(0) + len(
-                    first
-                )
-                self._chunks_follow = end < len(entry)
-        elif not (self._depth or self._chunks_follow) and all(
-            self._step.modules_that_ran().values()
-        ):
+                start = (first.storage_offset() - entry.storage_offset()) // entry.stride(0)
+                self._chunks_follow = start + len(first) < len(entry)
+        is_pause = output and not (self._depth or self._chunks_follow)
+        if is_pause and all(self._step.modules_that_ran().values()):
             raise _Enough
 
     def _entry_that_holds(self, tensor: Tensor) -> Tensor | None:
@@ -333,12 +322,8 @@ class _EarlyEnd(Hook):
         if not (is_strided(tensor) and tensor.ndim):
             return None
         for entry in self._entries:
-            is_alike = entry.stride() == tensor.stride() and all(entry.stride())
-            if (
-                is_alike
-                and entry.shape[1:] == tensor.shape[1:]
-                and storage_of(entry) is storage_of(tensor)
-            ):
+            is_alike = entry.stride() == tensor.stride() and entry.shape[1:] == tensor.shape[1:]
+            if is_alike and all(entry.stride()) and storage_of(entry) is storage_of(tensor):
                 return entry
         return None
 
@@ -411,10 +396,8 @@ def _with_graph(model: nn.Module, *, forces: bool) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_only_indices, lambda x: x))
         if forces:
-            for weight in model.parameters():
-                if weight.is_floating_point() and not (
-                    weight.requires_grad or weight.is_inference()
-                ):
+            for weight in (x for x in model.parameters() if x.is_floating_point()):
+                if not (weight.requires_grad or weight.is_inference()):
                     stack.callback(weight.requires_grad_, False)
                     weight.requires_grad_(True)
             hook = stack.enter_context(_GradientsOn())

@@ -6,9 +6,9 @@ from weakref import ReferenceType, ref
 from torch import nn
 
 from lightning_fk._diagnosis.evidence import Evidence
-from lightning_fk._features.choice import Plan, Stage
+from lightning_fk._features.choice import Plan
 from lightning_fk._messages import Warner
-from lightning_fk._output.curves import Curves, Report, tag
+from lightning_fk._output.curves import Curves
 from lightning_fk._output.history import History, Record
 from lightning_fk._probe.drawing import Samples
 from lightning_fk._probe.drift import DriftBaseline
@@ -41,14 +41,6 @@ class Memory:
             self.warn.said.clear()
             self._forget()
         self._model = ref(model)
-
-    def keep_kernels(self, report: Report) -> None:
-        self.latest |= {tag(report.source, layer): x for layer, x in report.kernels.items()}
-
-    def keep_plan(self, plan: Plan | None) -> None:
-        """Keep the choice of modules, if a training step made it."""
-        if plan and plan.stage is Stage.TRAINING:
-            self.plan = plan._replace(stage=Stage.EARLIER_TRAINING)
 
     def history(self, name: str) -> History:
         return self.record.history(name, self.warn)

@@ -16,7 +16,7 @@ from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
 from lightning_fk._output.curves import Scalars, is_validation
 from lightning_fk._probe.drawing import Samples, StreamStart, drawn_from, is_indexed
-from lightning_fk._probe.drift import DriftBaseline, NotComparableError
+from lightning_fk._probe.drift import DriftBaseline
 from lightning_fk._probe.fingerprints import weights_checksum
 from lightning_fk._probe.isolation import TraceLeftError, fixed_randomness
 from lightning_fk._probe.probe import Probe
@@ -163,16 +163,11 @@ class ProbeSource:
         baseline, options, probe = self._memory.baseline, self._options, self._probe
         if baseline is None or probe is None or not options.drift:
             return {}
-        now, unmatched = baseline.rows_now(probe), probe.unmatched
+        now = baseline.rows_now(probe)
 
-        def compare(tap: Tap) -> float | NotComparableError | None:
-            is_matched = tap.location.unlabelled not in unmatched
-            try:
-                return baseline.similarity(
-                    now, tap, options.pool, normalize=options.normalize, is_matched=is_matched
-                )
-            except NotComparableError as reason:
-                return reason
+        def compare(tap: Tap) -> float | str | None:
+            is_matched = tap.location.unlabelled not in probe.unmatched
+            return baseline.similarity(now, tap, options.pool, options.normalize, is_matched)
 
         sizes = {at: rows.numel() for at, rows in now.features.items()}
         jobs = {
@@ -183,7 +178,7 @@ class ProbeSource:
         for at in jobs:
             if isinstance(outcome := outcomes[at], Failure):
                 raise EarlierError(outcome.cause)
-            if isinstance(outcome, NotComparableError):
+            if isinstance(outcome, str):
                 self._warn(f"`cka_to_start` is left out{outcome}.")
             elif outcome is not None:
                 scalars[at.layer] = {"cka_to_start": outcome}

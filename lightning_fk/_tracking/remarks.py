@@ -125,10 +125,8 @@ class Remarks:
 
     def _is_named(self, location: Location) -> bool:
         """Whether the user named this very module, and not a pattern or none."""
-        options = self._options
-        return (
-            bool(options.head) if location.reads_input else location.name in (options.layers or ())
-        )
+        head, layers = self._options.head, self._options.layers or ()
+        return bool(head) if location.reads_input else location.name in layers
 
     def _on_dropped(self, asked: list[str], prefix: str, reason: str) -> None:
         if asked:

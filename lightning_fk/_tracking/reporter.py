@@ -10,7 +10,7 @@ from lightning_fk._features.capture import Capture
 from lightning_fk._features.host import Host
 from lightning_fk._features.taps import Tap
 from lightning_fk._messages import Warner
-from lightning_fk._output.curves import Report, Scalars, tag
+from lightning_fk._output.curves import LINEAR_SCORES, Report, Scalars, tag
 from lightning_fk._output.outputs import Outputs
 from lightning_fk._output.verdict import verdict
 from lightning_fk._stats.decomposition import Decomposition, Location
@@ -89,7 +89,7 @@ class Reporter:
         for failure in failures:
             self._warn.of_failure(*failure)
         report = report._replace(has_gap=pooled.has_gap or bool(failures), is_opening=is_opening)
-        self._memory.keep_kernels(report)
+        self._memory.latest |= {tag(report.source, at): x for at, x in report.kernels.items()}
         self._outputs.write(report)
         return report
 
@@ -179,9 +179,7 @@ def _suspects_of(analyses: Mapping[Location, Analysis]) -> str:
     best, text = -math.inf, ""
     for location, analysis in analyses.items():
         if (labels := analysis.labels) and labels.suspects:
-            score = labels.scalars.get(
-                "linear_probe_accuracy", labels.scalars.get("linear_probe_r2", 0)
-            )
+            score = next((labels.scalars[x] for x in LINEAR_SCORES if x in labels.scalars), 0)
             if score >= best:
                 title = f"The samples whose targets fit the features at {location.name!r} least:"
                 best, text = score, f"{title}\n{labels.suspects}"

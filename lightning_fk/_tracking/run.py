@@ -281,7 +281,8 @@ class TrackedRun:
     def end(self, *, with_verdict: bool) -> None:
         """Let go of the model, and draw the last pictures. The verdict is for a finished run."""
         has_trained = self._phase is not Phase.STARTING
-        self._memory.keep_plan(self._capture.finder.plan)
+        if (plan := self._capture.finder.plan) and plan.stage is Stage.TRAINING:
+            self._memory.plan = plan._replace(stage=Stage.EARLIER_TRAINING)
         self._capture.close()
         with self._warn.held_back():
             if with_verdict and not self._host.is_trial:
@@ -368,9 +369,8 @@ class TrackedRun:
         """Give the table of what is watched, and say what runs the probe."""
         call = self._probe.call_name
         line = f"The probe is run by `{call}`." if call else ""
-        if table := self._capture.announce(
-            self._owner, line and f"\n{line}", is_overdue=is_overdue
-        ):
+        table = self._capture.announce(self._owner, line and f"\n{line}", is_overdue=is_overdue)
+        if table:
             self._outputs.write_text("watched", table, step=0)
             self._announced_call = call
         elif is_overdue and call != self._announced_call:
