@@ -49,7 +49,7 @@ _QUESTIONS = {
 # has logged, in `fit` and since.
 _CHARTED: WeakKeyDictionary[Any, dict[str, dict[Line, None]]] = WeakKeyDictionary()
 # For each writer, the identifier of each monitor's latest training run.
-_RUNS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+RUNS: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
 class Log(NamedTuple):
@@ -67,12 +67,12 @@ class Log(NamedTuple):
 def log_dir_of(writers: Sequence[Any]) -> str | None:
     """For a checkpoint, the `Log` of the first of these SummaryWriters, with one item on a line."""
     folder = folder_of(writers[0]) if writers else None
-    return folder and "\n".join([folder, *_RUNS.get(writers[0], {}).values()])
+    return folder and "\n".join([folder, *RUNS.get(writers[0], {}).values()])
 
 
 def write_start(writer: Any, monitor: str, step: int, earlier: Log | None) -> None:
     """Mark where a training run starts, unless it only goes on after the writer's last one."""
-    runs, folder = _RUNS.setdefault(writer, {}), folder_of(writer)
+    runs, folder = RUNS.setdefault(writer, {}), folder_of(writer)
     if folder is None or (step and not earlier and monitor in runs):
         return
     runs.pop(monitor, None)
@@ -82,7 +82,7 @@ def write_start(writer: Any, monitor: str, step: int, earlier: Log | None) -> No
         is_near = is_remote(earlier.folder) == is_remote(folder)
         path = os.path.relpath(earlier.folder, folder) if is_near else earlier.folder
         start["resumed_from"] = path.replace(os.sep, "/"), earlier.runs
-    with flushing(writer):
+    with flushing([writer]):
         write_text(writer, f"{monitor}_{RUN}", json.dumps(start, ensure_ascii=False), step)
     runs[monitor] = start["id"]
 

@@ -96,10 +96,9 @@ class Outputs:
         return False
 
     def _to_writers(self, doing: str, write: Callable[..., None], *args: Any) -> None:
-        with self._warn.instead_of_failing(doing):
-            for writer in self._writers():
-                with flushing(writer):
-                    write(writer, *args)
+        with self._warn.instead_of_failing(doing), flushing(writers := self._writers()):
+            for writer in writers:
+                write(writer, *args)
 
     def _add_pictures(self, report: Report, pictures: PictureOptions) -> None:
         if not figures.can_draw():
@@ -130,5 +129,5 @@ class Outputs:
 
 
 def _add_image(writer: Any, name: str, pixels: Any, step: int) -> None:
-    with flushing(writer):
+    with flushing([writer]):
         writer.add_image(name, pixels, step, dataformats="HWC")

@@ -7,9 +7,9 @@ import tempfile
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -32,13 +32,17 @@ def folder_of(writer: Any) -> str | None:
     return None if folder is None else normal_form(folder)
 
 
-def flushing(writer: Any) -> AbstractContextManager[None]:
-    """Deliver the block's writes to a SummaryWriter, so that no error of ours reaches its user.
+@contextmanager
+def flushing(writers: Sequence[Any]) -> Iterator[None]:
+    """Deliver the block's writes to these SummaryWriters, so that no error of ours reaches theirs.
 
     An error of a local folder is raised by this block, and one of a remote folder by a later one.
     """
-    folder = folder_of(writer)
-    return (_diverted if is_remote(folder) else _flushed)(writer, folder)
+    with ExitStack() as stack:
+        for writer in writers:
+            folder = folder_of(writer)
+            stack.enter_context((_diverted if is_remote(folder) else _flushed)(writer, folder))
+        yield
 
 
 def finish_uploads() -> None:

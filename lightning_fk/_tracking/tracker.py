@@ -15,7 +15,7 @@ from lightning_fk._features.host import host_of
 from lightning_fk._features.options import HeadName
 from lightning_fk._features.repeats import Repeats, find_repeats, is_prepared, repeats_in_last_batch
 from lightning_fk._messages import NEVER_RAN_REMEDY
-from lightning_fk._output.board import log_dir_of
+from lightning_fk._output.board import RUNS, log_dir_of
 from lightning_fk._output.curves import is_validation
 from lightning_fk._output.findings import Finding
 from lightning_fk._output.history import History
@@ -94,7 +94,8 @@ class Tracker:
             on_failure.callback(self._run.end, with_verdict=False)
             self._run.begin(0, [loader])
             on_failure.pop_all()
-        outputs.begin_training(0, None)
+        if not any(name in RUNS.get(writer, {}) for writer in writers):  # One writer has one run.
+            outputs.begin_training(0, None)
         self._last_batches: dict[str, int] = {}  # the `batch_idx` that last had repeats
         self._batches: Counter[str] = Counter()  # of each source, since its last report
         self._have_run: set[str] = set()  # the sources with a call since then

@@ -371,17 +371,18 @@ def with_a_fault_on_one_rank(sharding):
 
 
 def with_no_memory_for_the_head(sharding):
-    """The steps with a validation report. In the first epoch, one rank has no room for the head."""
+    """The steps with a report. In the first epoch, one rank has no room for the head."""
 
     def snapshot_head(*arguments):
         is_full = (trainer.global_rank, trainer.current_epoch) == (1, 0)
         with NoRoomFor(arguments[0].module.weight.nbytes or 1) if is_full else nullcontext():
             return heads.snapshot_head(*arguments)
 
-    trainer = lightning_trainer(sharding, monitor := fk.FeatureKernelMonitor(figures=False))
+    monitor = fk.FeatureKernelMonitor(figures=False)
+    trainer = lightning_trainer(sharding, monitor, limit_val_batches=0)
     with mock.patch("lightning_fk._tracking.run.snapshot_head", snapshot_head):
-        trainer.fit(Module(), dealt(TRAIN, sharding), dealt(VAL, sharding))
-    return monitor.history.curve("val", "rkhs_norm")[0].tolist()
+        trainer.fit(Module(), dealt(TRAIN, sharding))
+    return monitor.history.curve("train", "rkhs_norm")[0].tolist()
 
 
 class Learner(pl.LightningModule):
