@@ -1,7 +1,7 @@
 """One call of `train` or `evaluate` under the callback: whose batch it is, and what is due."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,26 @@ from lightning_fk._diagnosis.signs import Loss
 from lightning_fk._features.repeats import Repeats
 from lightning_fk._huggingface import internals
 from lightning_fk._huggingface.inputs import ModelInputs
-from lightning_fk._huggingface.outputs import CallbackOutputs
 from lightning_fk._output.curves import Scalars, is_validation
+from lightning_fk._output.outputs import Outputs
 from lightning_fk._tracking.memory import Memory
 from lightning_fk._tracking.options import TrackingOptions
 from lightning_fk._tracking.run import TrackedRun
 from lightning_fk._tracking.schedule import Length
+
+
+class CallbackOutputs(Outputs):
+    """Also gives the numbers to the Trainer's other loggers. The rest is as for `Outputs`."""
+
+    def __init__(self, trainer: Trainer, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._trainer = trainer
+
+    def _write_numbers(self, values: Mapping[str, float], step: int) -> None:
+        super()._write_numbers(values, step)
+        for logger in internals.other_loggers(self._trainer) if values else ():
+            with self._warn.instead_of_failing(f"Writing to {type(logger).__name__}"):
+                internals.write_to_logger(self._trainer, logger, values, step)
 
 
 class CallbackRun:
@@ -74,9 +88,8 @@ class CallbackRun:
     def end_epoch(self, *, evaluation_follows: bool) -> None:
         loader, self._train_loader = self._train_loader, None
         is_stopping = self._trainer.control.should_training_stop
-        self._is_partial |= (
-            self._run.is_due("train") and is_stopping and not internals.has_ended(loader)
-        )
+        is_cut_short = is_stopping and not internals.has_ended(loader)
+        self._is_partial |= is_cut_short and self._run.is_due("train")
         self._run.end_epoch(is_last=is_stopping)
         self._report_what_is_due(evaluation_follows=evaluation_follows)
 
@@ -84,7 +97,7 @@ class CallbackRun:
         self, loop: Callable[[], Any], source: str, prefix: str, loader: Any, is_last: bool
     ) -> tuple[Any, Scalars]:
         """Run the `loop` over one data set, and return its output and our values."""
-        self.host.note_evaluation_loader(loader)
+        self.host.evaluation_loader = loader
         self._evaluation, self._evaluation_batches = (source, loader), 0
         try:
             output = loop()
@@ -162,11 +175,9 @@ class CallbackRun:
             with hook:
                 hook.feed(step)
                 output = call()
-            trainer = self._trainer
-            loss = (
-                Loss(output, internals.batches_of_update(trainer)) if source == "train" else Loss()
-            )
-            self._run.count(step, source, place, repeats, trainer.state.global_step + 1, loss)
+            parts = internals.batches_of_update(self._trainer)
+            loss = Loss(output, parts) if source == "train" else Loss()
+            self._run.count(step, source, place, repeats, self._trainer.state.global_step + 1, loss)
         return output
 
     def _report_what_is_due(self, *, evaluation_follows: bool) -> None:

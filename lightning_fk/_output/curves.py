@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,12 +16,15 @@ from lightning_fk._stats.kernel import FeatureKernel
 
 K = TypeVar("K")
 V = TypeVar("V")
+Points = dict[K, list[tuple[int, V]]]  # for each curve, its steps and values
 Scalars = dict[str, float]
 Spectrum = NDArray[np.float64]  # (m, 2): the index of an eigenvalue, from 1, and its value
 
 _MOST_POINTS = 128
 # The probe has fixed rows and weights, and training has neither.
 SOURCES = "probe", "val", "train", "test"
+LINEAR_SCORES = "linear_probe_accuracy", "linear_probe_r2", "linear_probe_average_precision"
+SCORES = *LINEAR_SCORES, "knn_accuracy"
 
 
 class Report(NamedTuple):
@@ -63,6 +68,16 @@ def tag(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
+def head_last(layers: Iterable[str]) -> list[str]:
+    """Each of these layers once and in their order, but with the head's "" at the end."""
+    return sorted(dict.fromkeys(layers), key=lambda layer: not layer)
+
+
+def evenly(items: list[V], most: int) -> list[V]:
+    """At `most` so many of `items`, evenly from the first to the last."""
+    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(len(items), most))]
+
+
 def thinned(eigenvalues: NDArray[np.float64]) -> Spectrum:
     """The positive ones of descending `eigenvalues`, or at most 128 of them, even on a log axis."""
     count = int((eigenvalues > 0).sum())
@@ -102,23 +117,22 @@ class Curves:
         return {step for points in curves for step, _ in points}
 
     def before(self, step: int) -> Curves:
-        return Curves(
-            _before(self.scalars, step),
-            _before(self.spectra, step),
-            _before(self.losses, step),
-            [point for point in self.findings if point[0] < step],
-        )
+        return self._cut(lambda _: step, [point for point in self.findings if point[0] < step])
 
     def followed_by(self, later: Curves) -> Curves:
         """Both as one run. Steps that were trained twice have the later values.
 
         An evaluation by a new trainer counts from 0, so it is moved behind the last step.
         """
-        earlier, least = self, 0
+        earlier, least, last = self, 0, max(self.steps("train"), default=-1)
         if not later.steps("train"):
-            least = max(self.steps("train"), default=-1) + 1
-        elif min(later.steps()) <= max(self.steps("train"), default=-1):
+            least = last + 1
+        # A Tracker's other sources may count in steps of their own.
+        elif min(later.steps("train") | later.steps("probe") & {0}) <= last:
             earlier = self.before(min(later.steps()))
+        else:
+            curves = ChainMap[Any, Any](later.scalars, later.spectra, later.losses)
+            earlier = self._cut(lambda x: curves[x][0][0] if x in curves else inf, self.findings)
         return Curves(
             _joined(earlier.scalars, later.scalars, least),
             _joined(earlier.spectra, later.spectra, least),
@@ -133,8 +147,7 @@ class Curves:
 
     def layers(self, source: str) -> list[str]:
         """From the first to the last, which is the head's "" if there is one."""
-        found = [layer for at, layer, name in self.scalars if (at, name) == (source, "num_samples")]
-        return sorted(found, key=lambda layer: not layer)
+        return head_last(key[1] for key in self.scalars if key[::2] == (source, "num_samples"))
 
     def telling_layers(self, source: str) -> list[str]:
         """A backbone and the head, if those are all that there are, and else the last layer."""
@@ -167,15 +180,17 @@ class Curves:
         ]
         return cls(_joined(data["scalars"], {}, 0), spectra, losses, findings)
 
+    def _cut(self, end_of: Callable[[Any], float], findings: Any) -> Curves:
+        """With these `findings`, and each curve only before the step `end_of(its key)`."""
 
-def _before(curves: dict[K, list[tuple[int, V]]], step: int) -> dict[K, list[tuple[int, V]]]:
-    kept = {key: [point for point in points if point[0] < step] for key, points in curves.items()}
-    return {key: points for key, points in kept.items() if points}
+        def cut(curves: Points[K, V]) -> Points[K, V]:
+            kept = {key: [x for x in curves[key] if x[0] < end_of(key)] for key in curves}
+            return {key: points for key, points in kept.items() if points}
+
+        return Curves(cut(self.scalars), cut(self.spectra), cut(self.losses), findings)
 
 
-def _joined(
-    earlier: dict[K, list[tuple[int, V]]], later: dict[K, list[tuple[int, V]]], least_step: int
-) -> dict[K, list[tuple[int, V]]]:
+def _joined(earlier: Points[K, V], later: Points[K, V], least_step: int) -> Points[K, V]:
     return {
         key: earlier.get(key, []) + [(max(step, least_step), x) for step, x in later.get(key, [])]
         for key in earlier | later

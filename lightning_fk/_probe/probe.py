@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_fk._features.batches import (
     Batch,
@@ -21,7 +22,7 @@ from lightning_fk._features.batches import (
 )
 from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.choice import Stage
-from lightning_fk._features.host import Forward, ModelCall
+from lightning_fk._features.host import Forward, Host, ModelCall
 from lightning_fk._features.inputs import Form, form_of
 from lightning_fk._features.layers import has_lazy_weights
 from lightning_fk._features.modules import WHOLE_MODEL
@@ -63,9 +64,7 @@ class _Kind(NamedTuple):
     def matches(self, other: _Kind | None) -> bool:
         if other is None or other.form != self.form:
             return False
-        ratios = (
-            self.scales[n] / other.scales[n] for n in self.scales.keys() & other.scales.keys()
-        )
+        ratios = (x / other.scales[name] for name, x in self.scales.items() if name in other.scales)
         return all(1 / _MOST_SCALE_RATIO < ratio < _MOST_SCALE_RATIO for ratio in ratios)
 
 
@@ -139,10 +138,8 @@ class Probe:
                 if number is not None:
                     on_batch(calls, number)
                     own.append(fingerprints(batch))
-        before, self._fingerprints = (
-            self._fingerprints,
-            gathered(own, self._host.ranks).sort().values,
-        )
+        before = self._fingerprints
+        self._fingerprints = gathered(own, self._host.ranks).sort().values
         if before is not None and not torch.equal(before, self._fingerprints):
             self._warn(
                 "The probe's samples are not those of its last pass, so its curves no longer "
@@ -174,20 +171,17 @@ class Probe:
                 counts = [_count(kept) for kept in parts.values() if kept]
                 if batches is None and min(counts, default=0) == max_rows:
                     break
-        return FirstRows(
-            done, checksum, {at: torch.cat(kept) for at, kept in parts.items() if kept}
-        )
+        features = {at: torch.cat(kept) for at, kept in parts.items() if kept}
+        return FirstRows(done, checksum, features)
 
     def fingerprints(self) -> Tensor:
         """A hash of each of the probe's samples, on the CPU."""
-        if self._fingerprints is None:
-            with self._isolated(None):
-                share = (
-                    x for x, number in self.samples.share(self._host.ranks) if number is not None
-                )
-                own = [fingerprints(self._on_device(batch, self.samples)) for batch in share]
-            return gathered(own, self._host.ranks)
-        return self._fingerprints
+        if self._fingerprints is not None:
+            return self._fingerprints
+        with self._isolated(None):
+            share = (x for x, number in self.samples.share(self._host.ranks) if number is not None)
+            own = [fingerprints(self._on_device(batch, self.samples)) for batch in share]
+        return gathered(own, self._host.ranks)
 
     def weights_checksum(self) -> int:
         """The checksum of the weights that a pass runs on, which has the first rank's buffers."""
@@ -196,10 +190,8 @@ class Probe:
 
     def _situation(self) -> object:
         plan = self._capture.finder.plan
-        return list(self._capture.taps.values()), plan and (
-            plan.direct_call,
-            plan.stage > Stage.PROBE,
-        )
+        choice = plan and (plan.direct_call, plan.stage > Stage.PROBE)
+        return list(self._capture.taps.values()), choice
 
     def _calls_for(self, batch: Any) -> list[ModelCall]:
         """The calls that are known to suit `batch`, the best first."""
@@ -211,10 +203,8 @@ class Probe:
         if evaluation and self.call in (None, evaluation) and self._is_like(kind, False):
             calls.append(evaluation)
         if plan and plan.direct_call and plan.form == kind.form:
-            path = plan.direct_call.path
-            calls.append(
-                ModelCall("forward" if path == WHOLE_MODEL else path, plan.direct_call.run)
-            )
+            name = "forward" if plan.direct_call.path == WHOLE_MODEL else plan.direct_call.path
+            calls.append(ModelCall(name, plan.direct_call.run))
         if training is None or not self._is_like(kind, True):
             return calls or [call_on_inputs(_ARGUMENT)]
         if not training.may_change_weights or is_cheap_to_copy(host.model):
@@ -275,12 +265,8 @@ class Probe:
     def _check_inputs_are_unchanged(self, batch: Any) -> None:
         """In a plain loop, see whether the model is given batches of this form as they come."""
         plan = self._capture.finder.plan
-        if (
-            plan is None
-            or plan.stage <= Stage.PROBE
-            or plan.direct_call
-            or plan.form != form_of(batch)
-        ):
+        is_seen = plan and plan.stage > Stage.PROBE and plan.form == form_of(batch)
+        if not (plan and is_seen) or plan.direct_call:
             return
         problem = (
             "The loop changes a batch before it runs the model, as by scaling it, and the probe "
@@ -289,12 +275,12 @@ class Probe:
         error = no_safe_call(problem, _ARGUMENT, batch)
         if self.samples.are_training_batches:
             raise error
-        self._warn(f"{error} Ignore this only if the probe's batches are prepared already.")
+        self._warn(f"{error} For batches that are prepared already, pass that very function.")
 
     @contextmanager
     def _isolated(self, call: ModelCall | None) -> Iterator[None]:
         with self._runner.isolated(call, self.samples.state):
-            self._host.share_buffers()
+            _share_buffers(self._host)
             yield
 
     def _first_batch(self, samples: Samples) -> Any:
@@ -310,6 +296,20 @@ class Probe:
         assert self.call is not None
         self._host.ranks.check()  # A rank that could not read its batch will not join a collective.
         return self._runner.run(self._capture, self.call, batch)
+
+
+def _share_buffers(host: Host) -> None:
+    """Give all ranks the buffers of the first, as DDP does before validation. All must call.
+
+    DDP's own broadcast allocates as it goes, so a rank with no memory would leave the rest waiting.
+    """
+    ddp = host.wrapper
+    if isinstance(ddp, DistributedDataParallel) and ddp.broadcast_buffers and ddp.modules_buffers:
+        ignored = ddp.parameters_to_ignore
+        own = [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
+        first = host.ranks.from_rank(0, [x.detach().cpu() for x in own if not host.ranks.rank])
+        for buffer, values in zip(own, first, strict=True):
+            buffer.data.copy_(values)
 
 
 def _has_rows_of(batch: Any, features: Tensor) -> bool:
