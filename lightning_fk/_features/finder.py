@@ -265,7 +265,7 @@ class Finder(Generic[T]):
     def _agree(self, *, unless_agreed: bool) -> None:
         """Adopt the plan of the first rank that has seen the most telling stage."""
         ranks = self._host.ranks
-        (stages,) = ranks.gather(0 if self.plan is None else int(self.plan.stage))
+        stages = ranks.gather_objects(0 if self.plan is None else int(self.plan.stage))
         if max(stages) > (self._agreed_stage if unless_agreed else 0):
             self._agreed_stage = max(stages)
             plan = ranks.from_rank(stages.index(max(stages)), self.plan)

@@ -146,17 +146,6 @@ class Host:
             ddp._sync_buffers()
             ddp.require_forward_param_sync = False
 
-    def share_buffers(self) -> None:
-        """Give all ranks the buffers of the first, as DDP does before validation. All must call."""
-        ddp: Any = self.wrapper
-        if (
-            isinstance(ddp, DistributedDataParallel)
-            and ddp.broadcast_buffers
-            and ddp.modules_buffers
-        ):
-            self.ranks.check()
-            ddp._sync_buffers()
-
     def call_of(self, is_training: bool) -> ModelCall | None:
         """The author's own training or evaluation step, if the loop has one to call."""
         return None

@@ -40,7 +40,8 @@ def whole_shape(weight: Tensor) -> torch.Size:
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor that may be spread, with its gradient. Those who share it must all call."""
-    if _is_partitioned(tensor):
+    is_read_only = isinstance(tensor, nn.Parameter) and not torch.is_grad_enabled()
+    if _is_partitioned(tensor) or (is_read_only and _is_dtensor(tensor)):
         return _gathered(tensor)
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered
@@ -135,19 +136,37 @@ def _is_partitioned(tensor: Tensor) -> bool:
 
 
 def _gathered(weight: Any) -> Tensor:
-    """DeepSpeed's own gathering would change what it has noted of the weights in flight."""
+    """The sum of each rank's part among zeros, once all have found the memory for it.
+
+    `full_tensor` allocates as it goes, so a rank with no memory would leave the others waiting.
+    DeepSpeed's own gathering would change what it has noted of the weights in flight.
+    """
     if weight.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "Under ZeRO stage 3, a weight can get a gradient only within its own module, so no "
             "penalty can use the head's weights. Use a penalty on the features alone, such as "
             "'op_norm' or 'trace', or freeze the head, or use stage 2."
         )
-    part, group = weight.ds_tensor.detach().to(weight.device), weight.ds_process_group
-    with torch.inference_mode(False):  # gloo writes from a thread of its own.
-        flat = part.new_empty(dist.get_world_size(group), len(part))
-        dist.all_gather(list(flat.unbind()), part, group)
-    gathered: Tensor = flat.flatten()[: weight.ds_numel].view(weight.ds_shape)
-    return gathered
+    part, shape = own_part(weight).detach(), whole_shape(weight)
+    if _is_partitioned(weight):
+        groups = [weight.ds_process_group]
+        room = [len(part) * dist.get_world_size(groups[0])]
+        corner = [len(part) * dist.get_rank(groups[0])]
+    else:
+        axes = [axis for axis, kind in enumerate(weight.placements) if not kind.is_replicate()]
+        groups = [weight.device_mesh.get_group(axis) for axis in axes]
+        room, corner = list(shape), weight.__create_chunk_list__()[0].offsets
+
+    def among_zeros() -> Tensor:
+        total: Tensor = part.new_zeros(room, device=weight.device)
+        total[tuple(slice(at, at + n) for at, n in zip(corner, part.shape, strict=True))] = part
+        return total
+
+    first, second, *_ = *groups, None, None
+    total = Ranks(weight.device, first, peer_group=second).allocated(among_zeros)
+    for group in groups:
+        dist.all_reduce(total, group=group)
+    return total.flatten()[: shape.numel()].view(shape)
 
 
 def _fsdp_modules(model: nn.Module) -> list[Any]:

@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 
 from lightning_fk import _stored
 from lightning_fk._arguments import kept_arguments
+from lightning_fk._lightning import sigterm
 from lightning_fk._messages import Warner
 from lightning_fk._stored import check_format_version
 
@@ -65,11 +66,13 @@ class Callback(_EitherCallback):
         raise NotImplementedError
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        sigterm.catch_up(trainer)
         self._end_run(trainer)
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
+        sigterm.catch_up(trainer, exception)
         self._end_run(trainer)
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_fk._features.host import Forward
 from lightning_fk._features.options import BatchFunction, HeadName, MaskOption, Pool, Transforms
-from lightning_fk._lightning import internals
+from lightning_fk._lightning import internals, sigterm
 from lightning_fk._lightning.base import Callback
 from lightning_fk._lightning.monitor_run import MonitorRun
 from lightning_fk._lightning.outputs import writers_of
@@ -192,6 +192,7 @@ class FeatureKernelMonitor(Callback):
         if stage == "predict":
             return
         internals.check_strategy(trainer)
+        sigterm.put_off_broadcast(trainer)
         self._memory.turn_to(pl_module, trains=stage == "fit")
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(callback.state_key == self.state_key for callback in callbacks) > 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_fk._arguments import kept_arguments
 from lightning_fk._features.options import HeadName, MaskOption, Pool, Transforms
-from lightning_fk._lightning import internals
+from lightning_fk._lightning import internals, sigterm
 from lightning_fk._lightning.base import Callback
 from lightning_fk._lightning.batches import FetchedBatches
 from lightning_fk._lightning.host import LightningHost
@@ -57,6 +57,7 @@ class ShapingCallback(Callback):
         if stage != "fit":
             return
         internals.check_strategy(trainer)
+        sigterm.put_off_broadcast(trainer)
         self._warn.said.clear()  # The warnings so far were about another run.
         # A new Trainer may train another model. A checkpoint is loaded after this hook.
         if trainer.global_step == 0:

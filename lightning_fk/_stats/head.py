@@ -118,7 +118,7 @@ def _gram_factor(blocks: Callable[[], Iterator[Tensor]], width: int) -> Tensor:
 def share_head(own: Head | None, ranks: Ranks) -> Head | None:
     """`own`, or on a rank that has no head, that of the first rank that has one. All must call."""
     shape = (0, 0, 0) if own is None else (*own.weight.shape, int(own.bias is not None))
-    shapes = list(zip(*ranks.gather(*shape), strict=True))
+    shapes = ranks.gather_objects(shape)
     owners = [rank for rank, (outputs, _, _) in enumerate(shapes) if outputs]
     if len(owners) in (0, len(shapes)):
         return own

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._messages import Warner
+from lightning_fk._messages import Warner, few_rows
 from lightning_fk._stats import spectrum
 
 if TYPE_CHECKING:
@@ -118,7 +118,6 @@ CURVES = {
 }
 _ALWAYS_LOGGED = ("num_samples", "nonfinite_rows", "holdout_samples", "partial", "cka_to_start")
 # A flat spectrum's effective rank reads low by about exp(−d/2n), which is 12% here.
-_TRUSTED_ROWS_PER_FEATURE = 4
 
 Function = Callable[..., Any]
 Item = str | Function | Mapping[str, Function]
@@ -172,14 +171,8 @@ class Selection(NamedTuple):
         return {name: call(name, function, kernel) for name, function in self.functions.items()}
 
     def warn_of_few_rows(self, rows: int, width: int, where: str, warn: Warner) -> None:
-        enough = _TRUSTED_ROWS_PER_FEATURE * width
-        if 0 < rows < enough and any(CURVES[name].is_rank for name in self.names):
-            warn(
-                f"Too few rows to trust a rank: {where} has {rows:,} for {width:,} features, so "
-                f"its ranks may read low. Use at least {enough:,} rows, or compare ranks only at "
-                "the same `num_samples`.",
-                topic="few rows",
-            )
+        if (text := few_rows(rows, width, where)) and any(CURVES[x].is_rank for x in self.names):
+            warn(f"Too few rows to trust a rank: {text}", topic="few rows")
 
 
 def call(name: str, function: Function, kernel: object) -> float:
