@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,8 +11,7 @@ import lightning_fk as fk
 from lightning_fk._output.findings import KINDS
 from scripts import pages
 from scripts.pages import DOCS, README, ROOT, blocks, read
-from tests.project.test_examples import as_git_url
-from tests.support.manual import WITH_CODE, as_wheel, pip
+from tests.support.manual import WITH_CODE, as_git_url, as_wheel, installed
 from tests.support.models import PROBE, TRAIN, VAL, Net, fit, loader, read_events
 from tests.support.processes import run_python
 
@@ -46,11 +44,7 @@ def test_the_code_runs(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_the_installed_package_runs_the_readmes_example_outside_the_checkout(package, tmp_path):
-    source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
-    shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, source)
-    pip("install", package(source), "--target", site)
+    site, empty = installed(package, tmp_path), tmp_path / "empty"
     assert (site / f"lightning_fk-{fk.__version__}.dist-info").is_dir()
 
     empty.mkdir()

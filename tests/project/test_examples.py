@@ -3,31 +3,19 @@
 import gzip
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
-from tests.support.manual import as_wheel, pip
+from tests.support.manual import as_git_url, as_wheel, installed
 from tests.support.models import read_events
 from tests.support.processes import ROOT, free_port, run_python
-
-
-def as_git_url(source):
-    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Package"]):
-        subprocess.run([*git, *command], check=True)
-    return f"git+{source.as_uri()}"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_the_installed_package_runs_the_digits_example(package, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "lightning_fk", source / "lightning_fk")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, source)
-    pip("install", package(source), "--target", site)
+    site = installed(package, tmp_path)
     assert (site / "lightning_fk" / "py.typed").exists()
 
     shutil.copy(ROOT / "examples" / "digits.py", tmp_path)
