@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from benchmarks.curves.data import CLASSES, Data, Split
 
 NORMS = "rkhs_norm", "rademacher", "norm_residual", "norm_bound", "steady_residual", "steady_bound"
 RANKS = "effective_rank", "rankme"
+ON_VIEWS = "linear_probe_accuracy", "rankme"
 
 
 class Outcome(NamedTuple):
@@ -105,17 +107,22 @@ def self_supervised(data: Data, seed: int, epochs: int) -> Outcome:
     settings = {"method": method, "knob": knob, "erased": random.choice([0.1, 0.4, 0.7])}
     settings |= _optimizer_settings()
     model = Siamese(data.train.images[0].numel(), **settings)
-    plain = fk.FeatureKernelMonitor(probe=1024, metrics=["default", "knn_accuracy", "lidar"])
-    centred = fk.FeatureKernelMonitor(
-        probe=1024, metrics=RANKS, centered=True, alerts=False, name="c"
+    # `training_step` augments its batch, so only a probe that goes to `forward` sees plain images.
+    monitor = partial(fk.FeatureKernelMonitor, probe=1024, probe_forward=_on_plain_images)
+    plain = monitor(metrics=["default", "knn_accuracy", "lidar"])
+    centred = monitor(metrics=RANKS, centered=True, alerts=False, name="c")
+    augmented = monitor(
+        probe_forward=None, metrics=ON_VIEWS, centered=True, alerts=False, name="augmented"
     )
-    _fit(model, [plain, centred], data.train.loader(128, shuffle=True), None, epochs)
+    _fit(model, [plain, centred, augmented], data.train.loader(128, shuffle=True), None, epochs)
     curve, names = (
         plain.history.curve,
         ("linear_probe_accuracy", "knn_accuracy", "alignment", *RANKS),
     )
     curves = {name: curve("probe", name, "backbone")[1][-1] for name in names}
     curves |= {f"{n}, centred": centred.history.curve("probe", n, "backbone")[1][-1] for n in RANKS}
+    for name in ON_VIEWS:
+        curves[f"{name}, on views"] = augmented.history.curve("probe", name, "backbone")[1][-1]
     curves["lidar"] = curve("train", "lidar", "backbone")[1][-1]
     curves["rankme in the projector"] = curve("probe", "rankme")[1][-1]
     curves |= {"rkhs_norm": curve("probe", "rkhs_norm")[1][-1], "norm of all weights": _norm(model)}
@@ -124,6 +131,10 @@ def self_supervised(data: Data, seed: int, epochs: int) -> Outcome:
     fit = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)).fit(*train)
     scores = curve("probe", "linear_probe_accuracy", "backbone")[1]
     return Outcome(settings, fit.score(*test), curves, {}, plain.findings, (scores[0], scores[-1]))
+
+
+def _on_plain_images(model: nn.Module, batch: list[Tensor]) -> None:
+    model(batch[0])
 
 
 def _optimizer_settings() -> dict[str, float]:
