@@ -69,6 +69,9 @@ def eigenspace_error(num_samples: int, gap: float, *, kappa: float, delta: float
     The error is ‖P̂ − P‖²_F, where P̂ and P project on the sample's and the true first m
     eigenvectors in feature space. The features must not have been fitted to the sample.
 
+    The thesis writes eq. 4.14 in the L² norm, but its right side does not change when the kernel
+    is scaled. So it is stated here in the RKHS norm, which for κ ≤ 1 is the stronger claim.
+
     Args:
         num_samples: The number n of independent points, at least `eigenspace_sample_size`.
         gap: λₘ − λₘ₊₁ of the **true** spectrum.
@@ -107,6 +110,7 @@ def margin_bound(
         mean(clip(1 − yᵢf(xᵢ)/margin, 0, 1)) + 2·max_norm·√(tr K)/(margin·n) + 3·√(ln(2/δ)/2n)
 
     This is the margin theorem of Mohri et al., with Theorem 2.5.1 for the Rademacher complexity.
+    The thesis's own Theorem 1.1.6 covers only functions with the values ±1.
     The head may have been fitted to this sample, but **the features must not**, and `margin` and
     `max_norm` must have been **fixed before** the sample was seen.
 

@@ -86,7 +86,7 @@ class UsualGradient:
 
 
 class AtRatio:
-    """A penalty with `grad_ratio=`, as docs/shaping.md describes it."""
+    """A penalty with `grad_ratio=`, as the docstring of `SpectralRegularizer` describes it."""
 
     def __init__(self, name, ratio, centered=False):
         self.name, self.ratio, self.centered, self.usual = name, ratio, centered, UsualGradient()
@@ -97,7 +97,7 @@ class AtRatio:
 
 
 class Controller:
-    """The controller as docs/shaping.md describes it. It keeps every row, with a fading weight."""
+    """The controller as _shaping/setpoint.py describes it, but keeping every row as it fades."""
 
     def __init__(self, centered, effective_rank=None, max_op_norm=None):
         self.centered, self.rank, self.cap = centered, effective_rank, max_op_norm
