@@ -29,8 +29,8 @@ from lightning_fk._stored import check_format_version
 from lightning_fk._torch import float64_device
 
 _FORMAT_VERSION = 1
-# Each update goes through the list of those that wait.
-_MOST_WAITING_BATCHES = 64
+# Each update goes through the list of the batches that wait.
+_MOST_WAITING = 64
 
 
 class MomentMetric(Metric):
@@ -143,24 +143,23 @@ class MomentMetric(Metric):
         return rows.detach()
 
     def _check_width(self, found: int) -> None:
-        widths = (len(vars(self)[f"{part}_mean"]) for part in self._parts)
+        widths = (vars(self)[f"{part}_mean"].numel() for part in self._parts)
         if found and (width := self.num_features or max(widths)):
             check_width(found, width)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _add(self, rows: Tensor, part: str) -> None:
-        *moments, waiting = (vars(self)[name] for name in _state_names(part))
-        chunk, waiting_rows = rows_per_chunk(rows.shape[1]), sum(x.shape[0] for x in waiting)
-        if rows.shape[0] >= chunk:
+        *moments, waiting = map(vars(self).__getitem__, _state_names(part))
+        (count, width), known = rows.shape, Moments(*moments)
+        if count >= (chunk := rows_per_chunk(width)):
             self._store(part, self._moments(part).plus(rows))
             return
-        known = Moments(*moments)
         if not known.width:
-            known = Moments.empty(rows.shape[1], rows.device)
-        elif waiting_rows >= chunk or len(waiting) >= _MOST_WAITING_BATCHES:
+            known = Moments.empty(width, rows.device)
+        elif sum(map(Tensor.numel, waiting)) >= chunk * width or len(waiting) >= _MOST_WAITING:
             known, waiting = known.plus_batches(waiting), []
         # The caller may reuse the memory of its rows.
-        copied = known.mean.new_empty(rows.shape, dtype=rows.dtype).copy_(rows)
+        copied = known.mean.new_empty(count, width, dtype=rows.dtype).copy_(rows)
         self._store(part, known, [*waiting, copied])
 
     def _warn_of_nonfinite_rows(self) -> None:

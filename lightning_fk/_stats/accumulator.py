@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from lightning_fk._stats.rows import Rows, unit_length
 from lightning_fk._stats.sample import KeptRows
 
 _ALONE = Ranks()
+_LARGE_BATCH = 2**20  # numbers
 _DORMANT = 0.1  # of the mean over the units (Sokar et al. 2023)
 
 
@@ -58,43 +61,38 @@ class Accumulator:
     ) -> None:
         self.width, self._device = 0, torch.device("cpu")  # until the first batch
         self._without_targets = Moments.empty()  # `labels` has the moments of the other rows
-        self._all = Moments.empty()  # of both kinds of rows, from `outline` until `totals`
         self._raw = Moments.empty() if normalize and keeps_raw else None
         self._normalize, self._labels, self._energy = normalize, labels, energy
         self._magnitudes = magnitudes
         self._nonfinite_rows = 0
         self._waiting: list[Rows] = []
-        self._waiting_rows = 0
+        self._room = 0  # how many more rows may wait
         self._chunks: list[Chunk] = []
 
     def add(self, calls: Sequence[Rows]) -> None:
         """Add the rows of one step's `calls`, none of whose tensors may change afterwards.
 
-        After a training step the caches are cold and each torch call is slow, so for most steps
-        this makes none.
+        After a training step the caches are cold and each call is slow, so for most steps this
+        makes none, to torch or to Python.
         """
-        self._add_chunks()
+        if self._chunks:
+            self._add_chunks()
         for call in calls:
-            rows = (call if self._labels else call._replace(targets=None)).flat()
-            (count, self.width), self._device = rows.features.shape, rows.features.device
-            is_full = count >= rows_per_chunk(self.width)
-            if self._waiting and (is_full or _kind(rows) != _kind(self._waiting[0])):
-                self._close_chunk()
-            self._waiting.append(rows)
-            self._waiting_rows += count
-            if self._waiting_rows >= rows_per_chunk(self.width):
-                self._close_chunk()
-            if rows.features.is_cpu:
-                self._add_chunks()
+            *leading, self.width = call.features.shape
+            if not self._waiting:
+                self._room = rows_per_chunk(self.width)
+            self._waiting.append(call)
+            self._room -= math.prod(leading)
+            if self._room <= 0:
+                self._close_chunks()
+                if self._device.type == "cpu":
+                    self._add_chunks()
 
     def outline(self) -> Outline:
         """Add the waiting rows, and give what `totals` needs to know of this rank."""
-        self._close_chunk()
-        self._add_chunks()
-        labels, own = self._labels, self._without_targets
-        self._all = self._completed(own.merge(labels.features()) if labels else own)
+        centre = self._all_moments().centre()
         log_energy = float(self._energy.log_sum) if self._energy else 0.0
-        return Outline(self._all.centre(), labels.counts() if labels else (), log_energy)
+        return Outline(centre, self._labels.counts() if self._labels else (), log_energy)
 
     def totals(self, ranks: Ranks = _ALONE, outlines: Sequence[Outline] = ()) -> Totals:
         """Those of the rows so far on all `ranks`, each of which must call.
@@ -103,7 +101,7 @@ class Accumulator:
         """
         outlines = outlines or ranks.gather_objects(self.outline())
         centres, label_counts, log_energies = zip(*outlines, strict=True)
-        own, self._all = self._all, Moments.empty()
+        own = self._all_moments()
         pooled = own if ranks.is_alone else own.part_of(centres, ranks.device)
         if not pooled.width:
             return Totals(pooled, pooled if self._normalize else None, None)
@@ -117,10 +115,19 @@ class Accumulator:
         dormant = _dormant_units(magnitudes) if self._magnitudes and has_rows else None
         return Totals(sample, unit, labelled, share, dormant_units=dormant)
 
-    def _close_chunk(self) -> None:
-        if self._waiting:
-            self._chunks.append(Chunk(self._waiting))
-        self._waiting, self._waiting_rows = [], 0
+    def _all_moments(self) -> Moments:
+        """Of this rank's rows with and without targets, after which none waits."""
+        self._close_chunks()
+        self._add_chunks()
+        own = self._without_targets
+        return self._completed(own.merge(self._labels.features()) if self._labels else own)
+
+    def _close_chunks(self) -> None:
+        """Make one chunk of each run of waiting batches that can be joined."""
+        calls = self._waiting if self._labels else [Rows(*call[:2]) for call in self._waiting]
+        flat = [x if x.features.ndim == 2 and x.features.is_cpu else x.flat() for x in calls]
+        self._chunks += [Chunk(list(batches)) for _, batches in groupby(flat, _kind)]
+        self._waiting, self._device = [], flat[-1].features.device if flat else self._device
 
     def _add_chunks(self) -> None:
         while self._chunks:
@@ -153,9 +160,10 @@ class Accumulator:
 
 
 def _kind(rows: Rows) -> object:
-    """What flat batches must have in common to be joined."""
+    """What flat batches must have in common to be joined. A large one is not worth copying."""
     features, keep, targets = rows
-    return features.dtype, keep is None, None if targets is None else targets.shape[1:]
+    is_large = features.numel() >= _LARGE_BATCH
+    return features.dtype, is_large, keep is None, None if targets is None else targets.shape[1:]
 
 
 class RowEnergy:

@@ -9,6 +9,7 @@ from torch import Tensor
 # Up to this size a plain call of torch is quick enough.
 _SMALL = 64
 _STRIP = 128
+NO_CHOLESKY_FACTOR = np.linalg.LinAlgError, torch.linalg.LinAlgError
 
 
 def symmetric_product(rows: Tensor) -> Tensor:
@@ -36,6 +37,15 @@ def addmm(addend: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
         torch.addmm(addend, left, right, out=out)
 
 
+def cholesky(matrix: Tensor) -> Tensor:
+    """The lower L with LLᵀ = `matrix`, which is symmetric. It may raise `NO_CHOLESKY_FACTOR`."""
+    # The transpose is the same matrix, in the layout that LAPACK works on.
+    if _suits_numpy(matrix):
+        return torch.from_numpy(np.linalg.cholesky(matrix.numpy().T))
+    root: Tensor = torch.linalg.cholesky(matrix.T)
+    return root
+
+
 def eigvalsh(matrix: Tensor) -> Tensor:
     """The (d,) eigenvalues of a finite, symmetric `matrix`, ascending."""
     if not _suits_numpy(matrix):
@@ -59,11 +69,6 @@ def eigh(matrix: Tensor, *, spare_memory: bool = False) -> tuple[Tensor, Tensor]
         except RuntimeError:
             if spare_memory and matrix.is_cpu:
                 raise
-    return eigh_by_numpy(matrix)
-
-
-def eigh_by_numpy(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """As `eigh`, on the CPU. The results are on the device of `matrix`."""
     values, vectors = map(torch.from_numpy, np.linalg.eigh(matrix.cpu().numpy()))
     return values.to(matrix.device), vectors.to(matrix.device)
 

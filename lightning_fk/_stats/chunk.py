@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +11,6 @@ from lightning_fk._stats.rows import Rows, finite_rows
 from lightning_fk._torch import sent_to_the_host
 
 _WITH_TARGET, _WITHOUT_TARGET, _NOT_FINITE, _MASKED = _KINDS = range(4)
-
-
-class SortedRows(NamedTuple):
-    """Each part has finite features (n, d) and no mask."""
-
-    with_targets: Rows
-    without_targets: Rows
-    nonfinite_rows: int
-    highest_label: int  # -1 if there is none
 
 
 class Chunk:
@@ -49,7 +39,11 @@ class Chunk:
         self._rows, self._kinds = Rows(features, None, targets), kinds
         self._read = sent_to_the_host(torch.cat([counts, highest]))
 
-    def sorted(self) -> SortedRows:
+    def sorted(self) -> tuple[Rows, Rows, int, int]:
+        """The rows that count, with targets and without; the non-finite rows; the highest label.
+
+        The first two are finite and have no mask. The label is −1 if there is none.
+        """
         with_targets, without_targets, nonfinite_rows, _, highest_label = self._read().tolist()
         rows, counted = self._rows, with_targets + without_targets
         if max(with_targets, without_targets) < len(self._kinds):
@@ -57,7 +51,7 @@ class Chunk:
             targets = None if rows.targets is None else rows.targets.index_select(0, order)
             rows = Rows(rows.features.index_select(0, order), None, targets)
         others = Rows(rows.features[with_targets:])
-        return SortedRows(rows.at(slice(with_targets)), others, nonfinite_rows, highest_label)
+        return rows.at(slice(with_targets)), others, nonfinite_rows, highest_label
 
 
 def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:

@@ -22,7 +22,7 @@ _GAP = 1e-5
 def top_eigenvector(matrix: Tensor) -> Tensor:
     """A unit eigenvector (d,) of λ₁ of a finite, positive semidefinite `matrix`. No gradient."""
     vector = or_on_cpu(_proved_guess, matrix := matrix.detach())
-    return _by_decomposition(matrix) if vector is None else vector
+    return blas.eigh(matrix)[1][:, -1] if vector is None else vector
 
 
 def top_eigenvalue(matrix: Tensor) -> Tensor:
@@ -34,7 +34,8 @@ def top_eigenvalue(matrix: Tensor) -> Tensor:
 def _proved_guess(matrix: Tensor) -> Tensor | None:
     if len(matrix) > (_LARGEST_DECOMPOSED if matrix.is_cpu else _LARGEST_DECOMPOSED_ON_A_GPU):
         trace = matrix.trace()
-        matrix = matrix / trace.where(trace > 0, 1.0)
+        if not (matrix.is_cpu and 0.5 < trace < 2):  # A copy costs as much as the iteration.
+            matrix = matrix / trace.where(trace > 0, 1.0)
         for vector in _by_lanczos(matrix) if matrix.is_cpu else [_by_block_lanczos(matrix)]:
             image = matrix @ vector
             value = vector @ image
@@ -44,16 +45,8 @@ def _proved_guess(matrix: Tensor) -> Tensor | None:
     return None
 
 
-def _by_decomposition(matrix: Tensor) -> Tensor:
-    try:
-        vectors: Tensor = torch.linalg.eigh(matrix).eigenvectors
-    except RuntimeError:
-        _, vectors = blas.eigh_by_numpy(matrix)
-    return vectors[:, -1]
-
-
 def _by_lanczos(matrix: Tensor) -> Iterator[Tensor]:
-    """The best unit vector in a growing Krylov space. The trace of `matrix` must be 1."""
+    """The best unit vector in a growing Krylov space. The trace of `matrix` must be about 1."""
     basis, images = matrix.new_empty(2, _MOST_STEPS, len(matrix))
     direction = matrix.diagonal()
     for size in range(1, _MOST_STEPS + 1):
@@ -63,8 +56,8 @@ def _by_lanczos(matrix: Tensor) -> Iterator[Tensor]:
         basis[size - 1] = normalize(direction, dim=0, eps=1e-20)
         images[size - 1] = direction = matrix @ basis[size - 1]
         if size % _STEPS_PER_CHECK == 0:
-            within = _by_decomposition(basis[:size] @ images[:size].T)
-            yield _unit(within @ basis[:size])
+            _, within = blas.eigh(basis[:size] @ images[:size].T)
+            yield _unit(within[:, -1] @ basis[:size])
 
 
 def _by_block_lanczos(matrix: Tensor) -> Tensor:
@@ -109,13 +102,13 @@ def _stands_clear(matrix: Tensor, vector: Tensor, value: Tensor) -> Tensor:
     """Whether λ₂ < (1 − _GAP)·`value`. A small residual alone would fit any eigenvector.
 
     By interlacing, λ₂ is at most the top eigenvalue of A − θvvᵀ. That is under the bound if its
-    Frobenius norm is, or else just if bound·I − (A − θvvᵀ) has a Cholesky factor.
+    Frobenius norm √(‖A‖² − θ²) is, or else just if bound·I − (A − θvvᵀ) has a Cholesky factor.
     """
     bound = (1 - _GAP) * value
-    negated_rest = matrix.addr(value * vector, vector, beta=-1)
-    is_clear: Tensor = negated_rest.norm() < bound
+    is_clear: Tensor = matrix.norm() < bound.hypot(value)
     if matrix.is_cpu and is_clear:
         return is_clear
+    negated_rest = matrix.addr(value * vector, vector, beta=-1)
     negated_rest.diagonal().add_(bound)
     failure: Tensor = torch.linalg.cholesky_ex(negated_rest).info
     return is_clear | (failure == 0)

@@ -1,12 +1,13 @@
 """The span of some rows, in which systems with S = Σφᵢφᵢᵀ are solved.
 
 Cholesky factors do that for a small part of the cost of eigenvectors, which are needed only where
-the features depend on each other. Vectors are the rows of a (k, ·) tensor throughout.
+the features depend on each other. So there are two kinds of `Span`, with the same methods. Each has
+an orthonormal basis of m vectors, in whose coordinates S has an inverse. Vectors are the rows of a
+(k, ·) tensor throughout.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
-from lightning_fk._stats import spectrum
+from lightning_fk._stats import blas, spectrum
 from lightning_fk._stats.leading import top_eigenvalue
 from lightning_fk._stats.moments import Moments
 
@@ -26,43 +27,10 @@ _TEST_VECTORS = 16
 _LEAST_CHI_SQUARED = 0.16
 
 
-class Span(ABC):
-    """It has an orthonormal basis of m vectors, and in its coordinates S has an inverse."""
-
-    def has_basis_of(self, other: Span) -> bool:
-        """Whether it is known to, given that the rows of `other` are among its own."""
-        return other is self
-
-    @property
-    @abstractmethod
-    def largest(self) -> Tensor:
-        """λ₁(S)."""
-
-    @abstractmethod
-    def coordinates(self, vectors: Tensor) -> Tensor:
-        """(k, m) for the part of `vectors` (k, d) that is in the span."""
-
-    @abstractmethod
-    def vectors(self, coordinates: Tensor) -> Tensor:
-        """The inverse of `coordinates`."""
-
-    @abstractmethod
-    def outside(self, vectors: Tensor) -> Tensor:
-        """(k, d), the part of `vectors` that is orthogonal to the span."""
-
-    @abstractmethod
-    def whitened(self, coordinates: Tensor) -> Tensor:
-        """For each c, a vector whose squared length is cᵀS⁻¹c·λ₁(S)."""
-
-    @abstractmethod
-    def split_by(self, ridge: Tensor | float) -> Split:
-        """The function from coordinates c to S(S + ρI)⁻¹c and ρ(S + ρI)⁻¹c, which add up to c."""
-
-
 def span_of(moments: Moments, *, with_constant: bool) -> Span:
     """That of the rows φᵢ, or (φᵢ, 1). Eigenvalues under the cutoff for zero add no direction."""
     span = _FactoredSpan(moments, with_constant)
-    if span.is_regular():
+    if span.try_to_factor():
         return span
     del span  # Its two matrices would add to the peak of memory.
     return _DecomposedSpan(*eigenpairs_of_sum(moments, with_constant=with_constant))
@@ -74,36 +42,41 @@ def eigenpairs_of_sum(moments: Moments, *, with_constant: bool) -> tuple[Tensor,
     return values * moments.num_samples, vectors
 
 
-class _DecomposedSpan(Span):
-    """The basis is the eigenvectors whose eigenvalue is not 0."""
+class _DecomposedSpan:
+    """The basis is the eigenvectors whose eigenvalue is not 0. `largest` is λ₁(S)."""
 
     def __init__(self, values: Tensor, vectors: Tensor) -> None:
         rank = int(values.count_nonzero())
-        self._largest, self._values = values[0], values[:rank]
+        self.largest, self._values = values[0], values[:rank]
         self._basis, self._others = vectors[:, :rank], vectors[:, rank:]
 
-    @property
-    def largest(self) -> Tensor:
-        return self._largest
+    def has_basis_of(self, other: Span) -> bool:
+        """Whether it is known to, given that the rows of `other` are among its own."""
+        return other is self
 
     def coordinates(self, vectors: Tensor) -> Tensor:
+        """(k, m) for the part of `vectors` (k, d) that is in the span."""
         return vectors @ self._basis
 
     def vectors(self, coordinates: Tensor) -> Tensor:
+        """The inverse of `coordinates`."""
         return coordinates @ self._basis.T
 
     def outside(self, vectors: Tensor) -> Tensor:
+        """(k, d), the part of `vectors` that is orthogonal to the span."""
         return vectors @ self._others @ self._others.T
 
     def whitened(self, coordinates: Tensor) -> Tensor:
-        return coordinates * (self._largest / self._values).sqrt()
+        """For each c, a vector whose squared length is cᵀS⁻¹c·λ₁(S)."""
+        return coordinates * (self.largest / self._values).sqrt()
 
     def split_by(self, ridge: Tensor | float) -> Split:
+        """The function from coordinates c to S(S + ρI)⁻¹c and ρ(S + ρI)⁻¹c, which add up to c."""
         kept, lost = self._values / (self._values + ridge), ridge / (self._values + ridge)
         return lambda coordinates: (coordinates * kept, coordinates * lost)
 
 
-class _FactoredSpan(Span):
+class _FactoredSpan:
     """The basis is the units that vary, and one direction for all that are constant.
 
     So dead units do not make S singular. It is held with a trace of 1, so that nothing overflows.
@@ -125,14 +98,18 @@ class _FactoredSpan(Span):
         self._matrix = matrix.div_(self._trace).addr_(mean * (count / self._trace), mean)
         self._width, self._rows = len(varies), int(count)
 
-    def is_regular(self) -> bool:
-        """Whether all eigenvalues in the span are clear of the cutoff c for zero.
+    def try_to_factor(self) -> bool:
+        """Factor S, and return whether all its eigenvalues are clear of the cutoff c for zero.
 
         For Gaussian vectors Z, ‖S⁻²Z‖² is at least χ²/λ⁴ for the least eigenvalue λ. So a small
         norm shows that λ > c. It is small enough once λ is some tens of times c.
         """
         size = len(self._matrix)
-        if not 0 < size <= self._rows or not self._trace.isfinite() or self._root is None:
+        if not 0 < size <= self._rows or not self._trace.isfinite():
+            return False
+        try:
+            self._root = blas.cholesky(self._matrix)
+        except blas.NO_CHOLESKY_FACTOR:
             return False
         cutoff = spectrum.relative_cutoff(self._width) * self._matrix.norm()
         generator = torch.Generator().manual_seed(0)
@@ -167,7 +144,7 @@ class _FactoredSpan(Span):
     def split_by(self, ridge: Tensor | float) -> Split:
         shift, diagonal = ridge / self._trace, self._matrix.diagonal().clone()
         self._matrix.diagonal().add_(shift)
-        root = torch.linalg.cholesky(self._matrix.T)
+        root = blas.cholesky(self._matrix)
         self._matrix.diagonal().copy_(diagonal)
 
         def split(coordinates: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,12 +156,6 @@ class _FactoredSpan(Span):
         return split
 
     @cached_property
-    def _root(self) -> Tensor | None:
-        # The transpose is the same matrix, in the layout that LAPACK works on.
-        root, failed = torch.linalg.cholesky_ex(self._matrix.T)
-        return None if failed else root
-
-    @cached_property
     def _largest_share(self) -> Tensor:
         return top_eigenvalue(self._matrix)
 
@@ -192,6 +163,9 @@ class _FactoredSpan(Span):
         """Vectors that have these entries for the constant units, and 0 for the others."""
         zeros = constant.new_zeros(len(constant), self._width)
         return zeros.index_copy_(1, self._constant, constant)
+
+
+Span = _DecomposedSpan | _FactoredSpan
 
 
 def _solved(root: Tensor, rows: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import lightning_fk as fk
+from lightning_fk._stats import blas
 from tests.support import handwritten
 from tests.support.handwritten import NAMES, assert_same_weights
 from tests.support.models import Net, data, loader, make_trainer, trained
@@ -138,7 +139,7 @@ def near_tie(gap):
 )
 def test_the_top_eigenvalue_alone_unless_its_gradient_is_in_doubt(shape, spectrum, is_decomposed):
     features = with_spectrum(spectrum, *shape).requires_grad_()
-    with mock.patch("torch.linalg.eigh", wraps=torch.linalg.eigh) as eigh:
+    with mock.patch.object(blas, "eigh", wraps=blas.eigh) as eigh:
         ours = fk.penalties.op_norm(features)
     assert (len(eigh.call_args.args[0]) == 200) == is_decomposed
     theirs = handwritten.dense_penalty("op_norm", features)

@@ -1,6 +1,7 @@
 """Chunks, bands and the path for accelerators, none of which may show in a value."""
 
 import copy
+import sys
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 from torchmetrics import MetricCollection
 
 import lightning_fk as fk
+from lightning_fk._ranks import Ranks
 from lightning_fk._stats.accumulator import Accumulator
 from lightning_fk._stats.kernel import decomposition_of
 from lightning_fk._stats.labels import LabelAccumulator
@@ -142,6 +144,30 @@ def test_the_monitor_joins_batches_of_changing_kinds():
     assert nc1(with_classes.paired()).item() == close(
         dense.nc1(*(x[labels >= 0].numpy() for x in (rows, labels)))
     )
+
+
+def test_a_small_batch_waits_without_a_single_call():
+    accumulator, called = Accumulator(labels=LabelAccumulator(10, None)), []
+    calls = [Rows(torch.randn(128, 128), None, torch.arange(128) % 10)]
+    accumulator.add(calls)
+    sys.setprofile(lambda frame, event, what: called.append((event, what or frame.f_code)))
+    accumulator.add(calls)
+    sys.setprofile(None)
+    assert [what.co_name for event, what in called if event == "call"] == ["add"]
+    assert {what.__name__ for event, what in called if event == "c_call"} == {
+        "append",
+        "prod",
+        "setprofile",
+    }
+    assert accumulator.totals().sample.num_samples == 256
+
+
+def test_totals_can_follow_any_outline():
+    accumulator, rows = Accumulator(), torch.randn(9, 4)
+    accumulator.add([Rows(rows)])
+    outlines = [accumulator.outline()]
+    for _ in range(2):
+        assert_close(accumulator.totals(Ranks(), outlines).sample.mean, rows.double().mean(dim=0))
 
 
 def test_a_wide_kernel_is_held_in_about_half_a_matrix_and_saved_whole():
