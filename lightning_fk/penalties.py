@@ -23,7 +23,7 @@ from lightning_fk._ranks import ProcessGroup, Ranks
 from lightning_fk._shaping import formulas as _formulas
 from lightning_fk._shaping.batch import Batch
 from lightning_fk._stats.head import Head
-from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH, affordable, flat_rows
+from lightning_fk._stats.rows import DEFAULT_MAX_WIDTH, flat_rows
 
 __all__ = [
     "capacity",
@@ -56,13 +56,12 @@ def second_moment(
         C, a differentiable (d, d) matrix in float64.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
         >>> fk.penalties.second_moment(features).tolist()
         [[2.0, 0.0], [0.0, 0.5]]
     """
-    batch = _of_all_ranks(affordable(features, max_width), centered, process_group)
+    batch = _batch_of(features, centered, process_group, max_width)
     moment = batch.second_moment()
     return moment * torch.nan if batch.has_overflowed else moment
 
@@ -76,23 +75,18 @@ def op_norm(
 ) -> Tensor:
     """λ₁, the largest eigenvalue of the features' second moment C.
 
-    Args:
-        features: (..., d), with one row for each leading index.
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
+    Its arguments are those of `second_moment`.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
         >>> fk.penalties.op_norm(features).item()
         2.0
     """
-    return _evaluate(_formulas.op_norm, affordable(features, max_width), centered, process_group)
+    return _evaluate(_formulas.op_norm, features, centered, process_group, max_width)
 
 
 def trace(
@@ -106,23 +100,18 @@ def trace(
 
     The monitor's `trace` is not divided by d.
 
-    Args:
-        features: (..., d), with one row for each leading index.
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
+    Its arguments are those of `second_moment`.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
         >>> fk.penalties.trace(features).item()
         1.25
     """
-    return _evaluate(_formulas.trace, affordable(features, max_width), centered, process_group)
+    return _evaluate(_formulas.trace, features, centered, process_group, max_width)
 
 
 def rkhs_norm(
@@ -139,31 +128,24 @@ def rkhs_norm(
     C is the features' second moment, and the ridge ρ is 10⁻⁶ × its mean eigenvalue (Marshall 2023,
     eq. 2.11 and 4.4).
 
+    The other arguments are those of `second_moment`.
+
     Args:
-        features: (..., d), with one row for each leading index.
         weight: The head's weight W, (k, d).
         bias: The head's bias, (k,). It is the weight of one more feature, constant 1, which
             centring removes.
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.tensor([[1.0, 0.0]])
         >>> round(fk.penalties.rkhs_norm(features, torch.tensor([[3.0, 4.0]])).item(), 3)
         9.0
     """
     return _evaluate(
-        _formulas.rkhs_norm,
-        affordable(features, max_width),
-        centered,
-        process_group,
-        (weight, bias),
+        _formulas.rkhs_norm, features, centered, process_group, max_width, (weight, bias)
     )
 
 
@@ -179,29 +161,22 @@ def rademacher(
 
     That is √n times the bound of Theorem 2.5.1 in Marshall (2023).
 
+    The other arguments are those of `second_moment`.
+
     Args:
-        features: (..., d), with one row for each leading index.
         weight: The head's weight W, (k, d).
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.tensor([[2.0, 0.0], [0.0, 2.0]])
         >>> fk.penalties.rademacher(features, torch.tensor([[3.0, 4.0]])).item()
         10.0
     """
     return _evaluate(
-        _formulas.rademacher,
-        affordable(features, max_width),
-        centered,
-        process_group,
-        (weight, None),
+        _formulas.rademacher, features, centered, process_group, max_width, (weight, None)
     )
 
 
@@ -217,25 +192,22 @@ def capacity(
 
     Trading scale between the head and the features leaves it alone.
 
+    The other arguments are those of `second_moment`.
+
     Args:
-        features: (..., d), with one row for each leading index.
         weight: The head's weight W, (k, d).
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.tensor([[2.0, 0.0], [2.0, 0.0]])
         >>> fk.penalties.capacity(features, torch.tensor([[3.0, 4.0]])).item()
         10.0
     """
     return _evaluate(
-        _formulas.capacity, affordable(features, max_width), centered, process_group, (weight, None)
+        _formulas.capacity, features, centered, process_group, max_width, (weight, None)
     )
 
 
@@ -251,23 +223,18 @@ def isotropy(
     It is least, 0.99, when every eigenvalue is 0.99. Where a feature is so large that float64
     cannot hold 0.01 beside its square, the size of that rounding takes the place of 0.01.
 
-    Args:
-        features: (..., d), with one row for each leading index.
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
+    Its arguments are those of `second_moment`.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.eye(2) * 1.98**0.5
         >>> round(fk.penalties.isotropy(features).item(), 6)
         0.99
     """
-    return _evaluate(_formulas.isotropy, affordable(features, max_width), centered, process_group)
+    return _evaluate(_formulas.isotropy, features, centered, process_group, max_width)
 
 
 def power_law(
@@ -284,26 +251,23 @@ def power_law(
     log(λᵢ/tr C + 10⁻⁹) + alpha·log i, with weights 1/i, over the i that n rows can fill: up to n,
     or n − 1 if centred. It does not depend on the features' scale.
 
+    The other arguments are those of `second_moment`.
+
     Args:
-        features: (..., d), with one row for each leading index.
         alpha: The exponent in λᵢ ∝ i^(−alpha), at least 0.
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        process_group: The ranks to pool over. None takes all, and False this process alone.
-        max_width: Wider features are refused. None lifts the limit.
 
     Returns:
         The penalty, a differentiable scalar.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> features = torch.diag(torch.tensor([1, 1 / 2, 1 / 3]))
         >>> round(fk.penalties.power_law(features, alpha=2).item(), 6)
         0.0
     """
     _formulas.check_exponent(alpha)
     formula = functools.partial(_formulas.power_law, alpha=alpha)
-    return _evaluate(formula, affordable(features, max_width), centered, process_group)
+    return _evaluate(formula, features, centered, process_group, max_width)
 
 
 def _evaluate(
@@ -311,11 +275,12 @@ def _evaluate(
     features: Tensor,
     centered: bool,
     process_group: ProcessGroup,
-    weight_and_bias: tuple[Tensor, Tensor | None] | None = None,
+    max_width: int | None,
+    head: tuple[Tensor, Tensor | None] | None = None,
 ) -> Tensor:
-    batch = _of_all_ranks(features, centered, process_group)
-    if weight_and_bias is not None:
-        batch = batch.with_head(Head.attached(*weight_and_bias, batch.width))
+    batch = _batch_of(features, centered, process_group, max_width)
+    if head is not None:
+        batch = batch.with_head(Head.attached(*head, batch.width))
     if batch.has_overflowed:
         value = batch.not_a_number()
     elif batch.size:
@@ -325,6 +290,8 @@ def _evaluate(
     return _formulas.as_loss(value, features)
 
 
-def _of_all_ranks(features: Tensor, centered: bool, process_group: ProcessGroup) -> Batch:
-    rows = flat_rows(features)
-    return Batch.of(rows, centered, Ranks.of(process_group, rows.device))
+def _batch_of(
+    features: Tensor, centered: bool, group: ProcessGroup, max_width: int | None
+) -> Batch:
+    rows = flat_rows(features, max_width)
+    return Batch.of(rows, centered, Ranks.of(group, rows.device))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +15,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from lightning_fk._analysis.comparison import Comparison
-from lightning_fk._analysis.reader import Reader, check_same_samples, each_sample_once
+from lightning_fk._analysis.loaders import LoaderRunner, check_same_samples, each_sample_once
 from lightning_fk._analysis.row_files import RowFile, cka_of_all
 from lightning_fk._arguments import check_count
 from lightning_fk._features.capture import Calls
@@ -165,8 +166,8 @@ class _Session:
         files: dict[Location, RowFile] = defaultdict(
             lambda: RowFile(next(self._paths), self._most_rows)
         )
-        with Reader(host, options, warn, forward, prepare, _TimedTap) as reader:
-            capture = reader.capture
+        with closing(LoaderRunner(host, options, warn, forward, prepare, _TimedTap)) as runner:
+            capture = runner.capture
             source, remarks = Source(capture, options, warn), Remarks(host, capture, options, warn)
 
             def on_batch(calls: Calls, _: Any, number: int) -> None:
@@ -176,7 +177,7 @@ class _Session:
                         files[location].add(rows)
 
             title = str(name) if self._progress else None
-            self._checksums.append(reader.read(self._samples, on_batch, title))
+            self._checksums.append(runner.read(self._samples, on_batch, title))
             check_same_samples(self._checksums[-1], self._checksums[0])
             found = source.totals(Ranks())
             remarks.on_missing_modules(name, found)
@@ -187,13 +188,9 @@ class _Session:
         self._values[name], is_silent = {}, not self._progress
         for layer, at in tqdm(layers.items(), f"{name}: layers", disable=is_silent, leave=False):
             totals = found.pop(at)._replace(kept=files[at].labelled())
+            its_head, ridge = head if at.reads_input else None, options.projection
             kernel = Decomposition(
-                totals.sample,
-                head if at.reads_input else None,
-                None,
-                options.projection,
-                options.centered,
-                totals.unit,
+                totals.sample, its_head, None, ridge, options.centered, totals.unit
             )
             module = PooledModule(tag(str(name), layer), totals, kernel, None)
             self._values[name][layer] = self._values_of(at, module, options, remarks)

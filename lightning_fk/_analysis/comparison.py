@@ -140,10 +140,7 @@ def _name_ticks(axis: Any, layers: list[str], title: str) -> None:
     """Label `axis` with `title` and some of the `layers`, always with the last, as plain text."""
     places = range(len(layers))[::-1][:: -(-len(layers) // _MOST_TICKS)]
     plain = {"parse_math": False, "usetex": False}
-    slant = (
-        {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if axis.axis_name == "x" else {}
-    )
-    axis.set_ticks(
-        places, [short_name(_shown(layers[at])) for at in places], size=8, **plain, **slant
-    )
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    names = [short_name(_shown(layers[at])) for at in places]
+    axis.set_ticks(places, names, size=8, **plain, **slant if axis.axis_name == "x" else {})
     axis.set_label_text(title, **plain)

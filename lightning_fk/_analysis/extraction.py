@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_fk._analysis.reader import Reader, samples_of
+from lightning_fk._analysis.loaders import LoaderRunner, one_module, samples_of
 from lightning_fk._features.capture import Calls, Capture
 from lightning_fk._features.heads import snapshot_head
 from lightning_fk._features.host import Forward, Host
@@ -77,12 +78,9 @@ def feature_kernel(
         >>> fk.feature_kernel(model, [batch], progress=False).eigenvalues.tolist()
         [2.0, 0.5]
     """
-    if head is not None and layer is not None:
-        raise ValueError("A kernel is of one module. Pass `head=` or `layer=`, but not both.")
     checked_ridge, warn = Ridge(ridge, relative_ridge), Warner()
     options = CaptureOptions(
-        head=head if layer is None else False,
-        layers=() if layer is None else [layer],
+        **one_module(head, layer),
         transform=transform,
         mask=mask,
         pool=pool,
@@ -121,17 +119,12 @@ def features_of(
     They are read where the kernel's were. If it came from `from_features` or a `transform`, they
     are the output of `layer`, or else of `model`.
 
+    The other arguments are those of `feature_kernel`.
+
     Args:
         kernel: The kernel, which remembers where in the model it was read.
-        model: The network.
         loader: Its batches. A loader that shuffles is refused.
         layer: The module whose output to read, in place of the kernel's.
-        forward: A function (model, batch) that runs the model. None calls it on the batch's inputs.
-        transform: A function from the layer's output to its features (batch, ..., d).
-        mask: Which rows count, as for `FeatureKernelMonitor`.
-        pool: Makes one row of each sequence: the "mean", "first" or "last" of its real tokens.
-        max_rows: Counts a random choice of at most this many rows of each batch.
-        progress: Shows a progress bar.
 
     Returns:
         A tensor (n, d) on the CPU, in the loader's order.
@@ -181,15 +174,15 @@ def _read(
     on_rows: Callable[[Rows], None],
 ) -> Capture[Tap]:
     """Give `on_rows` the rows of each call of one module. Returns the capture that read them."""
-    with Reader(Host(model, False), options, warn, forward) as reader:
+    with closing(LoaderRunner(Host(model, False), options, warn, forward)) as runner:
 
         def on_batch(calls: Calls, _: Any, number: int) -> None:
-            for rows in chain(*reader.capture.select(calls, (0, number)).values()):
+            for rows in chain(*runner.capture.select(calls, (0, number)).values()):
                 on_rows(rows)
 
-        reader.check_one_module()
-        reader.read(samples_of(loader), on_batch, "Features" if progress else None)
-    return reader.capture
+        runner.check_one_module()
+        runner.read(samples_of(loader), on_batch, "Features" if progress else None)
+    return runner.capture
 
 
 def _shuffles(sampler: object) -> bool:

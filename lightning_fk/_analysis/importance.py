@@ -141,12 +141,8 @@ def _accuracies(
 
 def _checked(kernel: FeatureKernel, features: Array, labels: Array) -> tuple[Tensor, Tensor]:
     rows, labels = as_rows(as_tensor(features)).detach(), as_tensor(labels)
-    if (
-        labels.shape != (len(rows),)
-        or labels.is_floating_point()
-        or not len(rows)
-        or labels.min() < 0
-    ):
+    are_indices = labels.shape == (len(rows),) and not labels.is_floating_point()
+    if not are_indices or not len(rows) or labels.min() < 0:
         raise ValueError(
             f"There are {len(rows)} rows, but labels of shape {tuple(labels.shape)} and type "
             f"{labels.dtype}. Give each row a class index from 0 up, and drop rows that have none."

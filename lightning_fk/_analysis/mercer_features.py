@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._analysis.extraction import location_of, options_at
-from lightning_fk._analysis.reader import with_tensors
+from lightning_fk._analysis.loaders import with_tensors
+from lightning_fk._arguments import check_count
 from lightning_fk._features.capture import Capture
 from lightning_fk._features.choice import Stage
 from lightning_fk._features.host import Host
@@ -149,7 +150,7 @@ def extreme_samples(kernel: FeatureKernel, features: Array, index: int, count: i
         Extremes(most=tensor([2]), least=tensor([1]))
     """
     _check_index(index, kernel.rank)
-    check_how_many(count)
+    check_count("count", count, least=1)
     features = as_tensor(features)
     values = kernel.eigenfunctions(as_rows(features).detach())[:, index]
     order = values.argsort(stable=True)
@@ -228,11 +229,6 @@ def checked_count(kernel: FeatureKernel, name: str, count: int) -> int:
             f"nonzero eigenvalue. Pass a number from 1 to {kernel.rank}."
         )
     return count
-
-
-def check_how_many(count: int) -> None:
-    if count < 1:
-        raise ValueError(f"`count` must be at least 1, but got {count}.")
 
 
 def _check_index(index: int, count: int) -> None:

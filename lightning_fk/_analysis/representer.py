@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._analysis.mercer_features import check_how_many
+from lightning_fk._arguments import check_count
 from lightning_fk._messages import Warner
 from lightning_fk._stats.decomposition import Decomposition
 from lightning_fk._stats.head import Ridge
@@ -43,7 +43,7 @@ def representer_coefficients(kernel: FeatureKernel, features: Array) -> Tensor:
     inside, features = decomposition_of(kernel), as_tensor(features)
     blocks = inside.required_head.blocks(inside.origin.device)
     solved = _solved(inside, _rows(inside, features))
-    return torch.cat([solved @ block.T for block in blocks], dim=1).to(_home_of(features))
+    return _beside(features, torch.cat([solved @ block.T for block in blocks], dim=1))
 
 
 class Influence(NamedTuple):
@@ -91,7 +91,7 @@ def influential_samples(
     output = int((weights @ z[0]).argmax()) if output is None else output
     if not 0 <= output < len(weights):
         raise ValueError(f"There is no output {output}. Pass one from 0 to {len(weights) - 1}.")
-    check_how_many(count)
+    check_count("count", count, least=1)
     rows = _rows(inside, features)
     if len(rows) != kernel.num_samples + inside.sample.nonfinite_rows:
         Warner()(
@@ -100,9 +100,7 @@ def influential_samples(
         )
     contributions = (rows @ _solved(inside, weights[output])) * (rows @ z[0])
     indices = contributions.abs().nan_to_num(-1).argsort(descending=True, stable=True)[:count]
-    return Influence(
-        indices.to(features.device), contributions[indices].to(_home_of(features)), output
-    )
+    return Influence(indices.to(features.device), _beside(features, contributions[indices]), output)
 
 
 def norm_path(kernel: FeatureKernel, ridges: Array) -> Tensor:
@@ -127,12 +125,12 @@ def norm_path(kernel: FeatureKernel, ridges: Array) -> Tensor:
     rho = given.to(values.device).double()
     for ridge in rho.flatten().tolist():
         Ridge(absolute=ridge)
-    return ((values / (values + rho[..., None])).square() @ energy).sqrt().to(_home_of(given))
+    return _beside(given, ((values / (values + rho[..., None])).square() @ energy).sqrt())
 
 
-def _home_of(given: Tensor) -> torch.device:
-    """A result goes where its input was, wherever the kernel is."""
-    return float64_device(given.device)
+def _beside(given: Tensor, result: Tensor) -> Tensor:
+    """A `result` goes to the device of what was `given`, wherever the kernel is."""
+    return result.to(float64_device(given.device))
 
 
 def _solved(inside: Decomposition, rows: Tensor) -> Tensor:

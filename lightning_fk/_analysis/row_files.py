@@ -48,34 +48,25 @@ class RowFile:
         if targets is not None and self._targets is None:
             self._targets = no_targets(self._most, like=targets)
         places = np.arange(self._offered, self._offered + len(features))
+        self._offered += len(places)
         drawn = (self._random.random(len(places)) * (places + 1)).astype(int)
-        slots, self._offered = (
-            np.where(places < self._most, places, drawn),
-            self._offered + len(places),
-        )
-        chosen = np.flatnonzero(slots < self._most)
+        slots = np.where(places < self._most, places, drawn)
+        # Of two rows that draw one slot, the later stays.
+        row_by_slot = {slot: row for row, slot in enumerate(slots.tolist()) if slot < self._most}
         values = features.cpu().to(torch.from_numpy(self._row).dtype).numpy()
         with self._path.open("r+b") as file:
-            for run in filter(
-                len, np.split(chosen, np.flatnonzero(np.diff(slots[chosen]) != 1) + 1)
-            ):
-                first = int(slots[run[0]])
-                file.seek(first * self._row.nbytes)
-                file.write(values[run].tobytes())
-                if self._targets is not None:
-                    own = (
-                        no_targets(len(run), self._targets)
-                        if targets is None
-                        else targets.cpu()[run]
-                    )
-                    self._targets[first : first + len(run)] = own
+            for slot, row in row_by_slot.items():
+                file.seek(slot * self._row.nbytes)
+                file.write(values[row].tobytes())
+        if self._targets is not None:
+            targets = no_targets(len(places), self._targets) if targets is None else targets.cpu()
+            self._targets[list(row_by_slot)] = targets[list(row_by_slot.values())].to(self._targets)
 
     def read(self, start: int = 0, count: int | None = None) -> NDArray[Any]:
         """At most `count` rows from `start` on, or all."""
         row, numbers = self._row, -1 if count is None else count * len(self._row)
-        return np.fromfile(self._path, row.dtype, numbers, offset=start * row.nbytes).reshape(
-            -1, len(row)
-        )
+        flat = np.fromfile(self._path, row.dtype, numbers, offset=start * row.nbytes)
+        return flat.reshape(-1, len(row))
 
     def labelled(self) -> KeptRows | None:
         """The rows that are finite and have a target, if there are any."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
 from operator import length_hint
@@ -13,14 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_fk._analysis.mercer_features import check_how_many
-from lightning_fk._analysis.reader import (
-    Reader,
+from lightning_fk._analysis.loaders import (
+    LoaderRunner,
     check_same_samples,
     check_steady_order,
     each_sample_once,
+    one_module,
 )
 from lightning_fk._analysis.row_files import no_targets
+from lightning_fk._arguments import check_count
 from lightning_fk._features.batches import count_samples
 from lightning_fk._features.capture import Calls
 from lightning_fk._features.host import Forward, host_of
@@ -68,22 +70,16 @@ def suspect_labels(
     distance between its target and that fit's prediction, which for classes is first made a share
     for each class. The model runs twice over the loader, in eval mode, and no features are kept.
 
+    The other arguments are those of `feature_kernel`.
+
     Args:
         model: The network. One that has not memorised these labels finds more of the wrong ones.
         loader: Its batches, such as a DataLoader or a list. A DataLoader may shuffle.
-        head: The module whose input is the features. None finds it, as the monitor does.
-        layer: In place of `head`, the module whose output is the features.
         targets: A function from a batch to its classes or floats. None finds plain class labels.
         prepare: A function from the loader's batch to the model's, such as one that tokenises it.
             The mask and the targets are taken from what it returns.
-        forward: A function (model, batch) that runs the model. None calls it on the batch's inputs.
-        transform: A function from the layer's output to its features (batch, ..., d).
-        mask: Which rows count, as for `FeatureKernelMonitor`.
-        pool: Makes one row of each sequence: the "mean", "first" or "last" of its real tokens.
         ignore_index: A label that marks a sample as unlabelled, as negative labels do.
         max_classes: Labels must be below this.
-        max_width: Features that are wider than this are refused. None lifts the limit.
-        progress: Shows progress bars.
 
     Returns:
         An object with `scores`, `labels` and `suggested` for each sample, the samples' `indices`
@@ -97,11 +93,8 @@ def suspect_labels(
         >>> int(found.indices[0]), int(found.suggested[5])
         (5, 1)
     """
-    if head is not None and layer is not None:
-        raise ValueError("The features are one module's. Pass `head=` or `layer=`, but not both.")
     options = TrackingOptions(
-        head=head if layer is None else False,
-        layers=() if layer is None else [layer],
+        **one_module(head, layer),
         targets=targets,
         transform=transform,
         mask=mask,
@@ -113,16 +106,16 @@ def suspect_labels(
     samples, warn = each_sample_once(loader), Warner()
     check_steady_order(samples)
     accumulator = Accumulator(labels=LabelAccumulator(max_classes, None))
-    with Reader(host_of(model, False), options, warn, forward, prepare) as reader:
+    with closing(LoaderRunner(host_of(model, False), options, warn, forward, prepare)) as runner:
 
         def read(title: str, on_rows: Callable[[Rows], None]) -> int:
             def on_batch(calls: Calls, batch: Any, _: int) -> None:
                 if own := list(chain(*calls.values())):
                     on_rows(_one_for_each_sample(own, batch, options))
 
-            return reader.read(samples, on_batch, title if progress else None)
+            return runner.read(samples, on_batch, title if progress else None)
 
-        reader.check_one_module()
+        runner.check_one_module()
         checksum = read("Fitting", lambda rows: accumulator.add([rows]))
         totals = accumulator.totals()
         if (reason := why_unusable(totals.labelled, options)) or totals.labelled is None:
@@ -204,7 +197,7 @@ class SuspectLabels:
         Returns:
             The matplotlib figure.
         """
-        check_how_many(count)
+        check_count("count", count, least=1)
         names = getattr(dataset, "classes", None) if classes is None else classes
         indices = self.indices[:count].tolist()
         shown = [_image_or_text(dataset[index]) for index in indices]

@@ -285,16 +285,12 @@ class SpectrumController(ShapingCallback):
         head: The layer whose input is shaped, as in `named_modules()`. None finds it.
         layers: Hold the output of each of these modules at the setpoint instead.
         centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        transform: A function from a layer's output to its features, or a dict of them by the
-            layer's name. It must be differentiable, and must not work in place.
-        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
-            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
-        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
-            a row.
+        transform: From a layer's output to its features, as in `SpectralRegularizer`.
+        mask: Which rows count, as in `SpectralRegularizer`.
+        pool: "mean", "first" or "last" makes one row of each sequence.
         max_rows: Use at most this many rows of a batch on each rank, drawn at random.
         max_width: Wider features are refused. None lifts the limit.
-        optimizer: Under manual optimisation with several optimisers, the index in
-            `configure_optimizers` of the one that trains these features, or a list of indices.
+        optimizer: Which of several trains these features, as in `SpectralRegularizer`.
         name: Replaces ``fk`` in the logged names.
 
     Examples:

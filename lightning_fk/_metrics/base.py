@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_fk import _stored
 from lightning_fk._arguments import plain
 from lightning_fk._messages import Warner
 from lightning_fk._ranks import Ranks
@@ -19,13 +18,12 @@ from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge, share_
 from lightning_fk._stats.moments import Moments, rows_per_chunk
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
-    affordable,
     check_affordable,
     check_width,
     flat_rows,
     unit_length,
 )
-from lightning_fk._stored import check_format_version
+from lightning_fk._stored import check_format_version, metric_state
 from lightning_fk._torch import float64_device
 
 _FORMAT_VERSION = 1
@@ -115,7 +113,7 @@ class MomentMetric(Metric):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "_warned" in state else _stored.metric_state(state))
+        super().__setstate__(state if "_warned" in state else metric_state(state))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         version = int(state_dict.pop(f"{prefix}format_version", _FORMAT_VERSION))
@@ -138,7 +136,7 @@ class MomentMetric(Metric):
         vars(self).update(zip(_state_names(part), [*moments, list(waiting)], strict=True))
 
     def _checked_rows(self, features: Tensor) -> Tensor:
-        rows = flat_rows(affordable(features, self.max_width))
+        rows = flat_rows(features, self.max_width)
         self._check_width(rows.shape[1])
         return rows.detach()
 

@@ -185,12 +185,7 @@ class OperatorNormBound(HeadMetric):
     represents f̂ on those points, and α is the representation of f that is nearest to β. Squares
     are summed over the outputs.
 
-    Args:
-        ridge: The ridge ρ, which is added to S = Σφᵢφᵢᵀ.
-        relative_ridge: If `ridge` is None, ρ is this times the mean eigenvalue of S.
-        num_features: The width d. None takes it from the first update.
-        **kwargs: `max_width`, over which features are refused (16,384, or None for no limit), and
-            the arguments of `torchmetrics.Metric`.
+    Its arguments are those of `RKHSNorm`, without `reduction`.
 
     Examples:
         >>> import torch, lightning_fk as fk

@@ -135,7 +135,9 @@ class Batch:
         return self.rows.sum() * torch.nan
 
     def _mean_product(self, factor: Tensor) -> Tensor:
-        return as_product(self._product(factor.detach()), factor) / self.divisor
+        """Unlike autograd's, its backward pass takes only one product."""
+        product = with_pull_back(self._product(factor.detach()), factor, _through_product)
+        return product / self.divisor
 
     def _product(self, factor: Tensor) -> Tensor:
         return self.ranks.sum(factor.T @ factor)
@@ -186,11 +188,6 @@ def with_pull_back(
 ) -> Tensor:
     """`value`, whose gradient g gives `source` the gradient `pull_back(g, source)`."""
     return _Attach.apply(value, source, source, pull_back)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def as_product(value: Tensor, factor: Tensor) -> Tensor:
-    """`value` (d, d), with the gradient of FᵀF in `factor` F (n, d). Backward takes one product."""
-    return with_pull_back(value, factor, _through_product)
 
 
 def scale_gradient(tensor: Tensor, scale: float) -> Tensor:

@@ -90,9 +90,8 @@ class GradientTap(Tap):
             return None
         if not (is_compiling or self.reads_input):
             # An in-place activation would bypass the node of a view.
-            for view in filter(
-                Tensor._is_view, self._tensors(self._value_in(args, kwargs, output))
-            ):
+            tensors = self._tensors(self._value_in(args, kwargs, output))
+            for view in filter(Tensor._is_view, tensors):
                 output = with_replaced(output, view, view.clone())
         self.keep(self._value_in(args, kwargs, output))
         if is_compiling:

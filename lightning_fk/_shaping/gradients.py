@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _get_current_graph_task_keep_graph as backward_keeps_graph
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_fk._features.layers import Axes
 from lightning_fk._features.sharding import whole
 from lightning_fk._features.values import dense
 from lightning_fk._stats.rows import squared_norm
-from lightning_fk._torch import float64_device, is_in_backward
+from lightning_fk._torch import backward_keeps_graph, float64_device, is_in_backward
 
 
 class GradientMeter:

@@ -125,9 +125,8 @@ class GradientWatch:
         self.parameter = parameter
         self._was_cleared = False
         self._before_second_pass: Tensor | None = None
-        self.remove = parameter.register_hook(
-            unserializable_hook(lambda _: self._note_pass())
-        ).remove
+        hook = unserializable_hook(lambda _: self._note_pass())
+        self.remove = parameter.register_hook(hook).remove
 
     @property
     def was_replaced(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -129,6 +129,11 @@ def if_sound(is_sound: Tensor, new: State, old: State) -> State:
     return chosen
 
 
+def moved(state: State, device: torch.device) -> State:
+    """A nested tuple with its tensors on `device`."""
+    return cast(State, pytree.tree_map_only(Tensor, lambda part: part.to(device), state))
+
+
 class Streaks:
     """Counts for how many batches on end something has been so of a module."""
 
@@ -154,9 +159,6 @@ class Window(NamedTuple):
 
     def as_data(self) -> list[float]:
         return self.values[~self.values.isnan()].tolist()
-
-    def to(self, device: torch.device) -> Window:
-        return Window(self.values.to(device))
 
     def followed_by(self, value: Tensor) -> Window:
         return Window(torch.cat([self.values[1:], value[None].to(self.values)]))

@@ -25,6 +25,7 @@ from lightning_fk._shaping.rule import (
     cannot_act,
     gain,
     if_sound,
+    moved,
 )
 from lightning_fk._stats import blas
 from lightning_fk._stats.fallback import or_on_cpu
@@ -92,16 +93,6 @@ class Feedback(NamedTuple):
         task = Window.of(FIRST_TASK_GRADIENTS)
         return cls(Moments.empty(width), task, _float64(_LEAST_LIMIT), _float64(_UNCALIBRATED))
 
-    def to(self, device: torch.device) -> Feedback:
-        moments, task, limit, calibration, batches = self
-        return Feedback(
-            moments.to(device), task.to(device), limit.to(device), calibration.to(device), batches
-        )
-
-    @property
-    def is_due_for_calibration(self) -> bool:
-        return self.batches % _BATCHES_PER_CALIBRATION == 0
-
     def push(self, error: Tensor) -> Tensor:
         """The signed share of the task's gradient with which to push the statistic down."""
         return (_STIFFNESS * error).clamp(-self.limit, self.limit)
@@ -121,9 +112,8 @@ class Feedback(NamedTuple):
         binds = _STIFFNESS * error.abs() > self.limit
         limit = torch.where(binds, self.limit * _LIMIT_GROWTH, self.limit / _LIMIT_GROWTH)
         limit = limit.clamp(_LEAST_LIMIT, setpoint.most_push)
-        return self._replace(
-            task=self.task.followed_by(task), limit=limit, batches=self.batches + 1
-        )
+        window = self.task.followed_by(task)
+        return self._replace(task=window, limit=limit, batches=self.batches + 1)
 
     def as_data(self) -> dict[str, Any]:
         return {
@@ -184,7 +174,7 @@ class HoldSetpoint(Rule):
         feedback = self._feedback.get(name)
         if feedback is None or feedback.moments.width != batch.width:  # as for a replaced module
             feedback = Feedback.at_start(batch.width)
-        feedback = feedback.to(batch.mean.device)
+        feedback = moved(feedback, batch.mean.device)
         moments = feedback.moments_with(batch, setpoint)
         moment = moments.second_moment(centered=self.centered)
         if batch.keep is not None:  # It may have left no row at all.
@@ -194,7 +184,7 @@ class HoldSetpoint(Rule):
         if setpoint.is_cap:
             found = top_eigenvalue(moment, rows)
         else:
-            if feedback.is_due_for_calibration:
+            if feedback.batches % _BATCHES_PER_CALIBRATION == 0:
                 calibrate = partial(calibration_of, moment, setpoint.value)
                 feedback = feedback._replace(calibration=context.constant("calibration", calibrate))
             trace = context.constant("trace", moment.trace)

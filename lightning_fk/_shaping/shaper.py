@@ -46,34 +46,15 @@ class Shaper:
     Run the model inside `watch`, and add `loss()` to the task's loss before any scaling. Every
     rank must do both, and then run backward. The term is that of the batch of all ranks.
 
+    The other arguments are those of `SpectralRegularizer`.
+
     Args:
         model: The network, with or without the wrappers of DDP, DeepSpeed, `torch.compile` and
             Fabric.
         penalty: The name of one in `lightning_fk.penalties`, or a function from the batch's second
             moment C, (d, d) in float64, to a scalar tensor.
-        weight: A fixed factor on the penalty.
-        grad_ratio: In place of `weight`, the share of the task's gradient that the whole term's is
-            to have, as in `SpectralRegularizer`. With neither, it is 0.03.
         effective_rank: In place of a penalty, a rank to hold, as in `SpectrumController`.
         max_op_norm: In place of a penalty, a soft cap on the largest eigenvalue of C.
-        head: The layer whose input is shaped, as in `named_modules()`. None finds it.
-        layers: Shape the outputs of these modules instead. For a penalty, "auto" finds the hidden
-            layers that feed an activation.
-        centered: Whether C is the covariance, for which the rows' mean is first taken off.
-        warmup: The weight rises linearly from 0 over this fraction of the steps that are left (a
-            float) or this many steps (an int). By default 0.25 for "capacity", and otherwise 0.
-        floor: Penalise only the excess over this value, max(penalty − floor, 0), for each module.
-            "start" is the module's own value when shaping began, as in `SpectralRegularizer`.
-        alpha: For "power_law", the exponent in λᵢ ∝ i^(−alpha). By default 1.
-        transform: A function from a layer's output to its features, or a dict of them by the
-            layer's name. It must be differentiable, and must not work in place.
-        mask: Which rows count: a function of the batch, or the name of one of its entries, as in
-            `FeatureKernelMonitor`. None uses the batch's `attention_mask`, and False no mask.
-        pool: "mean", "first" or "last" makes one row of each sequence. By default each token is
-            a row.
-        max_rows: Use at most this many rows of a batch on each rank, drawn at random.
-        max_width: Wider features are refused. None lifts the limit.
-        name: Replaces ``fk`` in the logged names.
         max_steps: The length of training, if `warmup` is a fraction of it.
         scaler: Your GradScaler, if any, so that it skips a step whose features have overflowed.
             Without it, the term is left out of such a step.
@@ -82,8 +63,7 @@ class Shaper:
             are, and False this process alone.
 
     Examples:
-        >>> import torch
-        >>> import lightning_fk as fk
+        >>> import torch, lightning_fk as fk
         >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Linear(2, 3))
         >>> shaper = fk.Shaper(model, "trace", weight=2)
         >>> with shaper.watch():
@@ -173,7 +153,9 @@ class Shaper:
         try:
             with ExitStack() as stack:
                 if self._has_gradients:
-                    self._count_batch()
+                    if self._batches_without_backward == _BATCHES_WITHOUT_BACKWARD:
+                        self._warn_of_no_backward()
+                    self._batches_without_backward += 1
                     self._hook_optimizers()
                     scope = self._step.begin(batch)
                 if isinstance(ddp, DistributedDataParallel) and ddp.find_unused_parameters:
@@ -314,17 +296,9 @@ class Shaper:
         self._latest = {f"{self._prefix}/{name}": value for name, value in scalars.items()}
         if self._writer is None:
             return
-        with (
-            self._warn.instead_of_failing("Writing to TensorBoard"),
-            flushing([self._writer]),
-        ):
+        with self._warn.instead_of_failing("Writing to TensorBoard"), flushing([self._writer]):
             for name, value in self.latest.items():
                 self._writer.add_scalar(name, value, step)
-
-    def _count_batch(self) -> None:
-        if self._batches_without_backward == _BATCHES_WITHOUT_BACKWARD:
-            self._warn_of_no_backward()
-        self._batches_without_backward += 1
 
     def _warn_of_no_backward(self) -> None:
         self._warn(

@@ -33,6 +33,7 @@ from lightning_fk._shaping.rule import (
     cannot_act,
     gain,
     if_sound,
+    moved,
 )
 from lightning_fk._stats.head import Head
 
@@ -136,7 +137,7 @@ class WeightedPenalty(Rule):
         usual_task = learn = None
         if self.weight is None or isinstance(floor, str):
             before = self._learnt.get(name) or _Learnt.from_data({})
-            task, first = before = _Learnt(*(window.to(batch.mean.device) for window in before))
+            task, first = before = moved(before, batch.mean.device)
             if isinstance(floor, str):
                 first = first.filled_with(context.constant("value", lambda: value))
             learn = functools.partial(self._learn, name, before, first)

@@ -9,7 +9,7 @@ from torch import Tensor
 # Up to this size a plain call of torch is quick enough.
 _SMALL = 64
 _STRIP = 128
-NO_CHOLESKY_FACTOR = np.linalg.LinAlgError, torch.linalg.LinAlgError
+NO_CHOLESKY_FACTOR = np.linalg.LinAlgError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 def symmetric_product(rows: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class Decomposition:
         """Those of `names` that are `available`."""
         available = self.available
         functions = {name: CURVES[name].function for name in names if name in available}
-        return {name: float(function(self)) for name, function in functions.items() if function}
+        return {name: float(f(self) if f else self.norms[name]) for name, f in functions.items()}
 
     def adopt(self, eigenvalues: Tensor, norms: dict[str, float] | None) -> None:
         """Take these, which another rank may have computed, in place of computing them."""

@@ -104,13 +104,11 @@ def ridge_regression(
 
     It is f(z) = Σᵢ αᵢK(xᵢ, z) with α = (K + ρI)⁻¹y, where K is not divided by n.
 
+    The other arguments are those of `mercer`.
+
     Args:
-        kernel_function: A function from points (m, p) and (n, p) to the matrix (m, n) of their
-            kernel. It must be symmetric and positive semidefinite.
-        points: The sample (n, p).
         targets: The values y, (n,) or (n, k).
         ridge: The ridge ρ, which must be positive.
-        max_points: More points are refused, since the n×n matrix is built. None lifts the limit.
 
     Returns:
         The function f, to call on points (m, p). Its `coefficients` are α, and its `rkhs_norm` is

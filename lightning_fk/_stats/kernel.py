@@ -21,13 +21,12 @@ from lightning_fk._stats.norms import output_norms
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
     Array,
-    affordable,
     as_rows,
     as_tensor,
     check_width,
+    flat_rows,
     unit_length,
 )
-from lightning_fk._stored import check_format_version
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,19 +81,17 @@ class FeatureKernel:
         """
         if weight is None and (bias is not None or holdout is not None):
             raise ValueError("`bias` and `holdout` belong to a head. Pass its `weight` too.")
-        features = as_tensor(features)
-        weight, bias, holdout = (
-            None if x is None else as_tensor(x) for x in (weight, bias, holdout)
-        )
-        sample = Moments.of(affordable(features, max_width))
-        head = None if weight is None else Head.of(weight, bias, sample.width).snapshot()
-        held_out = None if holdout is None else Moments.of(affordable(holdout, max_width))
-        left_out = int(sample.nonfinite_rows)
-        if held_out is not None:
+        sample = Moments.of(rows := flat_rows(as_tensor(features), max_width))
+        head, held_out, left_out = None, None, int(sample.nonfinite_rows)
+        if weight is not None:
+            bias = None if bias is None else as_tensor(bias)
+            head = Head.of(as_tensor(weight), bias, sample.width).snapshot()
+        if holdout is not None:
+            held_out = Moments.of(flat_rows(as_tensor(holdout), max_width))
             check_width(held_out.width, sample.width)
             left_out += int(held_out.nonfinite_rows)
         Warner().nonfinite_rows(left_out, "`from_features`")
-        unit = Moments.of(unit_length(features)) if normalize else None
+        unit = Moments.of(unit_length(rows)) if normalize else None
         projection = Ridge(ridge, relative_ridge)
         return cls(Decomposition(sample, head, held_out, projection, centered, unit))
 
@@ -190,9 +187,8 @@ class FeatureKernel:
         rows = as_rows(unit_length(features) if self.normalized else features)
         check_width(rows.shape[1], self.num_features)
         rows = rows - self._decomposition.origin.to(rows.device)
-        return torch.unflatten(
-            rows @ self._decomposition.whitening.to(rows.device), 0, features.shape[:-1]
-        )
+        values = rows @ self._decomposition.whitening.to(rows.device)
+        return torch.unflatten(values, 0, features.shape[:-1])
 
     def summary(self, metrics: summaries.Metrics = None) -> dict[str, float]:
         """Compute the scalars that the monitor would log, but for those that need labels or drift.
@@ -212,7 +208,7 @@ class FeatureKernel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = state if "version" in state else _stored.kernel_state(state)
-        check_format_version("This FeatureKernel", state["version"], _stored.KERNEL_VERSION)
+        _stored.check_format_version("This FeatureKernel", state["version"], _stored.KERNEL_VERSION)
         vars(self)["_decomposition"] = Decomposition.from_data(state)
 
     def __repr__(self) -> str:

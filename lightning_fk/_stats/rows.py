@@ -63,7 +63,7 @@ def as_rows(features: Tensor) -> Tensor:
     return flat_rows(features).double()
 
 
-def flat_rows(features: Tensor) -> Tensor:
+def flat_rows(features: Tensor, max_width: int | None = None) -> Tensor:
     """`features` (..., d) as rows (n, d) of their own dtype, on a device that has float64."""
     if not isinstance(features, Tensor) or features.is_complex():
         found = features.dtype if isinstance(features, Tensor) else type(features).__name__
@@ -76,6 +76,7 @@ def flat_rows(features: Tensor) -> Tensor:
             f"Features must have shape (rows, d) with d ≥ 1, but got {tuple(features.shape)}. "
             "Use `features[None]` for one row, or `features[:, None]` for one feature."
         )
+    check_affordable(features.shape[-1], max_width)
     rows = features if features.ndim == 2 else features.flatten(end_dim=-2)
     return rows if rows.is_cpu else rows.to(float64_device(rows.device))
 
@@ -102,13 +103,6 @@ def check_affordable(width: int, max_width: int | None, where: str = "The featur
             f"matrix would take {8 * width**2 / 2**30:.3g} GiB, and several are needed. Take a "
             "narrower layer, pool the features, or lift the limit with `max_width=None`."
         )
-
-
-def affordable(features: Tensor, max_width: int | None) -> Tensor:
-    """`features`, given that they are not too wide. `as_rows` checks the rest."""
-    if isinstance(features, Tensor) and features.ndim > 1:
-        check_affordable(features.shape[-1], max_width)
-    return features
 
 
 def check_width(found: int, expected: int) -> None:

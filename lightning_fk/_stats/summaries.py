@@ -43,8 +43,8 @@ class Need(Flag):
 class Curve(NamedTuple):
     """`group` is the first word of `metrics=` that picks it, where "all" includes "default".
 
-    A curve that needs more than a kernel has no `function`. It is computed together with the
-    others that need the same sums.
+    Only a curve of the features alone has a `function`. Any other is computed together with
+    those that need the same sums.
     """
 
     needs: Need
@@ -59,10 +59,6 @@ def _of_spectrum(function: Callable[[Tensor], Tensor]) -> Callable[[Decompositio
 
 def _of_power_law(index: int) -> Callable[[Decomposition], Tensor]:
     return lambda kernel: spectrum.power_law_fit(kernel.eigenvalues)[index]
-
-
-def _norm(name: str) -> Callable[[Decomposition], Tensor]:
-    return lambda kernel: kernel.norms[name]
 
 
 def _saturation(kernel: Decomposition) -> Tensor:
@@ -94,16 +90,16 @@ CURVES = {
     "dormant_units": Curve(Need.MAGNITUDES, "on request"),
     "weight_change": Curve(Need.TRAINING, "default"),
     "feature_shift": Curve(Need.TRAINING, "default"),
-    "rkhs_norm": Curve(Need.HEAD, "default", _norm("rkhs_norm")),
-    "rademacher": Curve(Need.HEAD, "default", _norm("rademacher")),
-    "norm_gap": Curve(Need.HEAD, "default", _norm("norm_gap")),
-    "norm_residual": Curve(Need.HEAD, "default", _norm("norm_residual")),
-    "norm_bound": Curve(Need.HEAD, "default", _norm("norm_bound")),
-    "gram_op_norm": Curve(Need.HEAD, "default", _norm("gram_op_norm")),
-    "head_outside_span": Curve(Need.HEAD, "default", _norm("head_outside_span")),
-    "steady_gap": Curve(Need.HOLDOUT, "default", _norm("steady_gap")),
-    "steady_residual": Curve(Need.HOLDOUT, "default", _norm("steady_residual")),
-    "steady_bound": Curve(Need.HOLDOUT, "default", _norm("steady_bound")),
+    "rkhs_norm": Curve(Need.HEAD, "default"),
+    "rademacher": Curve(Need.HEAD, "default"),
+    "norm_gap": Curve(Need.HEAD, "default"),
+    "norm_residual": Curve(Need.HEAD, "default"),
+    "norm_bound": Curve(Need.HEAD, "default"),
+    "gram_op_norm": Curve(Need.HEAD, "default"),
+    "head_outside_span": Curve(Need.HEAD, "default"),
+    "steady_gap": Curve(Need.HOLDOUT, "default"),
+    "steady_residual": Curve(Need.HOLDOUT, "default"),
+    "steady_bound": Curve(Need.HOLDOUT, "default"),
     "alignment": Curve(Need.TARGETS, "default"),
     "nc1": Curve(Need.CLASSES, "default"),
     "linear_probe_accuracy": Curve(Need.CLASSES | Need.LINEAR_PROBE, "default"),

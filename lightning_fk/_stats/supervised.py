@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_fk._stats import blas
 from lightning_fk._stats.fallback import or_on_cpu
 from lightning_fk._stats.moments import PIECE_SIZE, Moments
 from lightning_fk._stats.rows import as_rows, unit_length
@@ -130,12 +131,11 @@ def _chosen_ridge(paired: Paired) -> Tensor:
     return ridges[(residuals / (n - freedom).square()).argmin(), 0] * unit
 
 
-def _ridged_root(paired: Paired, ridge: Tensor) -> Tensor:
-    """The Cholesky factor of S + ρI, where S is the scatter."""
-    matrix = paired.scatter.clone()
+def _ridged_root(paired: Paired) -> Tensor:
+    """The Cholesky factor of S + ρI, where S is the scatter and ρ the `_chosen_ridge`."""
+    ridge, matrix = _chosen_ridge(paired), paired.scatter.clone()
     matrix.diagonal().add_(ridge)
-    root: Tensor = or_on_cpu(torch.linalg.cholesky, matrix)
-    return root
+    return or_on_cpu(blas.cholesky, matrix)
 
 
 class LinearProbe(NamedTuple):
@@ -143,7 +143,6 @@ class LinearProbe(NamedTuple):
 
     weight: Tensor  # (k, d)
     bias: Tensor  # (k,)
-    ridge: Tensor
     classes: Tensor | None
     # For multi-label targets, (2, k): each score's mean and standard deviation on the fitted rows.
     score_scale: Tensor | None
@@ -153,13 +152,14 @@ class LinearProbe(NamedTuple):
         return self.weight.shape[1]
 
     @classmethod
-    def fit(cls, paired: Paired) -> LinearProbe:
-        ridge, scale = _chosen_ridge(paired), None
-        weight = or_on_cpu(torch.cholesky_solve, paired.cross.T, _ridged_root(paired, ridge)).T
+    def fit(cls, paired: Paired, root: Tensor | None = None) -> LinearProbe:
+        """A caller that already has the `_ridged_root` passes it as `root`."""
+        root = _ridged_root(paired) if root is None else root
+        weight, scale = or_on_cpu(torch.cholesky_solve, paired.cross.T, root).T, None
         if paired.is_multilabel:
             variances = (weight @ paired.scatter * weight).sum(dim=1) / paired.num_samples
             scale = torch.stack([paired.target_mean, variances.clamp(min=0).sqrt()])
-        return cls(weight, paired.target_mean - weight @ paired.mean, ridge, paired.classes, scale)
+        return cls(weight, paired.target_mean - weight @ paired.mean, paired.classes, scale)
 
     def to(self, device: torch.device) -> LinearProbe:
         parts: Any = (None if part is None else part.to(device) for part in self)
@@ -174,10 +174,8 @@ class LinearProbe(NamedTuple):
         weight, cross = self.weight.to(paired.cross), paired.cross
         if self.classes is not None and paired.classes is not None:
             own = self.classes.to(paired.classes)
-            weight, cross = (
-                weight[torch.isin(own, paired.classes)],
-                cross[torch.isin(paired.classes, own)],
-            )
+            weight = weight[torch.isin(own, paired.classes)]
+            cross = cross[torch.isin(paired.classes, own)]
         spread = (weight @ paired.scatter * weight).sum() * paired.target_trace
         return ratio((weight * cross).sum(), spread.sqrt())
 
@@ -207,9 +205,8 @@ class LeaveOneOut:
     """
 
     def __init__(self, paired: Paired, *, normalize: bool = False) -> None:
-        self.fit = LinearProbe.fit(paired)
-        self._root, self._paired = _ridged_root(paired, self.fit.ridge), paired
-        self._normalize = normalize
+        self._root, self._paired, self._normalize = _ridged_root(paired), paired, normalize
+        self.fit = LinearProbe.fit(paired, self._root)
 
     def __call__(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For `rows` (m, d), predictions that are shaped like their `targets`, and (m,) doubts.

@@ -32,6 +32,17 @@ def parsed(thing):
     return docstring_parser.parse(thing.__doc__, docstring_parser.DocstringStyle.GOOGLE)
 
 
+def own_arguments(thing):
+    return {param.arg_name.lstrip("*") for param in parsed(thing).params}
+
+
+def borrowed_arguments(thing):
+    """Those that are described where the docstring says "arguments are those of `name`"."""
+    names = re.findall(r"arguments are those of `(\w+)`", " ".join(thing.__doc__.split()))
+    by_name = {name.rpartition(".")[2]: other for name, other in PUBLIC.items()}
+    return {argument for name in names for argument in own_arguments(by_name[name])}
+
+
 def test_every_public_name_is_on_a_page():
     text = "".join(map(read, DOCS.glob("reference/*.md")))
     shown = set(re.findall(r"^::: (\S+)$", text, re.MULTILINE))
@@ -47,7 +58,8 @@ def test_the_arguments_and_the_result_are_described(name):
     thing = (PUBLIC | METHODS)[name]
     signature = inspect.signature(thing)
     arguments = set() if thing in WITH_PRIVATE_CONSTRUCTOR else set(signature.parameters)
-    assert {param.arg_name.lstrip("*") for param in parsed(thing).params} == arguments - {"self"}
+    own = own_arguments(thing)
+    assert own <= arguments - {"self"} <= own | borrowed_arguments(thing)
     if inspect.isroutine(thing) and "None" not in str(signature.return_annotation):
         assert parsed(thing).returns
 

@@ -28,8 +28,8 @@ from lightning_fk._probe.runner import Runner, call_on_inputs
 from lightning_fk._stats.rows import as_tensor
 
 
-class Reader:
-    """Within a `with` block, reads the modules that `options` name or that the first batch shows.
+class LoaderRunner:
+    """Until `close`, reads the modules that `options` name or that the first batch shows.
 
     `prepare` turns a loader's batch into the model's, and `forward` runs the model on that.
     """
@@ -47,10 +47,7 @@ class Reader:
         self._forward, self._prepare = forward, prepare
         self.capture = Capture(host, options, self._runner, warn, tap)
 
-    def __enter__(self) -> Reader:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.capture.close()
 
     def check_one_module(self) -> None:
@@ -90,6 +87,13 @@ class Reader:
                 + capture.those_that_ran()
             )
         return checksum
+
+
+def one_module(head: str | None, layer: str | None) -> dict[str, Any]:
+    """The options `head` and `layers` that read one module, given a user's `head` and `layer`."""
+    if head is not None and layer is not None:
+        raise ValueError("The features are one module's. Pass `head=` or `layer=`, but not both.")
+    return {"head": head} if layer is None else {"head": False, "layers": [layer]}
 
 
 def samples_of(loader: Iterable[Any]) -> Samples:
