@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_fk import _stored
 from lightning_fk._arguments import plain
 from lightning_fk._messages import Warner
 from lightning_fk._ranks import Ranks
@@ -19,18 +18,17 @@ from lightning_fk._stats.head import DEFAULT_RELATIVE_RIDGE, Head, Ridge, share_
 from lightning_fk._stats.moments import Moments, rows_per_chunk
 from lightning_fk._stats.rows import (
     DEFAULT_MAX_WIDTH,
-    affordable,
     check_affordable,
     check_width,
     flat_rows,
     unit_length,
 )
-from lightning_fk._stored import check_format_version
+from lightning_fk._stored import check_format_version, metric_state
 from lightning_fk._torch import float64_device
 
 _FORMAT_VERSION = 1
-# Each update goes through the list of those that wait.
-_MOST_WAITING_BATCHES = 64
+# Each update goes through the list of the batches that wait.
+_MOST_WAITING = 64
 
 
 class MomentMetric(Metric):
@@ -115,7 +113,7 @@ class MomentMetric(Metric):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state if "_warned" in state else _stored.metric_state(state))
+        super().__setstate__(state if "_warned" in state else metric_state(state))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         version = int(state_dict.pop(f"{prefix}format_version", _FORMAT_VERSION))
@@ -138,29 +136,28 @@ class MomentMetric(Metric):
         vars(self).update(zip(_state_names(part), [*moments, list(waiting)], strict=True))
 
     def _checked_rows(self, features: Tensor) -> Tensor:
-        rows = flat_rows(affordable(features, self.max_width))
+        rows = flat_rows(features, self.max_width)
         self._check_width(rows.shape[1])
         return rows.detach()
 
     def _check_width(self, found: int) -> None:
-        widths = (len(vars(self)[f"{part}_mean"]) for part in self._parts)
+        widths = (vars(self)[f"{part}_mean"].numel() for part in self._parts)
         if found and (width := self.num_features or max(widths)):
             check_width(found, width)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _add(self, rows: Tensor, part: str) -> None:
-        *moments, waiting = (vars(self)[name] for name in _state_names(part))
-        chunk, waiting_rows = rows_per_chunk(rows.shape[1]), sum(x.shape[0] for x in waiting)
-        if rows.shape[0] >= chunk:
+        *moments, waiting = map(vars(self).__getitem__, _state_names(part))
+        (count, width), known = rows.shape, Moments(*moments)
+        if count >= (chunk := rows_per_chunk(width)):
             self._store(part, self._moments(part).plus(rows))
             return
-        known = Moments(*moments)
         if not known.width:
-            known = Moments.empty(rows.shape[1], rows.device)
-        elif waiting_rows >= chunk or len(waiting) >= _MOST_WAITING_BATCHES:
+            known = Moments.empty(width, rows.device)
+        elif sum(map(Tensor.numel, waiting)) >= chunk * width or len(waiting) >= _MOST_WAITING:
             known, waiting = known.plus_batches(waiting), []
         # The caller may reuse the memory of its rows.
-        copied = known.mean.new_empty(rows.shape, dtype=rows.dtype).copy_(rows)
+        copied = known.mean.new_empty(count, width, dtype=rows.dtype).copy_(rows)
         self._store(part, known, [*waiting, copied])
 
     def _warn_of_nonfinite_rows(self) -> None:
