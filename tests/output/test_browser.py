@@ -66,6 +66,8 @@ def test_the_charts_pictures_and_finding_are_on_the_page():
         open_tab(page, "text")
         texts = page.locator("tf-text-loader pre")
         expect(texts.filter(has_text=f"dead_units at {LAYER!r}").first).to_be_attached()
+        # Only the first two groups are open at the start.
+        page.locator("button.heading").filter(has_text="fk_verdict").click()
         expect(texts.filter(has_text="The features on the probe rows")).to_have_count(2)
 
 

@@ -24,10 +24,12 @@ PICKLES = [
 
 
 @pytest.fixture(autouse=True)
-def _with_the_estimates_of_the_releases(monkeypatch):
-    """They had a fixed ridge and the plain CKA. With those, what they stored must give the same."""
-    monkeypatch.setattr("lightning_fk._stats.supervised._PLENTY_OF_ROWS", 0)
-    monkeypatch.setattr("lightning_fk._probe.drift.linear_cka", cka)
+def _with_the_estimates_of_the_release(request, monkeypatch):
+    """0.1 and 0.2 had a fixed ridge and the plain CKA. With those, their files give the same."""
+    case = getattr(request.node, "callspec", None)
+    if case and case.params["folder"].name in ("release-0.1", "release-0.2"):
+        monkeypatch.setattr("lightning_fk._stats.supervised._PLENTY_OF_ROWS", 0)
+        monkeypatch.setattr("lightning_fk._probe.drift.linear_cka", cka)
 
 
 @cache
@@ -73,10 +75,10 @@ def test_results_are_of_the_present_classes_and_functions(folder):
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_a_checkpoint_a_file_or_a_log_gives_its_values(name):
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_a_checkpoint_a_file_or_a_log_gives_its_values(folder, name):
     if name == "feature_kernel_fk.pt" and not CAN_RESUME:
         pytest.skip("transformers refuses to resume with this torch.")
-    folder = ROOT / "tests/formats/release-0.2"
     assert_holds(READERS[name](folder), stored_values(folder)[name])
 
 
