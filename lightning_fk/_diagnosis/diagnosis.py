@@ -57,13 +57,13 @@ class Diagnosis:
     ) -> None:
         self._capture, self._wishes, self._outputs, self._warn = capture, wishes, outputs, warn
         self._ranks, self._step = capture.host.ranks, 0
-        self._has_begun = False
+        self.has_begun = False
         self._first_batches: dict[str, Totals] = {}  # by prefix, until the judge has seen them
         self._start_from(Evidence())
 
     @property
     def gives_findings(self) -> bool:
-        return self._has_begun and self._wishes.findings
+        return self.has_begun and self._wishes.findings
 
     @property
     def suspects_a_fault(self) -> bool:
@@ -74,14 +74,14 @@ class Diagnosis:
 
     def begin(self, evidence: Evidence, step: int) -> None:
         """Training begins at `step`, and adds to the `evidence` of any run that it resumes."""
-        self._has_begun, self._step = True, step
+        self.has_begun, self._step = True, step
         self._start_from(evidence)
         if self.gives_findings and (evidence.findings or evidence.batches):
             self._outputs.write_findings(evidence.findings, step)
 
     def watch(self, step: Step, source: str, only_if: Callable[[], bool] | None) -> None:
         """Have `step` also note what the main blocks return."""
-        if self._has_begun:
+        if self.has_begun:
             with self._warn.instead_of_failing(_DOING):
                 if source == "train":
                     self._signs.before_training_batch()
@@ -96,12 +96,12 @@ class Diagnosis:
             with self._warn.instead_of_failing(_DOING):
                 for at, own in totals().items():
                     self._first_batches[tag(f"{self._wishes.name}_{source}", at.layer)] = own
-                while self._has_begun and self._first_batches:
+                while self.has_begun and self._first_batches:
                     self._judge.note_first_batch(*self._first_batches.popitem())
 
     def count(self, source: str, calls: Calls, batch: Any, step: int | None, loss: Loss) -> None:
         """At the end of a batch with these rows. Its `step` is by default the batches trained."""
-        if not self._has_begun:
+        if not self.has_begun:
             return
         step = self._batches if step is None else step
         self._batches += source == "train"
@@ -130,7 +130,7 @@ class Diagnosis:
         has_same_weights: bool,
     ) -> Extras:
         """`loss` is one that the loop has for the whole pass on this rank."""
-        if not self._has_begun:
+        if not self.has_begun:
             return Extras({}, {})
         share, extras, self._step = None, Extras({}, {}), step
         with self._warn.instead_of_failing(_DOING):

@@ -46,8 +46,9 @@ def exploding(
             signs, block, is_sure = [True], leap.median_block, True
     has_overflowed = scales.growth > _GROWTH_BEFORE_NAN and course.spoilt_block is not None
     if any(signs):
+        batches = min(BATCHES_OF_A_LEAP, course.batches)
         symptom = (
-            f"Within {BATCHES_OF_A_LEAP} batches, weights from {block!r} on moved by up to "
+            f"Within {batches} batches, weights from {block!r} on moved by up to "
             f"{number(leap.size)} times their own size"
         )
         if has_spiked and first is not None:

@@ -27,7 +27,7 @@ _MARGIN, _MARGIN_WITH_SCALE = 0.1, 0.03
 _SURE_BATCHES = 100  # BatchNorm's statistics lag behind the weights until about then.
 _RISE, _LOSS_GAP, _ACCURACY_GAP = 0.1, 0.4, 0.15
 _RISE_OF_MEMORISING, _GAP_OF_MEMORISING, _RISE_OF_THE_FIRST_LOSS = 0.05, 0.3, 0.03
-_LEAST_BATCHES_TO_MEMORISE = 25
+_LEAST_BATCHES_TO_MEMORISE, _NEAR_THE_START = 25, 0.9
 _PREDICTS = 0.3  # The head is about these labels if it gets this share of the training rows right.
 
 
@@ -104,8 +104,12 @@ def shift(
     evidence: Evidence,
     *,
     has_lasted: bool,
+    is_memorising: bool,
 ) -> Suspicion | None:
-    """Validation features that are unlike training's, not by their classes alone, and do worse."""
+    """Validation features that are unlike training's, not by their classes alone, and do worse.
+
+    A model that `is_memorising` labels without meaning sets its training rows a little apart.
+    """
     unlike = (
         name
         for name, scales in comparison.scales.items()
@@ -116,7 +120,7 @@ def shift(
     is_worse = comparison.is_validation_worse(margin)
     least = _SHIFT_WITHOUT_SCORES if is_worse is None else least
     # A network of ReLUs gets scaled inputs right, and only its confidence is off.
-    least = _PLAIN_SHIFT if is_worse is False else least
+    least = _PLAIN_SHIFT if is_worse is False or (is_memorising and first != INPUT) else least
     if not comparison.unexplained_shift > least or evidence.batches < LEAST_BATCHES:
         return None
     names = [name for name in comparison.scales if name != INPUT] or list(blocks)
@@ -139,12 +143,17 @@ def shift(
     return found._replace(module=block or found.module)
 
 
-def overfitting(module: Measured, comparison: Comparison, evidence: Evidence) -> Suspicion | None:
+def overfitting(
+    module: Measured, comparison: Comparison, blocks: Mapping[str, nn.Module], evidence: Evidence
+) -> Suspicion | None:
     """The validation loss has risen from its best, while the training loss went on falling."""
     if len(passes := evidence.validations) < 2 or evidence.batches < _LEAST_BATCHES_TO_MEMORISE:
         return None
     step, training_then, best = min(passes, key=lambda point: point[2])
     _, training, validation = passes[-1]
+    may_lag = evidence.batches < _SURE_BATCHES and any(map(has_running_statistics, blocks.values()))
+    if may_lag and best > _NEAR_THE_START * (evidence.first_loss or passes[0][1]):
+        return None  # Validation has yet to see what the model has learnt.
     least = max(_RISE * abs(best), _RISE_OF_THE_FIRST_LOSS * abs(evidence.first_loss or 0))
     is_apart = comparison.losses and validation - training > _LOSS_GAP * abs(validation)
     accuracies = ""
@@ -168,6 +177,6 @@ def overfitting(module: Measured, comparison: Comparison, evidence: Evidence) ->
         f"Keep the weights of step {step:,}, as early stopping does. To get further, add data, "
         "augmentation, dropout or weight decay, and look for wrong labels."
     )
-    is_sure = passes[-2][0] > step and passes[-2][2] > best + least
+    is_sure = passes[-2][0] > step and passes[-2][2] > best + least and not may_lag
     name = module.location.name
     return Suspicion("overfitting", name, step, symptom.rstrip("."), remedy, is_sure, quoted)

@@ -33,7 +33,7 @@ from lightning_fk._stats.labels import Labelled
 
 # What each kind needs before it can be checked, beside enough training batches.
 _NEEDS = {
-    "no_signal": f"{labels.LEAST_ROWS} rows with class labels for the head, or with `targets=`",
+    "no_signal": f"{labels.LEAST_ROWS} training rows with class labels or `targets=`",
     "overfitting": "two validation passes with a loss or with labels",
     "shift": "a validation pass with the weights of training, and features that vary",
     "collapse": f"a report of {collapse.LEAST_ROWS} rows",
@@ -131,7 +131,7 @@ class Judge:
             if module.by_class is not None:
                 self._check_classes(source, module, comparison)
             if module.labelled and (self._has_targets or self.is_classifier_of(module.labelled)):
-                self._check_signal(source, module, module.labelled)
+                self._check_signal(source, module, module.labelled, comparison)
             if comparison is not None and source == self._first_validation:
                 self._check_validation(source, module, comparison)
         self.on_batches()
@@ -225,13 +225,16 @@ class Judge:
         self._reports_with_classes += 1
         self._mark("class", self._reports_with_classes > 1)
 
-    def _check_signal(self, source: str, module: Measured, labelled: Labelled) -> None:
+    def _check_signal(
+        self, source: str, module: Measured, labelled: Labelled, comparison: Comparison | None
+    ) -> None:
         if labelled.rows.num_samples >= labels.LEAST_ROWS:
             if source == "train":
                 self._signal.note_training(module, labelled.paired())
                 self._mark("no_signal", self._has_trained_enough)
             elif source == self._first_validation:
-                self._signal.note_validation(module, labelled.paired())
+                score = comparison.scores[1] if comparison and comparison.scores else None
+                self._signal.note_validation(module, labelled.paired(), score)
         # Features that have died or collapsed say nothing, whatever the labels are.
         is_sick = any(rule == "collapse" for rule, _ in self._suspicions)
         is_constant = not module.kernel.moments.variances().any()
@@ -242,7 +245,10 @@ class Judge:
         evidence, blocks = self._evidence, self._signs.course.weights.blocks
         self._mark("shift", self._has_trained_enough and math.isfinite(comparison.feature_shift))
         has_lasted = ("shift", source) in self._suspicions
-        found = shift(module, comparison, blocks, evidence, has_lasted=has_lasted)
+        is_memorising = bool(evidence.began_silent) and ("no_signal", "train") in self._suspicions
+        found = shift(
+            module, comparison, blocks, evidence, has_lasted=has_lasted, is_memorising=is_memorising
+        )
         # Against training features that hardly vary, any difference is large.
         prefix = tag(f"{self._signs.course.name}_train", module.location.layer)
         highest = (
@@ -252,8 +258,11 @@ class Judge:
         is_sick |= collapse.has_shrunk(comparison.training_variance, highest)
         self._note("shift", source, None if is_sick else found)
         if (losses := comparison.best_losses) and math.isfinite(sum(losses)):
+            # After a new best, the advice to keep earlier weights would do harm.
+            if all(losses[1] < earlier for *_, earlier in evidence.validations):
+                self.findings = [x for x in self.findings if "overfitting" not in (x.kind, x.cause)]
             evidence.validations.append((module.step, *losses))
-            self._note("overfitting", source, overfitting(module, comparison, evidence))
+            self._note("overfitting", source, overfitting(module, comparison, blocks, evidence))
             is_scored = bool(comparison.losses) or comparison.accuracy_gap is not None
             self._mark("overfitting", is_scored and len(evidence.validations) > 1)
         head = self._capture.head

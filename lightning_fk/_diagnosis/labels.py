@@ -3,7 +3,6 @@
 from collections import Counter
 
 import torch
-from torch.special import entr
 
 from lightning_fk._diagnosis.evidence import LEAST_BATCHES, Evidence, Suspicion
 from lightning_fk._diagnosis.measured import Measured
@@ -15,7 +14,7 @@ from lightning_fk._stats.supervised import Paired
 LEAST_ROWS = 200  # On fewer, chance could hide a signal that is plain.
 _SURE_BATCHES = 300
 _FAINT, _TIMES_CHANCE = 0.03, 6
-_PLAIN_ALIGNMENT, _PLAIN_CORRELATION, _DEVIATIONS = 0.1, 0.25, 3
+_PLAIN_ALIGNMENT, _PLAIN_CORRELATION, _PLAIN_LOSS, _DEVIATIONS = 0.1, 0.25, 0.9, 3
 # A class that is never recognised is news only once the others mostly are. A rare one is learnt
 # last, so the run has to end that way or go on so for some reports.
 _GOOD_RECALL, _LOW_SPREAD, _REPORTS, _SURE_REPORTS = 0.6, 1e-3, 2, 8
@@ -60,15 +59,17 @@ class SignalRule:
         if self._evidence.began_silent is None:
             self._evidence.began_silent = self._is_silent
 
-    def note_validation(self, module: Measured, paired: Paired) -> None:
-        """Whether the linear probe, which was fitted on training samples, holds on these."""
+    def note_validation(self, module: Measured, paired: Paired, score: HeadScore | None) -> None:
+        """Whether the linear probe holds on these samples, or by its `score` the head itself."""
         if module.linear_probe is None:
             return
         chance = _DEVIATIONS / float(paired.num_samples) ** 0.5
         # Where the rows are in clusters, any direction is correlated with their labels somewhat.
         by_clusters = min(_PLAIN_CORRELATION, module.of_labels["alignment"] ** 0.5 / 2)
         correlation = float(module.linear_probe.correlation(paired))
-        self._validation, self._transfers = module, correlation > max(chance, by_clusters)
+        predicts = score is not None and score.cross_entropy < _PLAIN_LOSS * score.label_entropy
+        self._validation = module
+        self._transfers = predicts or correlation > max(chance, by_clusters)
         self._evidence.has_generalised |= self._transfers
 
     def check(self) -> Suspicion | None:
@@ -95,10 +96,10 @@ def no_signal_in_tokens(module: Measured, score: HeadScore) -> Suspicion | None:
 
     Its labels need not be known for this. `score` is that on the last training rows.
     """
-    is_few = len(score.labels) < LEAST_ROWS or len(score.labels.unique()) < _LEAST_VOCABULARY
-    counts = score.labels.unique(return_counts=True)[1]
+    vocabulary = len(score.labels.unique())
+    is_few = len(score.labels) < LEAST_ROWS or vocabulary < _LEAST_VOCABULARY
     # A sample's entropy reads low by about half its distinct tokens over its size.
-    entropy = float(entr(counts / counts.sum()).sum()) + len(counts) / len(score.labels)
+    entropy = score.label_entropy + vocabulary / len(score.labels)
     is_on_its_way = score.cross_entropy > entropy + _NEAR_ENTROPY
     if is_few or is_on_its_way or score.information > _LEAST_INFORMATION:
         return None

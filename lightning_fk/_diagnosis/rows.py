@@ -164,6 +164,12 @@ class HeadScore(NamedTuple):
     def accuracy(self) -> float:
         return float(self.is_right.double().mean())
 
+    @property
+    def label_entropy(self) -> float:
+        """The least cross-entropy of a prediction that is the same for all rows."""
+        counts = self.labels.unique(return_counts=True)[1]
+        return float(entr(counts / counts.sum()).sum())
+
     @classmethod
     def of(cls, head: Head | None, rows: Rows | None) -> HeadScore | None:
         """None if the head has no output for some class. One output is the logit of class 1."""

@@ -20,7 +20,7 @@ def built(name, **options):
         options = {"d_kv": 4, "d_ff": 8, "decoder_start_token_id": 0, **options}
     else:
         options = {"intermediate_size": 8, **options}
-    return kind(kind.config_class(**SMALL, **options)).double().eval()
+    return kind(kind.config_class(**SMALL | options)).double().eval()
 
 
 def inputs_of(module):
