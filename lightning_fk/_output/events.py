@@ -76,7 +76,7 @@ class LogReader:
 
     def _chains(self, folders: Iterable[str], given: list[_Part]) -> list[list[_Part]]:
         """The chain of each folder's last part, unless another chain passes through the folder."""
-        chains = [self._chain(self._parts[folder][-1], given) for folder in folders]
+        chains = [self._chain(_last_of(self._parts[folder]), given) for folder in folders]
         chains.sort(key=lambda chain: (len({part.folder for part in chain}), chain[-1].time))
         kept: list[list[_Part]] = []
         for chain in reversed(chains):
@@ -157,6 +157,11 @@ def _start_in(event: Any, folder: str, prefix: str) -> dict[str, Any]:
         origin = path and Log(normal_form(f"{folder}/{path}"), tuple(runs))
         return {"run": start.get("id"), "first_step": event.step or None, "origin": origin}
     return {}
+
+
+def _last_of(parts: list[_Part]) -> _Part:
+    """Passing over a new run that has logged nothing, which would hide the one before."""
+    return next(x for x in reversed(parts) if x.origin or x.first_step or x.curves != Curves())
 
 
 def _of_runs(parts: list[_Part], log: Log) -> list[_Part]:

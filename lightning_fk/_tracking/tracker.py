@@ -94,12 +94,14 @@ class Tracker:
             on_failure.callback(self._run.end, with_verdict=False)
             self._run.begin(0, [loader])
             on_failure.pop_all()
-        if not any(name in RUNS.get(writer, {}) for writer in writers):  # One writer has one run.
-            outputs.begin_training(0, None)
+        with memory.warn.instead_of_failing("Noting where the logs are"):
+            if not any(name in RUNS.get(x, {}) for x in writers):  # One writer has one run.
+                outputs.begin_training(0, None)
         self._last_batches: dict[str, int] = {}  # the `batch_idx` that last had repeats
         self._batches: Counter[str] = Counter()  # of each source, since its last report
         self._have_run: set[str] = set()  # the sources with a call since then
         self._reports: Counter[str] = Counter()
+        self._next_step = 0  # which is beyond those of all reports, also before a resume
         self._is_watching = self._is_closed = False
 
     @property
@@ -167,6 +169,7 @@ class Tracker:
             self._check_has_rows(source)
             values = self._run.report(source, step).values
             self._reports[source] += 1
+            self._next_step = max(self._next_step, step + 1)
         return values
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,8 +179,9 @@ class Tracker:
             Plain data with the findings, what `weight_change` and drift are measured from, and
                 where the run's logs are.
         """
-        step = max(self._memory.record.curves().steps(), default=-1) + 1
-        run = {"log": log_dir_of(self._writers), "step": step, "reports": dict(self._reports)}
+        run: dict[str, Any] = {"log": None, "step": self._next_step, "reports": dict(self._reports)}
+        with self._memory.warn.instead_of_failing("Noting where the logs are"):
+            run |= {"log": log_dir_of(self._writers)}
         return self._memory.state_dict() | {"run": run}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -189,7 +193,7 @@ class Tracker:
         if state_dict and not state_dict.keys() & {"features", DIAGNOSIS, "run"}:
             raise ValueError("This is not a Tracker's state. Pass what its `state_dict` gave.")
         if run := state_dict.get("run"):
-            self._reports = Counter(run["reports"])
+            self._reports, self._next_step = Counter(run["reports"]), run["step"]
             self._memory.record.begin_run()
             self._outputs.begin_training(run["step"], run["log"])
         elif state_dict and self._writers:  # Release 0.2 kept no log, and its runs had no names.

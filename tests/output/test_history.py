@@ -4,6 +4,7 @@ import math
 import pickle
 import shutil
 import sys
+import uuid
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -250,6 +251,48 @@ def test_what_a_tracker_reported_after_its_checkpoint_is_gone_when_it_resumes(so
     _, state = tracked("run", [1, 2, 9, 9], sources=sources)
     resumed, _ = tracked("run", [3], state, sources)
     assert scales(resumed.history) == scales(fk.History.load("run")) == [1, 2, 3]
+
+
+def leg(state, *reports, writer=None):
+    """The state and the training steps of a Tracker that goes on from `state` in "run"."""
+    model = Net()
+    with SummaryWriter("run", filename_suffix=f".{uuid.uuid4()}") as own:
+        options = {"probe": loader(PROBE), "figures": False, "alerts": False}
+        tracker = fk.Tracker(model, writer=writer or own, **options)
+        tracker.load_state_dict(state)
+        for source, step in reports:
+            if source != "probe":
+                with tracker.watch(source):
+                    model(torch.randn(4, TRAIN.tensors[0].shape[1], dtype=torch.float64))
+            tracker.report(source, step)
+        state = tracker.state_dict()
+        tracker.close()
+    return state, tracker.history
+
+
+def training_steps(history):
+    return history.curve("train", "trace")[0].tolist()
+
+
+@pytest.mark.parametrize("between", [[], [("val", None)], [("train", 250), ("probe", None)]])
+def test_a_second_resume_keeps_all_curves(between):
+    state, _ = leg({}, ("train", 100), ("val", None), ("train", 200))
+    state, _ = leg(state, *between)
+    _, history = leg(state, ("train", 300))
+    steps = [100, 200, *(step for _, step in between if step), 300]
+    assert training_steps(history) == training_steps(fk.History.load("run")) == steps
+
+
+def test_a_tracker_that_never_reports_hides_no_run():
+    leg({}, ("train", 100))
+    leg({})
+    assert training_steps(fk.History.load("run")) == [100]
+
+
+def test_a_writer_whose_folder_cannot_be_read_costs_no_checkpoint():
+    with pytest.warns(UserWarning, match="failed"):
+        state, history = leg({}, ("train", 7), writer=mock.Mock())
+    assert (state["run"]["step"], training_steps(history)) == (8, [7])
 
 
 def test_a_tracker_goes_on_from_a_state_and_logs_with_no_identifier():
