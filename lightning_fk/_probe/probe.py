@@ -306,10 +306,13 @@ def _share_buffers(host: Host) -> None:
     ddp = host.wrapper
     if isinstance(ddp, DistributedDataParallel) and ddp.broadcast_buffers and ddp.modules_buffers:
         ignored = ddp.parameters_to_ignore
-        own = [buffer for name, buffer in ddp.module.named_buffers() if name not in ignored]
-        first = host.ranks.from_rank(0, [x.detach().cpu() for x in own if not host.ranks.rank])
+        own = [x for name, x in ddp.module.named_buffers() if x.numel() and name not in ignored]
+        # As bytes, since a pickle of a view holds its whole storage, and some dtypes have none.
+        own_of_first = () if host.ranks.rank else map(Tensor.detach, own)
+        sent = [x.new_empty(x.numel(), device="cpu").copy_(x.flatten()) for x in own_of_first]
+        first = host.ranks.from_rank(0, [x.view(torch.uint8) for x in sent])
         for buffer, values in zip(own, first, strict=True):
-            buffer.data.copy_(values)
+            buffer.data.copy_(values.view(buffer.dtype).view(buffer.shape))
 
 
 def _has_rows_of(batch: Any, features: Tensor) -> bool:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.loops import _TrainingEpochLoop
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
@@ -29,6 +30,8 @@ from tests.support.memory import NoRoomFor
 from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, ddp_trainer, first, loader
 
 EPOCHS = 3
+# An older Lightning hangs by itself unless every rank gets the signal.
+IS_FOR_ALL = [True, False] if hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor") else [True]
 STAGES = (
     "reading",
     "probe's data",
@@ -294,7 +297,7 @@ def preempted_outside_a_report(rank, ranks):
         return torch.load(f"{folder}/on_exception.ckpt", weights_only=False)["global_step"]
 
     places = ["_set_up_and_compare", "on_train_start", "on_train_batch_start", "_agree"]
-    steps = {at: [run(fk.FeatureKernelMonitor(), at, x) for x in (True, False)] for at in places}
+    steps = {at: [run(fk.FeatureKernelMonitor(), at, x) for x in IS_FOR_ALL] for at in places}
     return steps | {"sum": [run(fk.SpectralRegularizer("trace", 1), "sum", True)]}
 
 
