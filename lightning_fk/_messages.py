@@ -32,8 +32,8 @@ def few_rows(rows: int, width: int, where: str) -> str:
     if not 0 < rows < (enough := _TRUSTED_ROWS_PER_FEATURE * width):
         return ""
     return (
-        f"{where} has {rows:,} for {width:,} features, so its ranks may read low. Use at least "
-        f"{enough:,} rows, or compare ranks only at the same `num_samples`."
+        f"{where} has {rows:,} rows for {width:,} features, so its ranks may read low. Use at "
+        f"least {enough:,}, or compare ranks only at the same `num_samples`."
     )
 
 

@@ -30,12 +30,15 @@ def _without_hooks_of_other_modules():
 
 @pytest.fixture
 def information():
-    """The lines that go to Lightning's log."""
-    lines, handler, log = [], logging.Handler(), logging.getLogger("pytorch_lightning")
+    """The lines that go to Lightning's log or to ours."""
+    lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    log.addHandler(handler)
+    logs = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fk")]
+    for log in logs:
+        log.addHandler(handler)
     yield lines
-    log.removeHandler(handler)
+    for log in logs:
+        log.removeHandler(handler)
 
 
 @pytest.fixture(

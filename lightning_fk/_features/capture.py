@@ -389,9 +389,9 @@ class Step:
             self._hooks.append(self._capture.marks)
 
     def _take(self) -> Calls:
-        calls, watched = {}, self._capture.taps
+        calls, watched = {}, self._capture.taps.values()
         for tap in self._taps:
-            if watched.get(tap.location) is tap:
+            if tap in watched:
                 taken = calls[tap.location] = self._capture.take(tap)
                 self._standings.setdefault(tap, []).extend(tap.standings[: len(taken)])
         return calls

@@ -142,7 +142,8 @@ def _trusted(logged: Collection[Line]) -> list[Line]:
     # A curve that has begun must go on, even once a more telling source has reported.
     first = next((source for source, *rest in logged if rest == [main, "rankme"]), SOURCES[0])
     ranks = [(source, main, "rankme") for source in SOURCES[: SOURCES.index(first) + 1]]
-    scores = [(source, main, name) for source in ("probe", "val") for name in LINEAR_SCORES]
+    scored = _scored_layer(logged, main)
+    scores = [(source, scored, name) for source in ("probe", "val") for name in LINEAR_SCORES]
     return [*scores, *ranks, ("probe", "", "steady_residual")]
 
 
@@ -150,6 +151,11 @@ def _layers_and_main(logged: Collection[Line]) -> tuple[list[str], str]:
     """The watched layers with the head's last, and the one that most charts are about."""
     layers = head_last(layer for _, layer, name in logged if name == "num_samples") or [""]
     return layers, layers[0] if layers[1:] == [""] else layers[-1]
+
+
+def _scored_layer(logged: Collection[Line], main: str) -> str:
+    """`main`, or the head's "" if it has no scores, as a backbone whose rows are tokens has not."""
+    return main if any(at == main and name in LINEAR_SCORES for _, at, name in logged) else ""
 
 
 def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
@@ -175,8 +181,10 @@ def _layout_of(monitor: str, logged: Collection[Line]) -> Layout:
     place = f" of {main}" if main else ""
     losses = [loss_tag(monitor, name) for source, _, name in logged if source == DASHBOARD]
     chart("At a glance", "loss", losses)
+    scored = _scored_layer(logged, main)
     for name in LINEAR_SCORES:
-        chart("At a glance", name + place, tags(("probe", main, name), ("val", main, name)))
+        lines = tags(("probe", scored, name), ("val", scored, name))
+        chart("At a glance", name + (scored and place), lines)
     chart("At a glance", "rankme" + place, best_of(main, "rankme"))
     chart("At a glance", "steady_residual", best_of("", "steady_residual"))
     for name in ("trace", "weight_change", "feature_shift", "dormant_units"):

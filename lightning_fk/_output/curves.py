@@ -128,7 +128,7 @@ class Curves:
         if not later.steps("train"):
             least = last + 1
         # A Tracker's other sources may count in steps of their own.
-        elif min(later.steps("train") | later.steps("probe") & {0}) <= last:
+        elif min(later.steps("train") | (later.steps("probe") & self.steps("probe") & {0})) <= last:
             earlier = self.before(min(later.steps()))
         else:
             curves = ChainMap[Any, Any](later.scalars, later.spectra, later.losses)
@@ -153,6 +153,11 @@ class Curves:
         """A backbone and the head, if those are all that there are, and else the last layer."""
         layers = self.layers(source)
         return layers if layers[1:] == [""] else layers[-1:]
+
+    def scored_layer(self) -> str:
+        """The first of the `telling_layers` that has a score for the labels, or else ""."""
+        scored = {layer for _, layer, name in self.scalars if name in SCORES}
+        return next(filter(scored.__contains__, self.telling_layers(self.main_source())), "")
 
     def as_data(self) -> dict[str, Any]:
         spectra = {

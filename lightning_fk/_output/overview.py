@@ -216,7 +216,7 @@ def _norms(curves: Curves, is_alone: bool) -> list[_Line]:
 
 
 def _usefulness(curves: Curves, is_alone: bool) -> list[_Line]:
-    layer = (curves.telling_layers(curves.main_source()) or [""])[0]
+    layer = curves.scored_layer()
     keys = [(source, layer, name) for name in SCORES for source in ("val", "probe")]
     return _over_steps(curves, {tag(key[0], short_name(layer), key[2]): key for key in keys})
 

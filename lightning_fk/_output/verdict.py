@@ -35,12 +35,12 @@ def verdict(
     ranks = [(source, layer, name) for layer in layers for name in ("effective_rank", "rankme")]
     rank = _changes(curves, ranks)
     lines |= {
-        "Usefulness": _usefulness(curves, layers[0]),
+        "Usefulness": _usefulness(curves, curves.scored_layer()),
         "Rank": rank,
         "Few rows": rank and _few_rows(curves, source, widths),
         "Norm": _changes(curves, [(source, "", "rkhs_norm"), (source, "", "steady_bound")]),
         "Layers": _movers(curves, source, by_statistics),
-        "Worst class": _worst_class(worst_classes, layers[0]),
+        "Worst class": _worst_class(worst_classes, curves.scored_layer()),
     }
     texts = [f"{title}: {text}" for title, text in lines.items() if text]
     span = f"from step {min(steps):,} to" if len(steps) > 1 else "at step"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fk._messages import Warner, few_rows
+from lightning_fk._messages import few_rows
 from lightning_fk._stats import spectrum
 
 if TYPE_CHECKING:
@@ -166,7 +166,9 @@ class Selection(NamedTuple):
     def call_functions(self, kernel: object) -> dict[str, float]:
         return {name: call(name, function, kernel) for name, function in self.functions.items()}
 
-    def warn_of_few_rows(self, rows: int, width: int, where: str, warn: Warner) -> None:
+    def warn_of_few_rows(
+        self, rows: int, width: int, where: str, warn: Callable[..., None]
+    ) -> None:
         if (text := few_rows(rows, width, where)) and any(CURVES[x].is_rank for x in self.names):
             warn(f"Too few rows to trust a rank: {text}", topic="few rows")
 

@@ -150,10 +150,10 @@ class Remarks:
         only_scores = asked_for(Need.LABELS) == asked_for(Need.CLASSIFIER) and not options.targets
         if source == "train" and only_scores and options.probe is not None:
             return
-        is_backbone = options.layers is None and location.layer
-        say = self._warn.inform if is_backbone else self._say_of_labels
+        if options.layers is None and location.layer:  # The table shows that of a backbone.
+            return
         left_out = f"Alignment, NC1 and the linear probe are left out of {module.prefix}"
-        say(f"{left_out}: {reason}.", topic="labels")
+        self._say_of_labels(f"{left_out}: {reason}.", topic="labels")
 
     def _on_kind_of_labels(self, labels: LabelValues, labelled: Labelled, prefix: str) -> None:
         asked_for = self._selection.asked_for

@@ -135,11 +135,14 @@ class Reporter:
         if self.diagnosis.suspects_a_fault:
             return
         self.remarks.on_dominant_rows(module.totals.effective_rows, module.prefix)
-        # A small data set is no fault, so unless a rank was asked for, the verdict speaks of it.
+        if self._host.is_trial or pooled.is_sliver:
+            return
+        # A small data set is no fault, so unless a rank was asked for, any verdict speaks of it.
         selection, size = self._options.selection, (kernel.num_samples, kernel.num_features)
         is_asked = any(CURVES[name].is_rank for name in selection.spelled_out)
-        if is_asked and not (self._host.is_trial or pooled.is_sliver):
-            selection.warn_of_few_rows(*size, module.prefix, self._warn)
+        if is_asked or not self.diagnosis.has_begun:
+            say = self._warn if is_asked else self._warn.inform
+            selection.warn_of_few_rows(*size, module.prefix, say)
 
     def _module_of(self, pooled: Pooled, location: Location, prefix: str) -> PooledModule:
         options, totals = self._options, pooled.found[location]

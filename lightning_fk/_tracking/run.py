@@ -480,7 +480,7 @@ class TrackedRun:
         sums = self._sources.get("train") or self._new_source("train")
         found = found or sums.totals(ranks) or self._reported_training_rows
         if not (usable := usable_labels(found, options)):
-            return LinearProbes({}, "no probe or training rows had labels to fit it on")
+            return LinearProbes({}, "this run has no probe or training rows with labels to fit it")
         if ranks.any(self._trained_weights.were_swapped()):
             return LinearProbes({}, "validation uses other weights than training")
         return LinearProbes(fit_linear_probes(usable, options, ranks))

@@ -154,10 +154,10 @@ def test_a_bad_choice(make, error, message):
 
 @pytest.mark.filterwarnings("error:lightning_fk. Too few rows")
 def test_too_few_rows_are_warned_of_once():
-    with pytest.warns(UserWarning, match="body.0 has 13 for 6 features.*at least 24") as caught:
+    with pytest.warns(UserWarning, match="body.0 has 13 rows for 6 .*at least 24") as caught:
         fit(Net(), fk.FeatureKernelMonitor(layers="body.0", metrics=["rankme"]))
     assert sum("Too few rows" in str(warning.message) for warning in caught) == 1
-    with pytest.warns(UserWarning, match="has 19 for 5"):
+    with pytest.warns(UserWarning, match="has 19 rows for 5"):
         summarised(torch.randn(19, 5))
 
     summarised(torch.randn(20, 5))

@@ -4,13 +4,15 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import recall_score
 
 import lightning_fk as fk
 from tests.support.dense import ridge
 from tests.support.labelled import Frozen, batches, classes, features
-from tests.support.models import PROBE, Net, expected, fit, loader, read_tensors
+from tests.support.language import built
+from tests.support.models import PROBE, VAL, Net, expected, fit, loader, make_trainer, read_tensors
 
 
 def verdict(information):
@@ -65,10 +67,31 @@ def test_it_names_the_worst_class(information):
 @pytest.mark.filterwarnings("error:lightning_fk. Too few rows")
 def test_few_rows_are_a_line_of_the_verdict_and_no_warning(information):
     fit(Net(), fk.FeatureKernelMonitor())
-    assert "Few rows: the head's input has 13 for 5 features" in verdict(information)
+    assert "Few rows: the head's input has 13 rows for 5 features" in verdict(information)
     information.clear()
     fit(Frozen(), fk.FeatureKernelMonitor(), val=batches(classes(20, 1)))
     assert "Few rows" not in verdict(information)
+
+
+def test_few_rows_get_a_line_where_no_verdict_follows(information):
+    make_trainer(fk.FeatureKernelMonitor()).validate(Net(), loader(VAL), verbose=False)
+    assert sum("Too few rows" in line for line in information) == 1
+
+
+def test_the_head_has_the_scores_where_the_backbones_rows_are_tokens(information):
+    model = built("DistilBertForSequenceClassification", hidden_dim=8)
+    tracker = fk.Tracker(model, alerts=False)
+    for source in ("train", "val"):
+        ids = torch.randint(1, 12, (64, 4))
+        with tracker.watch(source, batch := {"input_ids": ids, "labels": ids[:, 0] % 2}):
+            model(**batch).loss.backward()
+        values = tracker.report(source)
+    tracker.close()
+    assert "fk_val/distilbert/rankme" in values
+    score = f"{values['fk_val/linear_probe_accuracy']:.3g}"
+    assert f"Usefulness: val/linear_probe_accuracy is {score}" in verdict(information)
+    assert "Worst class:" in verdict(information)
+    assert not any("left out" in line for line in information)
 
 
 @pytest.mark.parametrize("probe", [None, 40])
