@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fk._features.flow import Flow, Origin
-from lightning_fk._features.references import Standing
+from lightning_fk._features.references import OWN, Standing
 from lightning_fk._features.values import Key, tensor_of, with_data
 from lightning_fk._torch import version_of
 
@@ -55,7 +55,7 @@ class Call:
     outer: Call | None
     batch: int = 0  # which of the step's batches it belongs to
     counts: bool = False  # whether its rows do
-    standing: Standing = field(default_factory=Standing)
+    standing: Standing = OWN
     is_layer: bool = False
     is_checkpointed: bool = False
     input: Sample | None = None

@@ -116,10 +116,11 @@ class MarkReader(Hook):
             self._error = error
 
     def _note(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(zip(self._arguments[module], args, strict=False)) | kwargs
+        names = self._arguments[module][: len(args)]  # torch 2.5 cannot compile `zip(strict=)`.
+        given = {**{name: args[place] for place, name in enumerate(names)}, **kwargs}
         padding_idx = module.padding_idx if isinstance(module, nn.Embedding) else None
-        names = _INPUTS if padding_idx is None else given
-        inputs = [given[name] for name in names if isinstance(given.get(name), Tensor)]
+        wanted = _INPUTS if padding_idx is None else given
+        inputs = [given[name] for name in wanted if isinstance(given.get(name), Tensor)]
         mask = _mask_among(given, module)
         # A stack within another may get the additive form of the outer one's mask.
         is_additive = (

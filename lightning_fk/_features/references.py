@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,13 +10,12 @@ from torch import nn
 from lightning_fk._features.layers import has_adapter
 from lightning_fk._torch import is_in_custom_function
 
-
-class Standing(NamedTuple):
-    """Of one call. Standings compare field by field, and the model's own calls have the highest."""
-
-    has_graph: bool = True  # A target network may run with gradients on, but detached weights.
-    has_gradients_on: bool = True
-    is_on_data: bool = True  # and with the weights that train, unlike a reference or a generation
+# Of one call: whether it made a graph, which a target network with detached weights does not;
+# whether gradients were on; and whether it was on the data and with the weights that train, unlike
+# a reference or a generation. The model's own calls have the highest standing. It is a plain tuple,
+# since torch 2.5 cannot compile a hook that keeps a named one.
+Standing = tuple[bool, bool, bool]
+OWN: Standing = True, True, True
 
 
 class Referee:
@@ -37,9 +36,9 @@ class Referee:
         is_on_data = not (is_reference or is_generating)
         # Reentrant checkpointing turns gradients off, and makes the call again in backward.
         if is_eager and is_in_custom_function():
-            return Standing(True, True, is_on_data)
+            return True, True, is_on_data
         is_on = torch.is_grad_enabled()
-        return Standing(is_on and getattr(output, "requires_grad", False), is_on, is_on_data)
+        return is_on and getattr(output, "requires_grad", False), is_on, is_on_data
 
 
 def are_own(standings: Sequence[Standing], *, is_training: bool) -> list[bool]:
@@ -48,7 +47,7 @@ def are_own(standings: Sequence[Standing], *, is_training: bool) -> list[bool]:
     A module that only ever runs without gradients is frozen, and so all its calls are its own.
     In evaluation, gradients say nothing.
     """
-    ranks = [standing if is_training else (standing.is_on_data,) for standing in standings]
+    ranks = [standing if is_training else standing[-1:] for standing in standings]
     highest = max(ranks, default=())
     return [rank == highest for rank in ranks]
 

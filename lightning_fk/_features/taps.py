@@ -15,13 +15,11 @@ from lightning_fk._features.host import Host
 from lightning_fk._features.layers import Axes, Layout, spatial_axes_of_input
 from lightning_fk._features.modules import Place
 from lightning_fk._features.options import Function
-from lightning_fk._features.references import Referee, Standing
+from lightning_fk._features.references import OWN, Referee, Standing
 from lightning_fk._features.values import Packing, Width
 from lightning_fk._stats.decomposition import Location
 from lightning_fk._stats.rows import Rows
 from lightning_fk._torch import hidden_from_dispatch_modes, is_in_backward, is_inside_transform
-
-_OWN = Standing()
 
 
 class _Calls:
@@ -32,7 +30,7 @@ class _Calls:
         earlier: _Calls | None = None,
         features: Any = None,
         packing: Packing = None,
-        standing: Standing = _OWN,
+        standing: Standing = OWN,
     ) -> None:
         self.earlier, self.features, self.packing = earlier, features, packing
         self.standing = standing
@@ -85,7 +83,7 @@ class Tap(Hook):
         self.shape: torch.Size | None = None
         self.is_averaged = False
         self._host, self._referee = host, Referee(host.model)
-        self._standing = _OWN  # of the call that is being kept
+        self._standing = OWN  # of the call that is being kept
         self._only_if: Callable[[], bool] | None = None
         self._calls = _Calls()
 

@@ -199,6 +199,8 @@ def test_no_signal_in_a_language_model_whose_labels_are_found(is_compiled):
         ids = ids.where(torch.rand(32, 16) > 0.06, ids.roll(1, dims=1))
         return {"input_ids": ids, "labels": ids}
 
+    if is_compiled and torch.__version__ < "2.6":
+        pytest.skip("This torch cannot compile transformers' Llama, with or without a Tracker.")
     model = built("LlamaForCausalLM").train()
     model = torch.compile(model, backend="eager") if is_compiled else model
     tracker, optimizer = fk.Tracker(model), torch.optim.Adam(model.parameters(), 1e-2)

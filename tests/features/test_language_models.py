@@ -58,6 +58,14 @@ def test_padding_idx_of_the_targets_and_not_of_the_sources():
     assert_kernel_of(tracker.latest["train"], [rows[targets > 0] for rows in seen])
 
 
+def test_padding_idx_within_one_compiled_graph():
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Embedding(12, 4, padding_idx=0), nn.Tanh(), nn.Linear(4, 12)).double()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    kernels, _ = tracked(compiled, None, lambda: compiled(IDS).sum(), head="2")
+    assert_kernel_of(kernels["train"], twice(model[:2](IDS)[REAL].detach()))
+
+
 def test_padding_idx_of_an_embedding_that_has_been_replaced():
     seen = inputs_of((model := Recurrent(0)).head)
     tracker = fk.Tracker(model, layers=(), alerts=False)
