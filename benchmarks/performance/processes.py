@@ -11,8 +11,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lightning_fk._output.findings import KINDS
-
 ROOT = Path(__file__).parents[2]
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -24,6 +22,8 @@ TIMEOUT_SECONDS = 3600
 
 def silence_lightning() -> None:
     """A warning of ours ends the benchmark, since most mean that some work was left out."""
+    from lightning_fk._output.findings import KINDS  # This loads a BLAS, which fixes its threads.
+
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     # The data is random, so a finding is no failure.

@@ -45,7 +45,7 @@ def rows(settings: Settings) -> Iterator[Row]:
     seconds = in_turns(measures, settings.least_repeats, settings.seconds_per_comparison)
     floor = min((seconds[name] for name in EIGENSOLVERS), key=median)
     for name in kernels:
-        yield at_most(3 if "holdout" in name else 1.8).row(
+        yield at_most(3 if "holdout" in name else 1.6).row(
             f"spectrum and norms at d = {width:,}, {name}",
             "one `eigvalsh`",
             ratios(seconds[name], floor),

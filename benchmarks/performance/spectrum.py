@@ -70,7 +70,7 @@ def _rows_at(width: int, threads: int, settings: Settings) -> Iterator[Row]:
 
     work = f"spectrum of {settings.rows:,} × {width:,}" + ", on two threads" * (threads == 2)
     ours = duration(typical["ours"])
-    yield at_most(1.25 if threads == 1 else 1.4).row(
+    yield at_most(1.2 if threads == 1 else 1.5).row(
         work,
         f"the floor: float64 `syrk` and {faster}'s `eigvalsh`",
         ratios(seconds["ours"], seconds[faster]),

@@ -31,6 +31,7 @@ from benchmarks.performance.table import added_at_most, at_most, faster_by
 from benchmarks.performance.timing import in_turns
 from benchmarks.performance.training import seconds_to_fit
 from tests.support import reference
+from tests.support.processes import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +107,11 @@ def test_the_first_step_is_metered_with_all_that_the_monitor_does_in_it(monkeypa
     monkeypatch.setattr(fk, "FeatureKernelMonitor", lambda: Monitor(figures=False))
     first_step.fit_under(meter(), first_step.unrolled(2), is_monitored=True)
     assert events == ["start", "before", "after", "end"]
+
+
+def test_the_command_loads_no_blas_before_it_has_set_the_threads(tmp_path):
+    script = "import sys, benchmarks.performance.__main__; print(*sys.modules)"
+    assert not {"numpy", "torch"} & set(run_python("-c", script, cwd=tmp_path).split())
 
 
 def test_the_cuda_mode_says_that_it_has_no_device(run_command, monkeypatch):
