@@ -30,8 +30,9 @@ from tests.support.memory import NoRoomFor
 from tests.support.models import PROBE, TRAIN, VAL, Net, Stream, data, ddp_trainer, first, loader
 
 EPOCHS = 3
-# An older Lightning hangs by itself unless every rank gets the signal.
-IS_FOR_ALL = [True, False] if hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor") else [True]
+# An older Lightning looks for the signal only after a step, and hangs unless every rank gets it.
+LOOKS_BEFORE_A_STEP = hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor")
+IS_FOR_ALL = [True, False] if LOOKS_BEFORE_A_STEP else [True]
 STAGES = (
     "reading",
     "probe's data",

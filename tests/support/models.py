@@ -116,7 +116,10 @@ def read_events(folder):
     getters = {"scalars": reader.Scalars, "histograms": reader.Histograms, "images": reader.Images}
     events = {}
     for kind, get in getters.items():
-        events[kind] = {tag: get(tag) for tag in reader.Tags()[kind]}
+        # The files of one second are read in the order of their names, where 100 is before 99.
+        events[kind] = {
+            tag: sorted(get(tag), key=lambda event: event.wall_time) for tag in reader.Tags()[kind]
+        }
     return events
 
 

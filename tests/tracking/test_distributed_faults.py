@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.ddp_faults import IS_FOR_ALL, RAGGED_PROBE, SEEDS, STAGES
+from tests.support.ddp_faults import IS_FOR_ALL, LOOKS_BEFORE_A_STEP, RAGGED_PROBE, SEEDS, STAGES
 from tests.support.models import PROBE, TRAIN, VAL, Net, expected
 from tests.support.reference import assert_matches, close
 
@@ -88,7 +88,9 @@ def test_sigterm_while_an_epochs_logs_are_written_ends_the_run_within_a_step(lau
 
 
 def test_sigterm_just_before_any_other_collective_ends_in_an_emergency_checkpoint(launch):
-    steps = {"_set_up_and_compare": 0, "on_train_start": 0, "on_train_batch_start": 1, "_agree": 1}
+    earliest = 0 if LOOKS_BEFORE_A_STEP else 1
+    steps = {"_set_up_and_compare": earliest, "on_train_start": earliest}
+    steps |= {"on_train_batch_start": 1, "_agree": 1}
     steps = {place: [step] * len(IS_FOR_ALL) for place, step in steps.items()} | {"sum": [1]}
     assert all(found == steps for found in launch.results("preempted_outside_a_report"))
 
