@@ -223,6 +223,9 @@ def main():
     with pytest.raises(RuntimeError, match=r"ranks were set up after.*process_group=False"):
         too_early.report("val")
     torch.save(results, f"rank_{os.environ['RANK']}.pt")
+    # gloo's threads can abort a process that exits with its group still open.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
